@@ -1,0 +1,131 @@
+"""Masks, and what follows from them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+
+from jaxformer import checks, placement
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_RIGHT_CALL = "Mask(valid=real_tokens) for padding, Mask(segments=ids) for packing or Mask(pairs=allowed)"
+
+
+class Mask(struct.PyTreeNode):
+    """Which tokens take part. True means "takes part".
+
+    Attributes:
+        valid: [*batch, S] booleans, or a tokenizer's 0/1 integers: the real tokens.
+        segments: [*batch, S] integers: packed sequences, each a contiguous run. Not BERT's token types.
+        pairs: booleans [T, S] or [*batch, heads or 1, T, S]: the keys that each query may see.
+    """
+
+    valid: Any = None
+    segments: Any = None
+    pairs: Any = None
+
+
+def check_concrete(name: str, mask: Any) -> None:
+    if mask is None:
+        return
+    if not isinstance(mask, Mask):
+        raise TypeError(f"{name} must be a jaxformer.Mask, got {type(mask).__name__}. Write {name}={_RIGHT_CALL}")
+    valid = None if getattr(mask.valid, "dtype", None) == bool else checks.concrete(mask.valid)  # noqa: E721
+    if valid is not None and valid.dtype.kind in "iu" and ((valid != 0) & (valid != 1)).any():
+        raise ValueError(
+            f"{name}.valid must hold only 0 and 1, got values from {valid.min()} to {valid.max()}. "
+            f"Ids of packed sequences go in Mask(segments=ids)"
+        )
+
+
+def jit_with_masks(fn: Callable[P, R]) -> Callable[P, R]:
+    """`jax.jit(fn)`, behind a check of its masks' values while they are still concrete."""
+    compiled = jax.jit(fn)
+
+    @functools.wraps(fn)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        for name in ("mask", "context_mask"):
+            check_concrete(name, kwargs.get(name))
+        return compiled(*args, **kwargs)
+
+    return wrapper
+
+
+def _booleans(name: str, field: str, value: Any) -> Array:
+    x = jnp.asarray(value)
+    if x.dtype != bool and not (field == "valid" and jnp.issubdtype(x.dtype, jnp.integer)):
+        raise TypeError(
+            f"{name}.{field} must be boolean, with True for what takes part; got dtype {x.dtype}. Write "
+            f"Mask({field}=m == 1) for a 0/1 mask, or Mask({field}=m == 0) for an additive 0/-inf one"
+        )
+    return x.astype(bool)
+
+
+def read(mask: Mask | None, shape: tuple[int, ...], name: str = "mask") -> Mask:
+    """`mask` checked against tokens of `shape` = (*batch, length), with an axis for each in `valid` and `segments`."""
+    mask = Mask() if mask is None else mask
+    valid, segments, pairs = mask.valid, mask.segments, mask.pairs
+    if valid is not None:
+        valid = checks.per_token(f"{name}.valid", _booleans(name, "valid", valid), shape)
+    if segments is not None:
+        segments = checks.per_token(f"{name}.segments", checks.integers(f"{name}.segments", segments), shape)
+    return Mask(valid, segments, None if pairs is None else _booleans(name, "pairs", pairs))
+
+
+def per_pair(name: str, x: Array, shape: tuple[int, ...]) -> Array:
+    """`x` with one axis for each of `shape` = (*batch, heads, T, S)."""
+    if x.shape == shape[-2:]:
+        return x.reshape((1,) * (len(shape) - 2) + x.shape)
+    if x.shape[-2:] != shape[-2:] or not checks.broadcasts(x.shape, shape):
+        raise ValueError(
+            f"{name} must have shape [T, S] = {shape[-2:]} or [*batch, heads or 1, T, S] = {shape}, got {x.shape}. "
+            f"Anything between is ambiguous: write {name}[:, None] for one per example, {name}[None] for one per head"
+        )
+    return x
+
+
+def zero_padding(x: Array, valid: Array | None) -> Array:
+    """`x` [*batch, length, ...] with zeros at padded tokens, whatever was there."""
+    if valid is None:
+        return x
+    keep = placement.like(valid.reshape(valid.shape + (1,) * (x.ndim - valid.ndim)), x)
+    return jnp.where(keep, x, jnp.zeros((), x.dtype))
+
+
+def _slots(x: Array) -> Array:
+    return jnp.zeros_like(x, jnp.int32) + placement.like(jnp.arange(x.shape[-1], dtype=jnp.int32), x)
+
+
+def _by_segment(segments: Array, values: Array, fn: Callable[[Array, Array], Array]) -> Array:
+    """Sort tokens by segment, apply `fn(values, index of each segment's first token)`, and undo the sort."""
+    zeros = 0 * values + jnp.zeros_like(segments, jnp.int32)  # Broadcasts each to the other's shape and sharding.
+    ids, slots, values = lax.sort((segments + zeros.astype(segments.dtype), _slots(zeros), values + zeros))
+    is_first = ids != jnp.concatenate([ids[..., :1], ids[..., :-1]], axis=-1)
+    first = lax.cummax(jnp.where(is_first, _slots(ids), 0), axis=ids.ndim - 1)
+    return lax.sort((slots, fn(values, first)))[1]
+
+
+def segment_starts(segments: Array) -> Array:
+    """Segments renamed to the slot where each starts: ids that rise along the row let whole tiles be skipped."""
+    return _by_segment(segments, _slots(segments), lambda slots, first: jnp.take_along_axis(slots, first, axis=-1))
+
+
+def count_positions(mask: Mask, shape: tuple[int, ...]) -> Array:
+    """Default positions: the number of earlier real tokens in the same segment."""
+    real = jnp.ones((1,) * (len(shape) - 1) + shape[-1:], jnp.int32) if mask.valid is None else mask.valid
+    real = real.astype(jnp.int32)
+
+    def earlier(real: Array) -> Array:
+        return jnp.cumsum(real, axis=-1, dtype=jnp.int32) - real
+
+    if mask.segments is None:
+        return earlier(real)
+    return _by_segment(
+        mask.segments, real, lambda real, first: earlier(real) - jnp.take_along_axis(earlier(real), first, axis=-1)
+    )
