@@ -1,0 +1,1 @@
+"""Attention kernels: arrays in, arrays out, no Config."""

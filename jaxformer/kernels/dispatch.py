@@ -1,0 +1,190 @@
+"""`attention`: check a call, give each device its share, and hand it to a back end."""
+
+import functools
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import PartitionSpec
+from jaxtyping import ArrayLike, Float
+
+from jaxformer import checks, masks, placement
+from jaxformer.config import BACKENDS, Backend
+from jaxformer.kernels import choice, dense, derivatives
+from jaxformer.kernels.facts import Facts, gather_facts
+from jaxformer.masks import Mask
+
+
+def attention(
+    q: Float[ArrayLike, "*batch T heads head_dim"],
+    k: Float[ArrayLike, "*batch S kv_heads head_dim"],
+    v: Float[ArrayLike, "*batch S kv_heads head_dim"],
+    *,
+    causal: bool = False,
+    window: int | None = None,
+    mask: Mask | None = None,
+    bias: ArrayLike | None = None,
+    scale: ArrayLike | None = None,
+    dropout: float = 0.0,
+    key: Array | None = None,
+    backend: Backend = "auto",
+) -> Float[Array, "*batch T heads head_dim"]:
+    """softmax(scale · Q Kᵀ + bias) V for each head (Vaswani et al., 2017). A query that may see nothing gives zeros.
+
+    Args:
+        q, k, v: `heads` is a multiple of `kv_heads`. When T ≠ S the queries are the last T positions.
+        causal: a query sees no later key.
+        window: a query sees keys less than this many slots away.
+        mask: padding, packing and pairs. `valid` and `segments` describe the keys.
+        bias: added to the scores; [T, S] or [*batch, heads or 1, T, S].
+        scale: a scalar, by default 1 / √head_dim.
+        dropout: the share of attention weights dropped when `key` is given.
+        backend: "auto", "dense", "tiled", "cudnn", "splash", or a function with this signature less `backend`.
+
+    >>> zeros, v = jnp.zeros((3, 1, 1)), jnp.array([2.0, 4.0, 6.0]).reshape(3, 1, 1)
+    >>> attention(zeros, zeros, v, causal=True).ravel().tolist()
+    [2.0, 3.0, 4.0]
+    """
+    masks.check_concrete("mask", mask)
+    if not callable(backend):
+        checks.one_of("backend", backend, BACKENDS)
+    gain = None
+    if isinstance(scale, numbers.Real):
+        scale = checks.number("scale", scale, least=-math.inf)
+    elif scale is not None:  # An array, perhaps learned: kernels want a static scale.
+        gain, scale = scale, 1.0
+    window = None if window is None else checks.positive_int("window", window)
+    causal, dropout = checks.flag("causal", causal), checks.number("dropout", dropout, below=1.0)
+    return _attention(q, k, v, mask, bias, gain, key, causal, window, scale, dropout, backend)
+
+
+@functools.partial(jax.jit, static_argnames=("causal", "window", "scale", "dropout", "backend"))
+def _attention(
+    q: Any, k: Any, v: Any, mask: Mask | None, bias: Any, gain: Any, key: Array | None,
+    causal: bool, window: int | None, scale: float | None, dropout: float, backend: Backend,
+) -> Array:  # fmt: skip
+    q = checks.floats("q", q, "T", "heads", "head_dim")
+    k, v = (checks.floats(name, x, "S", "kv_heads", "head_dim", last=q.shape[-1]) for name, x in (("k", k), ("v", v)))
+    *batch, queries, heads, width = q.shape
+    if k.shape != v.shape or k.shape[:-3] != q.shape[:-3] or heads % k.shape[-2]:
+        raise ValueError(
+            f"k and v must both have shape [*batch, S, kv_heads, head_dim], with q's batch axes and kv_heads "
+            f"dividing q's heads; got q {q.shape}, k {k.shape} and v {v.shape}"
+        )
+    if not q.dtype == k.dtype == v.dtype:
+        raise TypeError(f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
+    if gain is not None:
+        if jnp.ndim(gain):
+            raise ValueError(f"scale must be a scalar, got shape {jnp.shape(gain)}")
+        q = q * jnp.asarray(gain).astype(q.dtype)
+    mask = masks.read(mask, k.shape[:-2])
+    scale = width**-0.5 if scale is None else scale
+    shape = (*batch, heads, queries, k.shape[-3])
+    facts = gather_facts(shape, mask, bias, causal=causal, window=window, scale=scale, dropout=dropout)
+    return attend(q, masks.zero_padding(k, mask.valid), masks.zero_padding(v, mask.valid), facts, key, backend)
+
+
+def attend(q: Array, k: Array, v: Array, facts: Facts, key: Array | None, backend: Backend) -> Array:
+    """Attention on checked arrays whose padded keys and values are finite."""
+    if callable(backend):
+        with choice.Choice("custom", "a function was given").scope():
+            return _call_users(backend, q, k, v, facts, key)
+    facts, shards = facts.seeded(key, q), _Shards(q, k, backend)
+    if chosen := choice.dense_choice("dense" if q.size == 0 else backend, q, k):
+        with chosen.scope():
+            return shards.run(dense.attention, (q, k, v), facts)
+    return shards.run(functools.partial(_by_kernel, backend), (q, k, v), facts)
+
+
+def attend_through(
+    edit: Callable[[Array], Array], q: Array, k: Array, v: Array, facts: Facts, key: Array | None
+) -> Array:
+    """Dense attention that passes its weights, before dropout, through `edit`."""
+    facts, shards = facts.seeded(key, q), _Shards(q, k, "dense")
+    with choice.Choice("dense", "the pattern is traced").scope():
+        weights = edit(shards.run(dense.pattern, (q, k), facts, out=shards.scores))
+        return shards.run(lambda v, both: dense.apply_pattern(both[0], v, both[1]), (v,), (weights, facts))
+
+
+def _by_kernel(backend: str, q: Array, k: Array, v: Array, facts: Facts) -> Array:
+    batch = q.shape[:-3]
+
+    def flatten(x: Array) -> Array:
+        shared = all(size == 1 for size in x.shape[:-3])
+        x = x if shared else jnp.broadcast_to(x, batch + x.shape[-3:])
+        return x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:])
+
+    call = jax.tree.map(flatten, (q, k, v, facts))
+    choice.require(backend, *call)
+    return derivatives.attention(*call, backend=backend).reshape(q.shape)  # type: ignore[misc]
+
+
+class _Shards:
+    """How a call is split over a mesh: by batch and by heads, so that devices need not talk.
+
+    Explicit axes are read from q's type. Auto axes are left to the compiler, except under a fused kernel that was
+    asked for by name, which it cannot split: there each goes to the batch if it divides it, or else to the heads.
+    """
+
+    def __init__(self, q: Array, k: Array, backend: str) -> None:
+        self.mesh = mesh = placement.mesh_of(q, k)
+        self.axes = set(mesh.explicit_axes)
+        *batch, _, heads, _ = placement.spec(q)
+        if backend in choice.FUSED and mesh.auto_axes and not self.axes:
+            self.axes, rows, kv_heads = set(mesh.auto_axes), q.shape[0] if batch else 1, k.shape[-2]
+            on_batch, heads = (), ()
+            for name in mesh.auto_axes:
+                if batch and rows % mesh.shape[name] == 0:
+                    on_batch, rows = (*on_batch, name), rows // mesh.shape[name]
+                elif kv_heads % mesh.shape[name] == 0:
+                    heads, kv_heads = (*heads, name), kv_heads // mesh.shape[name]
+            batch[:1] = [on_batch or None] * len(batch[:1])
+        ways = math.prod(mesh.shape[name] for name in jax.tree.leaves(heads))
+        heads = heads if heads and k.shape[-2] % ways == 0 else None
+        self.tokens, self.scores = (*batch, None, heads, None), (*batch, heads, None, None)
+
+    def run(self, fn: Callable[..., Array], tokens: tuple[Array, ...], scores: Any, out: Any = None) -> Array:
+        """`fn(*tokens, scores)` on each device's share of arrays laid out like q, and of a tree laid out like scores."""
+        if not self.axes:
+            return fn(*tokens, scores)
+
+        def spec(parts: tuple[Any, ...], x: Array) -> PartitionSpec:
+            return PartitionSpec(*(None if size == 1 else part for part, size in zip(parts, x.shape, strict=True)))
+
+        args = (*tokens, scores)
+        specs = (*(spec(self.tokens, x) for x in tokens), jax.tree.map(functools.partial(spec, self.scores), scores))
+        if self.mesh.explicit_axes:
+            args = jax.tree.map(lambda x, to: placement.place(x, to, tokens), args, specs)
+        out_specs = PartitionSpec(*(out or self.tokens))
+        return jax.shard_map(fn, mesh=self.mesh, in_specs=specs, out_specs=out_specs, axis_names=self.axes)(*args)
+
+
+def _call_users(backend: Callable[..., Array], q: Array, k: Array, v: Array, facts: Facts, key: Array | None) -> Array:
+    """Put the facts back into `attention`'s own words."""
+    *batch, queries, _, _ = q.shape
+    keys = k.shape[-3]
+
+    def per_key(x: Array | None) -> Array | None:
+        return None if x is None else jnp.broadcast_to(x[..., 0, 0, :], (*batch, keys))
+
+    def per_pair(x: Array | None) -> Array | None:
+        if x is None or all(size == 1 for size in x.shape[:-2]):
+            return None if x is None else jnp.broadcast_to(x.reshape(x.shape[-2:]), (queries, keys))
+        return jnp.broadcast_to(x, (*batch, x.shape[-3], queries, keys))
+
+    if facts.cached or facts.cross_segments:
+        mask, causal, window = Mask(pairs=per_pair(facts.allowed())), False, None
+    else:
+        mask = Mask(per_key(facts.valid), per_key(facts.key_segment), per_pair(facts.pairs))
+        causal, window = facts.causal, facts.window
+    out = backend(
+        q, k, v, causal=causal, window=window, mask=mask if jax.tree.leaves(mask) else None,
+        bias=per_pair(facts.offsets(checks.wide(q.dtype))), scale=facts.scale, dropout=facts.dropout, key=key,
+    )  # fmt: skip
+    if jnp.shape(out) != q.shape:
+        raise ValueError(f"backend must return an array of q's shape {q.shape}, got {jnp.shape(out)}")
+    return out.astype(q.dtype)
