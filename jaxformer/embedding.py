@@ -1,0 +1,141 @@
+"""From token ids to the stack's input: X = E_token + E_pos."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+from jaxtyping import ArrayLike, Float, Integer
+
+from jaxformer import checks, masks, placement
+from jaxformer.config import Config
+from jaxformer.layers.dropout import dropout
+from jaxformer.layers.linear import normal
+from jaxformer.layers.norms import Norm, normalize
+from jaxformer.layers.positions import read_positions, sinusoidal_encoding
+from jaxformer.masks import Mask, zero_padding
+
+
+class EmbeddingParams(struct.PyTreeNode):
+    """Tables [rows, d_model] of tokens, of learned positions and of BERT's token types, and a norm on their sum."""
+
+    tokens: Array
+    positions: Array | None = None
+    token_types: Array | None = None
+    norm: Norm | None = None
+
+
+@jax.jit
+def init_embedding(key: Array, cfg: Config) -> EmbeddingParams:
+    """Normal tables of deviation 1, as large as the sinusoids. Tied tables also make the logits, so they start at
+    min(0.02, 2 / d_model), which keeps the first loss near log(vocab_size)."""
+    if cfg.vocab_size is None:
+        raise ValueError("an embedding needs cfg.vocab_size, got None")
+    tokens, positions = jax.random.split(key)
+    deviation = min(0.02, 2 / cfg.d_model) if cfg.tie_embeddings else 1.0
+    params = EmbeddingParams(normal(tokens, (cfg.vocab_size, cfg.d_model), deviation, cfg.param_dtype))
+    if cfg.positions != "learned":
+        return params
+    if cfg.max_len is None:
+        raise ValueError("positions='learned' needs cfg.max_len, got None")
+    return params.replace(positions=normal(positions, (cfg.max_len, cfg.d_model), deviation, cfg.param_dtype))
+
+
+def embed(
+    params: EmbeddingParams,
+    tokens: Integer[ArrayLike, "*batch length"],
+    cfg: Config,
+    *,
+    mask: Mask | None = None,
+    positions: ArrayLike | None = None,
+    token_types: ArrayLike | None = None,
+    key: Array | None = None,
+) -> Float[Array, "*batch length d_model"]:
+    """Each token's row plus its sinusoidal or learned position, with no √d scaling. Padded rows are zeros.
+
+    An id or position outside its table raises; under a trace it turns its batch row NaN. `token_types` defaults to
+    0 where there is a table for it. `key` switches on dropout.
+    """
+    check_ids(params, tokens, mask, positions, token_types)
+    if positions is not None and not embedding_reads_positions(params, cfg):
+        raise ValueError(f"embed does not read positions= when cfg.positions is {cfg.positions!r}")
+    return run_embedding(params, as_array(tokens), cfg, mask, positions, token_types, key)
+
+
+def as_array(tokens: Any) -> Any:
+    """Lists as one array, which `jit` would otherwise take as a pytree of scalars."""
+    return jnp.asarray(tokens) if isinstance(tokens, list | tuple) else tokens
+
+
+def embedding_reads_positions(params: EmbeddingParams, cfg: Config) -> bool:
+    return params.positions is not None or cfg.positions == "sinusoidal"
+
+
+def check_ids(params: EmbeddingParams, tokens: Any, mask: Any, positions: Any = None, token_types: Any = None) -> None:
+    """Raise for any index outside its table that can be seen before tracing."""
+    checks.instance("params", params, EmbeddingParams)
+    masks.check_concrete("mask", mask)
+    mask = Mask() if mask is None else mask
+    checks.indices("tokens", tokens, len(params.tokens), mask.valid, "token")
+    if params.token_types is not None:
+        checks.indices("token_types", token_types, len(params.token_types), mask.valid, "token type")
+    if params.positions is not None:
+        shape = jnp.shape(as_array(tokens))
+        if positions is None and shape and isinstance(shape[-1], int) and shape[-1] > len(params.positions):
+            with jax.ensure_compile_time_eval():
+                positions = masks.count_positions(masks.read(mask, shape), shape)
+        checks.indices("positions", positions, len(params.positions), mask.valid, "learned position")
+
+
+def read_tokens(tokens: Any, name: str = "tokens") -> Array:
+    tokens = checks.integers(name, tokens)
+    if tokens.ndim == 0:
+        raise ValueError(f"{name} must have shape [*batch, length], got a scalar")
+    return tokens
+
+
+@jax.jit
+def run_embedding(
+    params: EmbeddingParams, tokens: Any, cfg: Config, mask: Mask | None, positions: Any, token_types: Any, key: Any
+) -> Array:
+    checks.instance("cfg", cfg, Config)
+    tokens = read_tokens(tokens)
+    mask = masks.read(mask, tokens.shape)
+    dtype = params.tokens.dtype if cfg.dtype is None else cfg.dtype
+    lookups = [("tokens", params.tokens, tokens)]
+    if embedding_reads_positions(params, cfg):
+        positions = read_positions(positions, mask, tokens.shape)
+    if params.positions is not None:
+        lookups.append(("positions", params.positions, checks.integers("positions for a learned table", positions)))
+    if params.token_types is not None:
+        types = checks.integers("token_types", np.zeros(tokens.shape[-1], int) if token_types is None else token_types)
+        lookups.append(("token_types", params.token_types, checks.per_token("token_types", types, tokens.shape)))
+    elif token_types is not None:
+        raise ValueError("token_types was given, but params has no table of token types")
+
+    x, wild = jnp.zeros((), checks.wide(dtype)), jnp.zeros_like(tokens, bool)
+    for name, table, ids in lookups:
+        rows, outside = _look_up(name, table, placement.like(ids, tokens), cfg)
+        x, wild = x + rows.astype(x.dtype), wild | outside
+    if cfg.positions == "sinusoidal":
+        x = x + placement.like(sinusoidal_encoding(positions, cfg.d_model, dtype=x.dtype), x)
+    x = normalize(params.norm, x, cfg).astype(dtype)
+    x = dropout(x, cfg.dropout if cfg.embedding_dropout is None else cfg.embedding_dropout, key)
+    return zero_padding(poison(x, zero_padding(wild, mask.valid).any(axis=-1)), mask.valid)
+
+
+def _look_up(name: str, table: Array, ids: Array, cfg: Config) -> tuple[Array, Array]:
+    """The rows, with zeros for an id outside the table, and where those ids are."""
+    table = checks.floats(f"the {name} table", table, "rows", "d_model", last=cfg.d_model)
+    ids = ids if ids.dtype.itemsize >= 4 else ids.astype(jnp.int32)
+    out_sharding = placement.sharding((*placement.spec(ids), None), ids, table)
+    rows = placement.place(table, (None, None), ids).at[ids]
+    found = rows.get(mode="fill", fill_value=0, wrap_negative_indices=False, out_sharding=out_sharding)
+    return found, (ids < 0) | (ids >= len(table))
+
+
+def poison(x: Array, rows: Array) -> Array:
+    """x [*batch, length, features] with NaN in the batch rows that were given a bad value."""
+    return jnp.where(placement.like(rows[..., None, None], x), jnp.nan, x)

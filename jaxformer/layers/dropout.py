@@ -1,0 +1,19 @@
+"""Dropout, which runs if and only if there is a key."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxformer import placement
+
+
+def dropout(x: Array, rate: float, key: Array | None) -> Array:
+    if key is None or rate == 0:
+        return x
+    draws = jax.random.uniform(key, x.shape, jnp.float32, out_sharding=placement.sharding(placement.spec(x), x))
+    return jnp.where(draws >= rate, x / (1 - rate), 0)
+
+
+def split_key(key: Array | None, count: int) -> list[Array | None]:
+    """One independent key for each site, or None for each."""
+    return [None] * count if key is None else list(jax.random.split(key, count))

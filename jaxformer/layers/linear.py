@@ -1,0 +1,69 @@
+"""The affine map, and the slot for a user's own layer."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jax.typing import DTypeLike
+from jaxtyping import ArrayLike, Float
+
+from jaxformer import checks, placement
+
+
+class Linear(struct.PyTreeNode):
+    """`kernel` [in, out] and `bias` [out] or None. Heads lie side by side in the columns."""
+
+    kernel: Array
+    bias: Array | None = None
+
+
+@functools.partial(jax.jit, static_argnames=("d_in", "d_out", "use_bias", "dtype"))
+def init_linear(key: Array, d_in: int, d_out: int, *, use_bias: bool = True, dtype: DTypeLike = jnp.float32) -> Linear:
+    """A normal kernel of variance 1 / d_in, which keeps the variance of its input, and a zero bias."""
+    shape = checks.positive_int("d_in", d_in), checks.positive_int("d_out", d_out)
+    return Linear(normal(key, shape, d_in**-0.5, dtype), jnp.zeros(d_out, dtype) if use_bias else None)
+
+
+def normal(key: Array, shape: tuple[int, ...], deviation: float, dtype: DTypeLike) -> Array:
+    """Drawn in float32, so that one key gives the same weights, to rounding, in every dtype."""
+    return (jax.random.normal(key, shape, jnp.float32) * deviation).astype(checks.float_dtype("dtype", dtype))
+
+
+@jax.jit
+def linear(params: Linear | Any, x: Float[ArrayLike, "*batch d_in"]) -> Float[Array, "*batch d_out"]:
+    """x · kernel + bias, in the dtype of x. A callable pytree in place of `params` is called on x instead.
+
+    >>> linear(Linear(jnp.array([[1.0], [2.0]]), jnp.array([0.5])), jnp.array([3.0, 4.0])).tolist()
+    [11.5]
+    """
+    if callable(params):
+        x = checks.floats("x", x, "d_in")
+        return params(x).astype(x.dtype)
+    checks.instance("params", params, Linear)
+    kernel = jnp.asarray(params.kernel)
+    if kernel.ndim != 2:
+        raise ValueError(f"kernel must have shape [in, out], got {kernel.shape}")
+    x = checks.floats("x", x, "d_in", last=kernel.shape[0])
+    y = matmul(x, kernel.astype(x.dtype))
+    return y if params.bias is None else y + feature_vector("bias", params.bias, y)
+
+
+def matmul(x: Array, kernel: Array) -> Array:
+    """x · kernel. On a mesh the kernel is gathered to suit x, never x to suit the kernel."""
+    *rows, inner = placement.spec(x)
+    columns = placement.spec(kernel)[1]
+    if set(jax.tree.leaves(columns)) & set(jax.tree.leaves((rows, inner))):
+        columns = None
+    kernel = placement.place(kernel, (inner, columns), x)
+    return jnp.dot(x, kernel, out_sharding=placement.sharding((*rows, columns), x, kernel))
+
+
+def feature_vector(name: str, vector: Any, x: Array) -> Array:
+    """A bias or a scale, ready to broadcast against `x`."""
+    vector = jnp.asarray(vector)
+    if vector.shape != x.shape[-1:]:
+        raise ValueError(f"{name} must have shape {x.shape[-1:]}, one entry per feature, got {vector.shape}")
+    return placement.like(vector.astype(x.dtype), x)

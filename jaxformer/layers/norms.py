@@ -1,0 +1,62 @@
+"""LayerNorm and RMSNorm."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+from jaxtyping import ArrayLike, Float
+
+from jaxformer import checks
+from jaxformer.config import Config
+from jaxformer.layers.linear import feature_vector
+
+
+class Norm(struct.PyTreeNode):
+    """`scale` (γ) and `bias` (β), each [features] or None."""
+
+    scale: Array | None
+    bias: Array | None = None
+
+
+def init_norm(cfg: Config, *, size: int | None = None) -> Norm:
+    """A scale of ones, `size` or d_model long. LayerNorm with `use_bias` also gets a bias of zeros."""
+    size = cfg.d_model if size is None else checks.positive_int("size", size)
+    has_bias = cfg.use_bias and cfg.norm == "layer"
+    return Norm(jnp.ones(size, cfg.param_dtype), jnp.zeros(size, cfg.param_dtype) if has_bias else None)
+
+
+@functools.partial(jax.jit, static_argnames="eps")
+def layer_norm(params: Norm, x: Float[ArrayLike, "*batch d"], *, eps: float = 1e-5) -> Float[Array, "*batch d"]:
+    """(x - mean) / √(var + eps) · γ + β over the last axis (Ba et al., 2016).
+
+    >>> [round(y * 5**0.5) for y in layer_norm(Norm(None, None), jnp.array([2.0, 4, 6, 8]), eps=0).tolist()]
+    [-3, -1, 1, 3]
+    """
+    x = checks.floats("x", x, "d")
+    h = x.astype(checks.wide(x.dtype))
+    return _rescale(params, h - h.mean(axis=-1, keepdims=True), eps).astype(x.dtype)
+
+
+@functools.partial(jax.jit, static_argnames="eps")
+def rms_norm(params: Norm, x: Float[ArrayLike, "*batch d"], *, eps: float = 1e-5) -> Float[Array, "*batch d"]:
+    """x / √(mean(x²) + eps) · γ + β over the last axis (Zhang and Sennrich, 2019)."""
+    x = checks.floats("x", x, "d")
+    return _rescale(params, x.astype(checks.wide(x.dtype)), eps).astype(x.dtype)
+
+
+def _rescale(params: Norm, h: Array, eps: float) -> Array:
+    checks.instance("params", params, Norm)
+    square = (h * h).mean(axis=-1, keepdims=True)
+    square = square + eps if checks.number("eps", eps) else jnp.where(square == 0, 1, square)  # Padded rows are zero.
+    h = h * lax.rsqrt(square)
+    h = h if params.scale is None else h * feature_vector("scale", params.scale, h)
+    return h if params.bias is None else h + feature_vector("bias", params.bias, h)
+
+
+def normalize(params: Norm | None, x: Array, cfg: Config) -> Array:
+    """The norm that `cfg` names, if `params` is there."""
+    if params is None:
+        return x
+    return (layer_norm if cfg.norm == "layer" else rms_norm)(params, x, eps=cfg.norm_eps)

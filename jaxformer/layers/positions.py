@@ -1,0 +1,95 @@
+"""Sinusoidal encodings, rotary embeddings and ALiBi's slopes."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+from jaxtyping import ArrayLike, Float, Real
+
+from jaxformer import checks, masks, placement
+from jaxformer.config import RopeScaling
+from jaxformer.masks import Mask
+
+
+def _real(positions: Any) -> Array:
+    positions = jnp.asarray(positions)
+    if not (jnp.issubdtype(positions.dtype, jnp.integer) or jnp.issubdtype(positions.dtype, jnp.floating)):
+        raise TypeError(f"positions must be integers or floats, got dtype {positions.dtype}")
+    return positions
+
+
+def read_positions(positions: Any, mask: Mask, shape: tuple[int, ...]) -> Array:
+    """The positions of tokens of `shape` = (*batch, length): those given, or else counted. Padding gets 0."""
+    if positions is None:
+        positions = masks.count_positions(mask, shape)
+    positions = checks.per_token("positions", _real(positions), shape)
+    if positions.dtype.itemsize < 4 or jnp.issubdtype(positions.dtype, jnp.unsignedinteger):  # Distances have a sign.
+        positions = positions.astype(jnp.float32 if jnp.issubdtype(positions.dtype, jnp.floating) else jnp.int32)
+    return positions if mask.valid is None else jnp.where(mask.valid, positions, 0)
+
+
+def waves(positions: Array, dim: int, base: float, dtype: Any, scaling: RopeScaling | None = None) -> tuple[Array, Array]:
+    """The sine and cosine of p / base^(2i/dim), each [*positions.shape, ⌈dim / 2⌉], in at least float32."""
+    rates = checks.number("base", base, least=1.0) ** -(np.arange(0, dim, 2) / dim)
+    if scaling is not None:
+        turns = rates * scaling.original_len / (2 * np.pi)
+        rates = rates * np.interp(turns, [scaling.low_turns, scaling.high_turns], [1 / scaling.factor, 1])
+    dtype = checks.wide(dtype)
+    angles = positions.astype(dtype)[..., None] * jnp.asarray(rates, dtype).reshape((1,) * positions.ndim + (-1,))
+    return jnp.sin(angles), jnp.cos(angles)
+
+
+@functools.partial(jax.jit, static_argnames=("dim", "base", "dtype"))
+def sinusoidal_encoding(
+    positions: Real[ArrayLike, "*shape"], dim: int, *, base: float = 10_000.0, dtype: DTypeLike | None = None
+) -> Float[Array, "*shape dim"]:
+    """PE(p, 2i) = sin(p / base^(2i/dim)) and PE(p, 2i+1) = cos(p / base^(2i/dim)) (Vaswani et al., 2017).
+
+    `dim` may be odd. `dtype` defaults to JAX's default float.
+
+    >>> [round(x, 2) for x in sinusoidal_encoding(1, 3).tolist()]
+    [0.84, 0.54, 0.0]
+    """
+    dtype = jnp.result_type(float) if dtype is None else checks.float_dtype("dtype", dtype)
+    sin, cos = waves(_real(positions), checks.positive_int("dim", dim), base, dtype)
+    return jnp.stack([sin, cos], axis=-1).reshape(*sin.shape[:-1], 2 * sin.shape[-1])[..., :dim].astype(dtype)
+
+
+@functools.partial(jax.jit, static_argnames=("base", "interleaved"))
+def rope(
+    x: Float[ArrayLike, "*batch length heads head_dim"],
+    positions: ArrayLike,
+    *,
+    base: float = 10_000.0,
+    interleaved: bool = False,
+) -> Float[Array, "*batch length heads head_dim"]:
+    """Turn pair i of each head's channels by the angle p / base^(2i/head_dim) (Su et al., 2021).
+
+    Pair i is channels (i, i + head_dim/2), or (2i, 2i + 1) if `interleaved`. `positions` is [*batch, length] or [length].
+
+    >>> [round(y, 2) for y in rope(jnp.array([[[1.0, 0, 0, 0]]]), jnp.array([1])).ravel().tolist()]
+    [0.54, 0.0, 0.84, 0.0]
+    """
+    x = checks.floats("x", x, "length", "heads", "head_dim")
+    if x.shape[-1] % 2:
+        raise ValueError(f"RoPE turns pairs of channels, so head_dim must be even; got {x.shape[-1]}")
+    positions = checks.per_token("positions", _real(positions), x.shape[:-2])
+    return rotate(x, *waves(positions, x.shape[-1], base, x.dtype), interleaved=interleaved)
+
+
+def rotate(x: Array, sin: Array, cos: Array, *, interleaved: bool = False) -> Array:
+    h = x.astype(sin.dtype)
+    a, b = (h[..., 0::2], h[..., 1::2]) if interleaved else jnp.split(h, 2, axis=-1)
+    sin, cos = (placement.like(wave[..., None, :], a) for wave in (sin, cos))
+    turned = jnp.stack([a * cos - b * sin, a * sin + b * cos], axis=-1 if interleaved else -2)
+    return turned.reshape(x.shape).astype(x.dtype)
+
+
+def alibi_slopes(heads: int) -> np.ndarray:
+    """2^(-8h/n) for n heads, a power of two; further heads take every other slope of 2n (Press et al., 2022)."""
+    n = 2 ** int(np.log2(heads))
+    return 2.0 ** (-8 / n * np.concatenate([np.arange(1, n + 1), np.arange(heads - n) + 0.5]))

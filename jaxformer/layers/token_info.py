@@ -1,0 +1,76 @@
+"""What the mask and the positions mean, worked out once for all layers."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from jaxformer import checks, masks
+from jaxformer.config import Config
+from jaxformer.kernels.facts import Facts, gather_facts, of_keys, of_queries
+from jaxformer.layers.positions import alibi_slopes, read_positions, waves
+from jaxformer.masks import Mask
+
+
+class TokenInfo(struct.PyTreeNode):
+    facts: Facts
+    valid: Array | None  # The real tokens of x.
+    rotation: tuple[Array, Array] | None = None  # RoPE's sines and cosines.
+
+
+def attention_reads_positions(cfg: Config) -> bool:
+    return cfg.positions in ("rope", "alibi")
+
+
+def refuse_unread_positions(positions: Any, cfg: Config) -> None:
+    if positions is not None and not attention_reads_positions(cfg):
+        raise ValueError(
+            f"nothing here reads positions= when cfg.positions is {cfg.positions!r}: only 'rope' and 'alibi' act "
+            f"inside attention. Add x + sinusoidal_encoding(positions, d_model) yourself, or use embed"
+        )
+
+
+def base_facts(x: Array, keys: int, cfg: Config, mask: Mask, bias: Any = None, **settings: Any) -> Facts:
+    shape = (*x.shape[:-2], cfg.num_heads, x.shape[-2], keys)
+    return gather_facts(shape, mask, bias, scale=cfg.head_size**-0.5, dropout=cfg.attention_dropout, **settings)
+
+
+def with_positions(info: TokenInfo, cfg: Config, dtype: Any, positions: Array, key_positions: Any) -> TokenInfo:
+    if cfg.positions == "rope":
+        return info.replace(rotation=waves(positions, cfg.head_size, cfg.rope_base, dtype, cfg.rope_scaling))
+    slopes = jnp.asarray(alibi_slopes(cfg.num_heads), checks.wide(dtype))
+    facts = info.facts.replace(
+        slopes=slopes.reshape((1,) * (positions.ndim - 1) + (-1, 1, 1)),
+        query_position=of_queries(positions),
+        key_position=of_keys(key_positions),
+    )
+    return info.replace(facts=facts)
+
+
+def for_self_attention(x: Array, cfg: Config, mask: Mask | None, bias: Any, positions: Any) -> TokenInfo:
+    refuse_unread_positions(positions, cfg)
+    mask = masks.read(mask, x.shape[:-1])
+    facts = base_facts(x, x.shape[-2], cfg, mask, bias, causal=cfg.causal, window=cfg.window, ignores_padded_queries=True)
+    info = TokenInfo(facts, mask.valid)
+    if not attention_reads_positions(cfg):
+        return info
+    positions = read_positions(positions, mask, x.shape[:-1])
+    return with_positions(info, cfg, x.dtype, positions, positions)
+
+
+def for_cross_attention(x: Array, context: Array, cfg: Config, mask: Mask, context_mask: Mask, bias: Any) -> TokenInfo:
+    if (mask.segments is None) != (context_mask.segments is None):
+        raise ValueError("with context=, give segments in both mask and context_mask (equal ids attend), or in neither")
+    if mask.pairs is not None and context_mask.pairs is not None:
+        raise ValueError("with context=, give pairs in mask or in context_mask, not in both")
+    pairs = context_mask.pairs if mask.pairs is None else mask.pairs
+    facts = base_facts(x, context.shape[-2], cfg, Mask(valid=context_mask.valid, pairs=pairs), bias)
+    if mask.segments is not None:
+        rows, length = jnp.broadcast_shapes(mask.segments.shape[:-1], context_mask.segments.shape[:-1]), x.shape[-2]
+        both = [jnp.broadcast_to(ids, (*rows, ids.shape[-1])) for ids in (mask.segments, context_mask.segments)]
+        starts = masks.segment_starts(jnp.concatenate(both, axis=-1, dtype=jnp.result_type(int)))
+        facts = facts.replace(
+            query_segment=of_queries(starts[..., :length]), key_segment=of_keys(starts[..., length:]), cross_segments=True
+        )
+    return TokenInfo(facts, mask.valid)
