@@ -13,3 +13,4 @@ from jaxformer.layers.norms import Norm, init_norm, layer_norm, rms_norm
 from jaxformer.layers.positions import rope, sinusoidal_encoding
 from jaxformer.masks import Mask
 from jaxformer.model import HeadParams, TransformerParams, encode, init_transformer, transformer
+from jaxformer.interop.pytorch import from_torch, to_torch_state

@@ -1,0 +1,55 @@
+"""Interleaved timing, shared by the benchmarks."""
+
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+
+Timer = Callable[[int], float]  # Makes that many calls and returns the seconds per call.
+
+
+def timer(fn: Callable[[], object]) -> Timer:
+    """`fn` must wait for its result."""
+
+    def run(calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            fn()
+        return (time.perf_counter() - start) / calls
+
+    return run
+
+
+def race(timers: dict[str, Timer], rounds: int, turn: float = 0.15) -> dict[str, list[float]]:
+    """Seconds per call in each round. Contenders take turns of about `turn` seconds, in rotating order."""
+    for run in timers.values():
+        run(1)
+    calls = {name: max(1, round(turn / run(1))) for name, run in timers.items()}
+    names, times = list(timers), {name: [] for name in timers}
+    for index in range(rounds):
+        for name in names[index % len(names) :] + names[: index % len(names)]:
+            time.sleep(0.02)  # Lets the last contender's threads stop spinning.
+            times[name].append(timers[name](calls[name]))
+    return times
+
+
+def ratio(times: dict[str, list[float]], peers: list[str], ours: str = "jaxformer") -> float:
+    """The fastest peer's time ÷ ours, as the median over rounds, so that the machine's drift cancels."""
+    return min(statistics.median(t / u for t, u in zip(times[peer], times[ours], strict=True)) for peer in peers)
+
+
+def describe(*packages: str) -> str:
+    import os
+
+    import jax
+
+    device = jax.devices()[0]
+    name = device.device_kind
+    if device.platform == "cpu":
+        info = Path("/proc/cpuinfo")
+        models = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
+        name = f"{models[0].split(': ')[1] if models else platform.processor()}, {os.cpu_count()} cores"
+    versions = ", ".join(f"{package} {metadata.version(package)}" for package in ("jax", *packages))
+    return f"{name}; Python {platform.python_version()}, {versions}"

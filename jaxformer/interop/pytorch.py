@@ -1,0 +1,153 @@
+"""Weights to and from `torch.nn.TransformerEncoderLayer` and `TransformerEncoder`, without importing torch."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxformer.blocks import BlockParams, StackParams
+from jaxformer.config import Config
+from jaxformer.depth import check_layers, unstack_layers
+from jaxformer.layers.ffn import FeedForwardParams
+from jaxformer.layers.linear import Linear
+from jaxformer.layers.multi_head import AttentionParams
+from jaxformer.layers.norms import Norm
+
+_ACTIVATIONS = ("relu", "gelu", "silu", "tanh")
+
+
+def from_torch(module: Any) -> tuple[BlockParams | StackParams, Config]:
+    """A `TransformerEncoderLayer` as `BlockParams`, or a `TransformerEncoder` as `StackParams`, and its `Config`.
+
+    The weights are copied. Inputs are batch first here, whatever the module's `batch_first`. PyTorch takes causality
+    with each call, so set `cfg.replace(causal=True)` if you need it.
+    """
+    if _is(module, "TransformerEncoderLayer"):
+        return _read_layer(module)
+    if not _is(module, "TransformerEncoder"):
+        raise TypeError(f"module must be a torch.nn.TransformerEncoderLayer or TransformerEncoder, got {type(module).__name__}")
+    blocks, configs = zip(*map(_read_layer, module.layers), strict=True)
+    if len(set(configs)) > 1:
+        raise ValueError("the encoder's layers must share their settings, since they will share one Config")
+    cfg = configs[0].replace(num_layers=len(blocks))
+    if module.norm is not None and _norm_settings(module.norm) != (cfg.norm, cfg.norm_eps):
+        raise ValueError(f"the encoder's final norm must be of its layers' kind and eps {cfg.norm_eps}, got {module.norm}")
+    return StackParams(blocks, None if module.norm is None else _read_norm(module.norm)), cfg
+
+
+def _is(module: Any, name: str) -> bool:
+    return any(kind.__name__ == name and kind.__module__.startswith("torch.") for kind in type(module).__mro__)
+
+
+def _array(tensor: Any) -> Any:
+    if tensor is None:
+        return None
+    tensor = tensor.detach().cpu()
+    if str(tensor.dtype) == "torch.bfloat16":  # NumPy has no such dtype to go through.
+        return jnp.array(tensor.float().numpy(), jnp.bfloat16)
+    return jnp.array(tensor.numpy().copy())
+
+
+def _read_linear(module: Any) -> Linear:
+    return Linear(_array(module.weight).T, _array(module.bias))
+
+
+def _read_norm(module: Any) -> Norm:
+    return Norm(_array(module.weight), _array(getattr(module, "bias", None)))
+
+
+def _norm_settings(module: Any) -> tuple[str, float]:
+    if not (_is(module, "LayerNorm") or _is(module, "RMSNorm")) or module.eps is None:
+        raise ValueError(f"norms must be LayerNorm, or RMSNorm with an eps; got {module}")
+    return "layer" if _is(module, "LayerNorm") else "rms", module.eps
+
+
+def _activation(fn: Any) -> str:
+    known = (getattr(fn, "__module__", None) or "").startswith("torch")
+    name = getattr(fn, "__name__", type(fn).__name__).lower()
+    if not known or name not in _ACTIVATIONS:
+        raise ValueError(f"activation must be PyTorch's relu, gelu, silu or tanh; got {fn}")
+    return "gelu_tanh" if getattr(fn, "approximate", None) == "tanh" else name
+
+
+def _read_layer(layer: Any) -> tuple[BlockParams, Config]:
+    attention = layer.self_attn
+    if attention.bias_k is not None or attention.add_zero_attn or attention.in_proj_weight is None:
+        raise ValueError("self_attn with add_bias_kv, add_zero_attn, kdim or vdim is not implemented")
+    if _norm_settings(layer.norm1) != _norm_settings(layer.norm2) or layer.dropout1.p != layer.dropout2.p:
+        raise ValueError("norm1 and norm2 must share their kind and eps, and dropout1 and dropout2 their rate")
+    kernels, bias = jnp.split(_array(attention.in_proj_weight).T, 3, axis=1), _array(attention.in_proj_bias)
+    query, key, value = map(Linear, kernels, [None] * 3 if bias is None else jnp.split(bias, 3))
+    params = BlockParams(
+        AttentionParams(query, key, value, _read_linear(attention.out_proj)),
+        _read_norm(layer.norm1),
+        FeedForwardParams(_read_linear(layer.linear1), _read_linear(layer.linear2)),
+        _read_norm(layer.norm2),
+    )
+    norm, eps = _norm_settings(layer.norm1)
+    return params, Config(
+        d_model=attention.embed_dim,
+        num_heads=attention.num_heads,
+        d_ff=layer.linear1.out_features,
+        norm_placement="pre" if layer.norm_first else "post",
+        norm=norm,
+        norm_eps=eps,
+        activation=_activation(layer.activation),
+        use_bias=bias is not None,
+        positions="none",
+        dropout=layer.dropout1.p,
+        attention_dropout=attention.dropout,
+        ffn_dropout=layer.dropout.p,
+        param_dtype=query.kernel.dtype,
+    )
+
+
+def to_torch_state(params: BlockParams | StackParams, cfg: Config) -> dict[str, np.ndarray]:
+    """A block or a stack as the `state_dict` of the matching PyTorch module, in NumPy arrays.
+
+    Load it with `module.load_state_dict({k: torch.from_numpy(v) for k, v in state.items()})`. bfloat16 weights come
+    as float32. A setting that those modules cannot express raises.
+    """
+    unsupported = {
+        "num_kv_heads": cfg.kv_heads != cfg.num_heads,
+        "head_dim": cfg.head_size * cfg.num_heads != cfg.d_model,
+        "positions": cfg.positions in ("rope", "alibi"),
+        "norm": cfg.norm != "layer",
+        "gated": cfg.gated,
+        "qk_norm": cfg.qk_norm,
+    }
+    if names := [f"{name}={getattr(cfg, name)!r}" for name, found in unsupported.items() if found]:
+        raise ValueError(f"torch.nn.TransformerEncoderLayer cannot express {', '.join(names)}")
+    if isinstance(params, BlockParams):
+        state = _layer_state(params)
+    elif isinstance(params, StackParams):
+        check_layers(params.blocks, cfg)
+        blocks = unstack_layers(params.blocks) if cfg.scan_layers else params.blocks
+        state = {f"layers.{i}.{name}": x for i, block in enumerate(blocks) for name, x in _layer_state(block).items()}
+        if params.final_norm is not None:
+            state |= {"norm.weight": params.final_norm.scale, "norm.bias": params.final_norm.bias}
+    else:
+        raise TypeError(f"params must be BlockParams or StackParams, got {type(params).__name__}")
+    return {
+        name: np.array(x, np.float32 if x.dtype == jnp.bfloat16 else x.dtype, order="C")
+        for name, x in state.items()
+        if x is not None
+    }
+
+
+def _layer_state(params: BlockParams) -> dict[str, Array | None]:
+    attention, ffn, norm1, norm2 = params.attention, params.ffn, params.attention_norm, params.ffn_norm
+    if callable(ffn) or any(callable(part) for part in (*vars(attention).values(), *vars(ffn).values())):
+        raise TypeError("PyTorch's layer has no slot for a custom layer: merge it into plain Linear weights first")
+    if norm1 is None or norm2 is None or any(x is not None for x in (ffn.gate, attention.query_norm, attention.key_norm)):
+        raise ValueError("PyTorch's layer has both norms, and no gate, query_norm or key_norm; these params differ")
+    projections = (attention.query, attention.key, attention.value)
+    biases = [jnp.zeros_like(part.kernel[0]) if part.bias is None else part.bias for part in projections]
+    state = {
+        "self_attn.in_proj_weight": jnp.concatenate([part.kernel.T for part in projections]),
+        "self_attn.in_proj_bias": None if all(part.bias is None for part in projections) else jnp.concatenate(biases),
+    }
+    for name, part in {"self_attn.out_proj": attention.out, "linear1": ffn.up, "linear2": ffn.down}.items():
+        state |= {f"{name}.weight": part.kernel.T, f"{name}.bias": part.bias}
+    return state | {"norm1.weight": norm1.scale, "norm1.bias": norm1.bias, "norm2.weight": norm2.scale, "norm2.bias": norm2.bias}
