@@ -1,6 +1,8 @@
 """Shardings read from array types. Off a mesh with Explicit axes, these helpers change nothing."""
 
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -20,21 +22,47 @@ def spec(x: Array) -> tuple[Any, ...]:
     return parts + (None,) * (x.ndim - len(parts))
 
 
+def ways(part: Any, *arrays: Any) -> int:
+    """Into how many pieces one entry of a spec cuts its axis."""
+    return math.prod(mesh_of(*arrays).shape[name] for name in jax.tree.leaves(part))
+
+
 def sharding(parts: Sequence[Any], *arrays: Any) -> NamedSharding | None:
     """An `out_sharding` for an operation on `arrays`."""
     mesh = mesh_of(*arrays)
     return NamedSharding(mesh, PartitionSpec(*parts)) if mesh.explicit_axes else None
 
 
+def _fitting(parts: Sequence[Any], x: Array) -> PartitionSpec:
+    return PartitionSpec(*(None if size == 1 else part for part, size in zip(parts, x.shape, strict=True)))
+
+
 def place(x: Array, parts: Sequence[Any], *neighbours: Any) -> Array:
     """`x` resharded to `parts`. Its axes of size 1 stay whole, so that it can still be broadcast."""
-    parts = tuple(None if size == 1 else part for part, size in zip(parts, x.shape, strict=True))
+    parts = tuple(_fitting(parts, x))
     return x if parts == spec(x) else jax.sharding.reshard(x, sharding(parts, x, *neighbours))
 
 
 def like(x: Array, other: Array) -> Array:
     """`x` with the rank and sharding of `other`, against whose last axes it broadcasts."""
     return place(x.reshape((1,) * (other.ndim - x.ndim) + x.shape), spec(other), other)
+
+
+def per_device(
+    fn: Callable[..., Array], args: tuple[Any, ...], parts: tuple[Any, ...], out: Any, axes: Any = None
+) -> Array:
+    """`fn` on each device's share of `args`, split over the mesh `axes` (by default the Explicit ones).
+
+    `parts` says how to split each argument, a whole pytree alike, and `out` how the result is split.
+    """
+    mesh = mesh_of(args)
+    axes = set(axes or mesh.explicit_axes)
+    if not axes:
+        return fn(*args)
+    specs = tuple(jax.tree.map(functools.partial(_fitting, split), arg) for arg, split in zip(args, parts, strict=True))
+    if mesh.explicit_axes:
+        args = jax.tree.map(lambda x, to: place(x, to, args), args, specs)
+    return jax.shard_map(fn, mesh=mesh, in_specs=specs, out_specs=PartitionSpec(*out), axis_names=axes)(*args)
 
 
 def varying(tree: Any, *others: Any) -> Any:

@@ -133,8 +133,13 @@ def _lower(run: Callable[..., Sequence[Array]], ctx: Any, *operands: Any, call: 
 
     # A kernel sees one device's arrays: shard_map's types mean nothing to it.
     avals = [jax.core.ShapedArray(x.shape, x.dtype) for x in ctx.avals_in]
+    module = ctx.module_context
+    if isinstance(module.axis_context, mlir.ShardingContext) and (call.backend == "cudnn" or not target.partitioned):
+        # cuDNN's wrapper asks for the devices, to see whether it should split the call. It never should, and JAX
+        # lists them only for programs in which it saw that wrapper before lowering began.
+        module = module.replace(axis_context=mlir.ShardingContext(1, tuple(jax.local_devices()[:1])))
     with call.settings(), jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        return mlir.lower_fun(pruned)(ctx.replace(avals_in=avals), *operands)
+        return mlir.lower_fun(pruned)(ctx.replace(avals_in=avals, module_context=module), *operands)
 
 
 def _primitive(name: str, result_types: Callable[..., list[Any]], run: Callable[..., Sequence[Array]]) -> Primitive:

@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.sharding import PartitionSpec
 from jaxtyping import ArrayLike, Float
 
 from jaxformer import checks, masks, placement
@@ -131,7 +130,7 @@ class _Shards:
     """
 
     def __init__(self, q: Array, k: Array, backend: str) -> None:
-        self.mesh = mesh = placement.mesh_of(q, k)
+        mesh = placement.mesh_of(q, k)
         self.axes = set(mesh.explicit_axes)
         *batch, _, heads, _ = placement.spec(q)
         if backend in choice.FUSED and mesh.auto_axes and not self.axes:
@@ -143,24 +142,13 @@ class _Shards:
                 elif kv_heads % mesh.shape[name] == 0:
                     heads, kv_heads = (*heads, name), kv_heads // mesh.shape[name]
             batch[:1] = [on_batch or None] * len(batch[:1])
-        ways = math.prod(mesh.shape[name] for name in jax.tree.leaves(heads))
-        heads = heads if heads and k.shape[-2] % ways == 0 else None
+        heads = heads if heads and k.shape[-2] % placement.ways(heads, q, k) == 0 else None
         self.tokens, self.scores = (*batch, None, heads, None), (*batch, heads, None, None)
 
     def run(self, fn: Callable[..., Array], tokens: tuple[Array, ...], scores: Any, out: Any = None) -> Array:
         """`fn(*tokens, scores)` on each device's share of arrays laid out like q, and of a tree laid out like scores."""
-        if not self.axes:
-            return fn(*tokens, scores)
-
-        def spec(parts: tuple[Any, ...], x: Array) -> PartitionSpec:
-            return PartitionSpec(*(None if size == 1 else part for part, size in zip(parts, x.shape, strict=True)))
-
-        args = (*tokens, scores)
-        specs = (*(spec(self.tokens, x) for x in tokens), jax.tree.map(functools.partial(spec, self.scores), scores))
-        if self.mesh.explicit_axes:
-            args = jax.tree.map(lambda x, to: placement.place(x, to, tokens), args, specs)
-        out_specs = PartitionSpec(*(out or self.tokens))
-        return jax.shard_map(fn, mesh=self.mesh, in_specs=specs, out_specs=out_specs, axis_names=self.axes)(*args)
+        parts = (*[self.tokens] * len(tokens), self.scores)
+        return placement.per_device(fn, (*tokens, scores), parts, out or self.tokens, self.axes)
 
 
 def _call_users(backend: Callable[..., Array], q: Array, k: Array, v: Array, facts: Facts, key: Array | None) -> Array:

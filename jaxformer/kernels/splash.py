@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import PartitionSpec
 
 from jaxformer.kernels import fused
 from jaxformer.kernels.facts import Facts
@@ -72,7 +73,12 @@ class _Form:
         )
 
     def kernel(self, q: Array, k: Array, v: Array, **options: Any) -> Any:
-        return self.make(**options)(q, k, v, segment_ids=self.segments)
+        kernel = self.make(**options)
+        if (
+            kernel.fwd_mask_info.is_dynamic_mask is not None
+        ):  # Splash makes this flag a tracer, and then branches on it.
+            kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=True)
+        return kernel(q, k, v, segment_ids=self.segments)
 
     def arrange_one(self, x: Array, length: int) -> Array:
         return pad_axis(pad_axis(x.astype(self.dtype), 0, length), 2, self.width).swapaxes(0, 1)
@@ -87,15 +93,22 @@ def _segment_ids(facts: Facts, queries: int, keys: int) -> tuple[Array, Array]:
         return jnp.broadcast_to(0 if x is None else x.ravel(), (length,)).astype(jnp.int32)
 
     key_ids = ids(facts.key_segment, keys)
-    return ids(facts.query_segment, queries), key_ids if facts.valid is None else jnp.where(facts.valid.ravel(), key_ids, -1)
+    return ids(facts.query_segment, queries), key_ids if facts.valid is None else jnp.where(
+        facts.valid.ravel(), key_ids, -1
+    )
 
 
 def _each_example(fn: Any, *args: Any) -> Any:
     batch = args[0].shape[0]
     axes = jax.tree.map(lambda x: 0 if x.shape[0] == batch else None, args)
     args = jax.tree.map(lambda x: x if x.shape[0] == batch else x[0], args)
+    fn = jax.vmap(fn, in_axes=axes)
+    if manual := jax.sharding.get_abstract_mesh().manual_axes:  # Splits nothing more: splash needs the check off.
+        fn = jax.shard_map(
+            fn, in_specs=PartitionSpec(), out_specs=PartitionSpec(), axis_names=set(manual), check_vma=False
+        )
     with jax.enable_x64(False):
-        return jax.vmap(fn, in_axes=axes)(*args)
+        return fn(*args)
 
 
 def forward(q: Array, k: Array, v: Array, facts: Facts, *, interpret: bool) -> tuple[Array, Array]:

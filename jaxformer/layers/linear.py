@@ -1,6 +1,7 @@
 """The affine map, and the slot for a user's own layer."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -58,7 +59,21 @@ def matmul(x: Array, kernel: Array) -> Array:
     if set(jax.tree.leaves(columns)) & set(jax.tree.leaves((rows, inner))):
         columns = None
     kernel = placement.place(kernel, (inner, columns), x)
-    return jnp.dot(x, kernel, out_sharding=placement.sharding((*rows, columns), x, kernel))
+    if any(rows):
+        return jnp.dot(x, kernel, out_sharding=placement.sharding((*rows, columns), x, kernel))
+    # As one matrix, x is not copied into its transpose for the kernel's gradient.
+    flat = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    if _is_small_matvec(flat, kernel):
+        # XLA's CPU runs these, the bulk of decoding, on one thread. Two half-products get a thread each.
+        y = jnp.einsum("hk,hkn->hn", flat.reshape(2, -1), kernel.reshape(2, -1, kernel.shape[1])).sum(axis=0)
+    else:
+        y = jnp.dot(flat, kernel, out_sharding=placement.sharding((None, columns), x, kernel))
+    return y.reshape(*x.shape[:-1], kernel.shape[1])
+
+
+def _is_small_matvec(x: Array, kernel: Array) -> bool:
+    splits = x.shape[0] == 1 and len(kernel) % 2 == 0 and 2**16 <= kernel.size <= 2**21
+    return splits and x.dtype == jnp.float32 and placement.mesh_of(x, kernel).empty
 
 
 def feature_vector(name: str, vector: Any, x: Array) -> Array:

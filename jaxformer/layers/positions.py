@@ -32,7 +32,9 @@ def read_positions(positions: Any, mask: Mask, shape: tuple[int, ...]) -> Array:
     return positions if mask.valid is None else jnp.where(mask.valid, positions, 0)
 
 
-def waves(positions: Array, dim: int, base: float, dtype: Any, scaling: RopeScaling | None = None) -> tuple[Array, Array]:
+def waves(
+    positions: Array, dim: int, base: float, dtype: Any, scaling: RopeScaling | None = None
+) -> tuple[Array, Array]:
     """The sine and cosine of p / base^(2i/dim), each [*positions.shape, ⌈dim / 2⌉], in at least float32."""
     rates = checks.number("base", base, least=1.0) ** -(np.arange(0, dim, 2) / dim)
     if scaling is not None:

@@ -51,7 +51,9 @@ def with_positions(info: TokenInfo, cfg: Config, dtype: Any, positions: Array, k
 def for_self_attention(x: Array, cfg: Config, mask: Mask | None, bias: Any, positions: Any) -> TokenInfo:
     refuse_unread_positions(positions, cfg)
     mask = masks.read(mask, x.shape[:-1])
-    facts = base_facts(x, x.shape[-2], cfg, mask, bias, causal=cfg.causal, window=cfg.window, ignores_padded_queries=True)
+    facts = base_facts(
+        x, x.shape[-2], cfg, mask, bias, causal=cfg.causal, window=cfg.window, ignores_padded_queries=True
+    )
     info = TokenInfo(facts, mask.valid)
     if not attention_reads_positions(cfg):
         return info
@@ -71,6 +73,8 @@ def for_cross_attention(x: Array, context: Array, cfg: Config, mask: Mask, conte
         both = [jnp.broadcast_to(ids, (*rows, ids.shape[-1])) for ids in (mask.segments, context_mask.segments)]
         starts = masks.segment_starts(jnp.concatenate(both, axis=-1, dtype=jnp.result_type(int)))
         facts = facts.replace(
-            query_segment=of_queries(starts[..., :length]), key_segment=of_keys(starts[..., length:]), cross_segments=True
+            query_segment=of_queries(starts[..., :length]),
+            key_segment=of_keys(starts[..., length:]),
+            cross_segments=True,
         )
     return TokenInfo(facts, mask.valid)

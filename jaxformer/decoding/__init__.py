@@ -1,0 +1,1 @@
+"""Decoding with a cache of keys and values, through the same block."""

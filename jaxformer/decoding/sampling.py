@@ -1,0 +1,159 @@
+"""`generate`: choosing tokens, in one compiled loop."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import ArrayLike, Integer
+
+from jaxformer import checks, placement
+from jaxformer.config import Config
+from jaxformer.decoding.cache import count_real, decode_hidden, init_cache
+from jaxformer.embedding import as_array, read_tokens
+from jaxformer.masks import Mask
+from jaxformer.model import TransformerParams, check_tokens, run_head
+
+NO_TOKEN = -1
+
+
+def generate(
+    params: TransformerParams,
+    prompt: Integer[ArrayLike, "*batch length"],
+    cfg: Config,
+    *,
+    max_new_tokens: int,
+    mask: Mask | None = None,
+    key: Array | None = None,
+    temperature: ArrayLike | None = None,
+    top_k: int | None = None,
+    top_p: ArrayLike | None = None,
+    eos_id: ArrayLike | Sequence[int] | None = None,
+) -> Integer[Array, "*batch new"]:
+    """The `max_new_tokens` tokens that follow each prompt. Greedy without a key, and at temperature 0.
+
+    Args:
+        mask: `valid` marks each prompt's real tokens; pad on either side.
+        temperature: divides the logits; 1 by default.
+        top_k: sample among this many likeliest tokens.
+        top_p: then among the fewest likeliest whose probability reaches this.
+        eos_id: one id or several. A row stops at any of them, and is filled with the first.
+
+    Integers cannot be NaN, so a row whose logits are NaN gives -1 from there on. Under a trace, so does a row with a
+    bad id, an empty prompt or a bad setting.
+
+    >>> import jaxformer as jf
+    >>> cfg = jf.Config(d_model=8, num_heads=2, vocab_size=11, causal=True)
+    >>> generate(jf.init_transformer(jax.random.key(0), cfg), jnp.array([[3, 1]]), cfg, max_new_tokens=4).shape
+    (1, 4)
+    """
+    check_tokens(params, prompt, mask)
+    prompt = as_array(prompt)
+    if isinstance(max_new_tokens, bool) or max_new_tokens != 0:
+        max_new_tokens = checks.positive_int("max_new_tokens", max_new_tokens)
+    top_k = None if top_k is None else checks.positive_int("top_k", top_k)
+    _check_sampling(key, temperature, top_k, top_p)
+    checks.indices("eos_id", eos_id, len(params.embedding.tokens), None, "token")
+    if (lengths := count_real(np.shape(prompt), mask)) is not None and lengths.size:
+        if lengths.min() == 0:
+            raise ValueError("every prompt needs at least one real token, but one is empty")
+        table = params.embedding.positions
+        if table is not None and lengths.max() + max_new_tokens - 1 > len(table):  # The last token is never fed back.
+            raise ValueError(
+                f"a prompt of {lengths.max()} tokens and max_new_tokens={max_new_tokens} pass the end of the learned "
+                f"position table, which has max_len={len(table)} rows"
+            )
+    return _generate(params, prompt, cfg, mask, key, temperature, top_p, as_array(eos_id), max_new_tokens, top_k)
+
+
+def _check_sampling(key: Array | None, temperature: Any, top_k: int | None, top_p: Any) -> None:
+    for name, value in (("temperature", temperature), ("top_p", top_p)):
+        if np.ndim(value):
+            raise ValueError(f"{name} must be a scalar (vmap for one per row), got shape {np.shape(value)}")
+    heat, mass = checks.concrete(temperature), checks.concrete(top_p)
+    if heat is not None:
+        checks.number("temperature", heat.item())
+    if mass is not None and not 0 < checks.number("top_p", mass.item()) <= 1:
+        raise ValueError(f"top_p must lie in (0, 1], got {top_p}")
+    settings = {"temperature": None if heat == 0 else temperature, "top_k": top_k, "top_p": top_p}
+    if key is None and (given := [name for name, value in settings.items() if value is not None]):
+        raise ValueError(
+            f"{' and '.join(given)} without key=: sampling needs a key, and greedy decoding reads none of them"
+        )
+
+
+def _choose(logits: Array, key: Array | None, temperature: Any, top_k: int | None, top_p: Any) -> Array:
+    """One token for each row of logits [*batch, vocab]."""
+    logits = logits.astype(checks.wide(logits.dtype))
+    peak = logits.max(axis=-1, keepdims=True)
+    best, sound = lax.argmax(logits, logits.ndim - 1, jnp.int32), jnp.isfinite(peak[..., 0])
+    if key is None:
+        return jnp.where(sound, best, NO_TOKEN)
+
+    temperature = jnp.asarray(1 if temperature is None else temperature).astype(logits.dtype)
+    sound &= (temperature >= 0) & (temperature < math.inf)
+    scaled = (logits - peak) / jnp.where(temperature > 0, temperature, 1)
+    if top_k is not None or top_p is not None:
+        scaled, ids = lax.top_k(scaled, min(top_k or scaled.shape[-1], scaled.shape[-1]))
+    if top_p is not None:
+        top_p, shares = jnp.asarray(top_p).astype(logits.dtype), jax.nn.softmax(scaled)
+        sound &= (top_p > 0) & (top_p <= 1)
+        scaled = jnp.where((jnp.cumsum(shares, axis=-1) - shares < top_p) | (top_p == 1), scaled, -jnp.inf)
+    drawn = lax.argmax(scaled + jax.random.gumbel(key, scaled.shape, scaled.dtype), scaled.ndim - 1, jnp.int32)
+    if top_k is not None or top_p is not None:
+        drawn = jnp.take_along_axis(ids, drawn[..., None], axis=-1)[..., 0]
+    return jnp.where(sound, jnp.where(temperature > 0, drawn, best), NO_TOKEN)
+
+
+@functools.partial(jax.jit, static_argnames=("count", "top_k"))
+def _generate(
+    params: TransformerParams, prompt: Any, cfg: Config, mask: Mask | None, key: Array | None,
+    temperature: Any, top_p: Any, eos_id: Any, count: int, top_k: int | None,
+) -> Array:  # fmt: skip
+    prompt = read_tokens(prompt, "prompt")
+    *batch, length = prompt.shape
+    stops = (
+        None if eos_id is None or not jnp.size(eos_id) else checks.integers("eos_id", eos_id).astype(jnp.int32).ravel()
+    )
+    dtype = params.embedding.tokens.dtype if cfg.dtype is None else cfg.dtype
+    x, cache, mask = decode_hidden(params, prompt, cfg, init_cache(cfg, batch, length + count, dtype=dtype), mask)
+    if count == 0:
+        return prompt[..., :0].astype(jnp.int32)
+    if mask.valid is None:
+        x = x[..., -1:, :]
+    else:
+        last = mask.valid & (jnp.cumsum(mask.valid, axis=-1, dtype=jnp.int32) == cache.length[..., None])
+        x = jnp.where(last[..., None], x, 0).sum(axis=-2, keepdims=True)
+
+    def choose(x: Array, step: Any) -> Array:
+        step_key = None if key is None else jax.random.fold_in(key, step)
+        return _choose(run_head(params, x, cfg)[..., 0, :], step_key, temperature, top_k, top_p)
+
+    def finished(token: Array) -> Array:
+        ended = token == NO_TOKEN
+        return (
+            ended if stops is None else ended | (token[..., None] == stops.reshape(*[1] * token.ndim, -1)).any(axis=-1)
+        )
+
+    def filler(token: Array) -> Array:
+        return token if stops is None else jnp.where(token == NO_TOKEN, token, stops[0])
+
+    steps = jnp.arange(count, dtype=jnp.int32).reshape(*[1] * len(batch), count)
+
+    def write(out: Array, step: Any, token: Array) -> Array:
+        """Also fills the rest of the row, since the loop ends as soon as every row has finished."""
+        return jnp.where(steps < step, out, jnp.where(steps == step, token[..., None], filler(token)[..., None]))
+
+    def advance(state: Any) -> Any:
+        step, token, out, cache = state
+        x, cache, _ = decode_hidden(params, jnp.maximum(token, 0)[..., None], cfg, cache, None)
+        token = jnp.where(finished(token), filler(token), choose(x, step))
+        return step + 1, token, write(out, step, token), cache
+
+    first = jnp.where(cache.length > 0, choose(x, 0), NO_TOKEN)
+    state = placement.carry_for(advance, (jnp.int32(1), first, write(jnp.zeros_like(steps), 0, first), cache))
+    return lax.while_loop(lambda state: (state[0] < count) & ~finished(state[1]).all(), advance, state)[2]
