@@ -26,13 +26,17 @@ def from_torch(module: Any) -> tuple[BlockParams | StackParams, Config]:
     if _is(module, "TransformerEncoderLayer"):
         return _read_layer(module)
     if not _is(module, "TransformerEncoder"):
-        raise TypeError(f"module must be a torch.nn.TransformerEncoderLayer or TransformerEncoder, got {type(module).__name__}")
+        raise TypeError(
+            f"module must be a torch.nn.TransformerEncoderLayer or TransformerEncoder, got {type(module).__name__}"
+        )
     blocks, configs = zip(*map(_read_layer, module.layers), strict=True)
     if len(set(configs)) > 1:
         raise ValueError("the encoder's layers must share their settings, since they will share one Config")
     cfg = configs[0].replace(num_layers=len(blocks))
     if module.norm is not None and _norm_settings(module.norm) != (cfg.norm, cfg.norm_eps):
-        raise ValueError(f"the encoder's final norm must be of its layers' kind and eps {cfg.norm_eps}, got {module.norm}")
+        raise ValueError(
+            f"the encoder's final norm must be of its layers' kind and eps {cfg.norm_eps}, got {module.norm}"
+        )
     return StackParams(blocks, None if module.norm is None else _read_norm(module.norm)), cfg
 
 
@@ -140,7 +144,11 @@ def _layer_state(params: BlockParams) -> dict[str, Array | None]:
     attention, ffn, norm1, norm2 = params.attention, params.ffn, params.attention_norm, params.ffn_norm
     if callable(ffn) or any(callable(part) for part in (*vars(attention).values(), *vars(ffn).values())):
         raise TypeError("PyTorch's layer has no slot for a custom layer: merge it into plain Linear weights first")
-    if norm1 is None or norm2 is None or any(x is not None for x in (ffn.gate, attention.query_norm, attention.key_norm)):
+    if (
+        norm1 is None
+        or norm2 is None
+        or any(x is not None for x in (ffn.gate, attention.query_norm, attention.key_norm))
+    ):
         raise ValueError("PyTorch's layer has both norms, and no gate, query_norm or key_norm; these params differ")
     projections = (attention.query, attention.key, attention.value)
     biases = [jnp.zeros_like(part.kernel[0]) if part.bias is None else part.bias for part in projections]
@@ -150,4 +158,9 @@ def _layer_state(params: BlockParams) -> dict[str, Array | None]:
     }
     for name, part in {"self_attn.out_proj": attention.out, "linear1": ffn.up, "linear2": ffn.down}.items():
         state |= {f"{name}.weight": part.kernel.T, f"{name}.bias": part.bias}
-    return state | {"norm1.weight": norm1.scale, "norm1.bias": norm1.bias, "norm2.weight": norm2.scale, "norm2.bias": norm2.bias}
+    return state | {
+        "norm1.weight": norm1.scale,
+        "norm1.bias": norm1.bias,
+        "norm2.weight": norm2.scale,
+        "norm2.bias": norm2.bias,
+    }

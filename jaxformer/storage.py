@@ -1,0 +1,171 @@
+"""One safetensors file that holds a model's parameters and its Config. docs/models.md describes the format."""
+
+import dataclasses
+import json
+import os
+import uuid
+import zlib
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from jaxformer import checks
+from jaxformer.blocks import BlockParams, StackParams
+from jaxformer.config import Config, RopeScaling
+from jaxformer.depth import check_layers
+from jaxformer.embedding import EmbeddingParams
+from jaxformer.layers.ffn import FeedForwardParams
+from jaxformer.layers.linear import Linear
+from jaxformer.layers.multi_head import AttentionParams
+from jaxformer.layers.norms import Norm
+from jaxformer.masks import Mask
+from jaxformer.model import HeadParams, TransformerParams
+
+FORMAT_VERSION = 1
+
+_PARTS: dict[str, type] = {
+    part.__name__: part
+    for part in (
+        Linear, Norm, AttentionParams, FeedForwardParams, BlockParams, StackParams, EmbeddingParams, HeadParams,
+        TransformerParams,
+    )
+}  # fmt: skip
+
+
+def config_to_json(cfg: Config) -> str:
+    checks.instance("cfg", cfg, Config)
+    if callable(cfg.backend):
+        raise ValueError("cfg.backend is a function, which cannot be saved: save cfg.replace(backend='auto')")
+    return json.dumps(dataclasses.asdict(cfg), default=str)
+
+
+def config_from_json(text: str | bytes) -> Config:
+    fields = json.loads(text)
+    scaling = fields.pop("rope_scaling", None)
+    return Config(**fields, rope_scaling=scaling and RopeScaling(**scaling))
+
+
+def _flatten(node: Any, path: str, tensors: dict[str, np.ndarray]) -> Any:
+    """The structure of `node` as JSON values, with each array replaced by its name in `tensors`."""
+    if node is None:
+        return None
+    if type(node) in _PARTS.values():
+        fields = {name: _flatten(value, f"{path}{name}.", tensors) for name, value in vars(node).items()}
+        return {"type": type(node).__name__, **fields}
+    if type(node) in (tuple, list):
+        return [_flatten(value, f"{path}{index}.", tensors) for index, value in enumerate(node)]
+    name = path.rstrip(".")
+    if not isinstance(node, jax.Array | np.ndarray):
+        raise TypeError(
+            f"params.{name} is a {type(node).__name__}, and only jaxformer's own parts can be saved: "
+            f"merge a custom layer into plain weights, or checkpoint with Orbax"
+        )
+    if not getattr(node, "is_fully_addressable", True):
+        raise ValueError(f"params.{name} is spread over several processes: gather it first with process_allgather")
+    tensors[name] = np.asarray(node, order="C")
+    return name
+
+
+def _unflatten(node: Any, tensors: dict[str, Any]) -> Any:
+    if isinstance(node, dict):
+        return _PARTS[node["type"]](**{key: _unflatten(value, tensors) for key, value in node.items() if key != "type"})
+    if isinstance(node, list):
+        return tuple(_unflatten(value, tensors) for value in node)
+    return None if node is None else tensors.pop(node)
+
+
+def _checksum(previous: int, x: np.ndarray) -> int:
+    return zlib.crc32(
+        x.reshape(-1).view(np.uint8).data, zlib.crc32(f"{x.dtype.name}{list(x.shape)}".encode(), previous)
+    )
+
+
+def save(path: str | os.PathLike[str], params: Any, cfg: Config) -> None:
+    """Write `params` (any of jaxformer's parameter classes) and `cfg` to one safetensors file, exactly.
+
+    The file is replaced in one step, so a save that fails or is killed leaves the old one whole.
+    """
+    config = config_to_json(cfg)
+    if type(params) not in _PARTS.values():
+        raise TypeError(f"params must be one of {', '.join(_PARTS)}; got {type(params).__name__}")
+    if isinstance(stack := getattr(params, "stack", params), StackParams):
+        check_layers(stack.blocks, cfg)
+    tensors: dict[str, np.ndarray] = {}
+    tree = json.dumps(_flatten(params, "", tensors))
+    checksum = zlib.crc32((config + tree).encode())
+    for name in sorted(tensors):
+        checksum = _checksum(checksum, tensors[name])
+    header = {"format": "jaxformer", "format_version": str(FORMAT_VERSION), "config": config, "tree": tree}
+
+    target = Path(path).resolve()
+    draft = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft.touch()
+        mode = (target if target.exists() else draft).stat().st_mode  # safetensors alone would make it private.
+        safetensors.numpy.save_file(tensors, draft, metadata=header | {"crc32": str(checksum)})
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        draft.chmod(mode)
+        os.replace(draft, target)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise OSError(f"could not save {path}, and what was there is unchanged: {error}") from error
+    finally:
+        if draft.exists():
+            draft.unlink()
+
+
+def open_tensors(path: str | os.PathLike[str]) -> Any:
+    """A safetensors file whose header has been checked against its length, before anything is allocated."""
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"{path} is not a file")
+    try:
+        return safetensors.safe_open(os.fspath(path), framework="numpy", backend="pread")
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is cut off, damaged or not a safetensors file: {error}") from error
+
+
+def load(path: str | os.PathLike[str]) -> tuple[Any, Config]:
+    """The params and the `Config` that `save` wrote. With x64 off, float64 weights stay NumPy arrays, unrounded."""
+    with open_tensors(path) as file:
+        header = file.metadata() or {}
+        if header.get("format") != "jaxformer":
+            raise ValueError(f"{path} was not written by jaxformer.save. For a published model, use from_pretrained")
+        version = header.get("format_version", "")
+        if version.isdecimal() and int(version) > FORMAT_VERSION:
+            raise ValueError(
+                f"{path} has format version {version}, newer than the {FORMAT_VERSION} that this jaxformer reads: upgrade it"
+            )
+        try:
+            if version != str(FORMAT_VERSION):
+                raise ValueError(f"its format version is {version!r}")
+            tensors, checksum = {}, zlib.crc32((header["config"] + header["tree"]).encode())
+            for name in sorted(file.keys()):
+                x = file.get_tensor(name)
+                checksum = _checksum(checksum, x)
+                tensors[name] = jax.device_put(x) if jax.dtypes.canonicalize_dtype(x.dtype) == x.dtype else x
+            if str(checksum) != header["crc32"]:
+                raise ValueError("its checksum does not match its contents")
+            return _unflatten(json.loads(header["tree"]), tensors), config_from_json(header["config"])
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError, safetensors.SafetensorError) as error:
+            raise ValueError(f"{path} is damaged: {error}") from error
+
+
+# `jax.export` can serialize only the pytrees that it has been told about.
+for _part in (*_PARTS.values(), Mask):
+    jax.export.register_pytree_node_serialization(
+        _part,
+        serialized_name=f"jaxformer.{_part.__name__}",
+        serialize_auxdata=lambda _: b"",
+        deserialize_auxdata=lambda _: (),
+    )
+jax.export.register_pytree_node_serialization(
+    Config,
+    serialized_name="jaxformer.Config",
+    serialize_auxdata=lambda aux_data: config_to_json(aux_data).encode(),
+    deserialize_auxdata=config_from_json,  # type: ignore[arg-type]
+)
