@@ -1,0 +1,106 @@
+"""Layouts of parameters over a mesh: data parallel, FSDP, tensor parallel, and their mixes."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from jaxformer import checks
+from jaxformer.config import Config
+from jaxformer.depth import is_stacked
+
+Axes = str | Sequence[str] | None
+
+_SPLIT_BY_COLUMN = ("query", "key", "value", "up", "gate")
+_SPLIT_BY_ROW = ("out", "down")
+_TABLES = ("tokens", "positions", "token_types")
+
+
+def partition_specs(params: Any, cfg: Config, mesh: Any, *, fsdp: Axes = None, tensor: Axes = None) -> Any:
+    """A `PartitionSpec` for each leaf of `params`: arrays or their shapes, or an optimizer state that mirrors them.
+
+    Args:
+        fsdp: the mesh axis or axes over which weights are stored in pieces, to be gathered for each use.
+        tensor: the mesh axis or axes over which heads and the FFN's hidden units are split (Shoeybi et al., 2019).
+
+    With neither, everything is replicated, which is data parallelism once the batch is sharded. A matrix that does
+    not divide the mesh raises; a vector that does not, or a leaf of your own layer, is replicated.
+
+    >>> import jaxformer as jf
+    >>> cfg, mesh = jf.Config(d_model=8, num_heads=2), jax.sharding.AbstractMesh((4, 2), ("data", "model"))
+    >>> specs = partition_specs(jf.init_block(jax.random.key(0), cfg), cfg, mesh, fsdp="data", tensor="model")
+    >>> tuple(specs.ffn.up.kernel), tuple(specs.ffn.down.kernel)
+    (('data', 'model'), (('model', 'data'), None))
+    """
+    checks.instance("cfg", cfg, Config)
+    fsdp_axes, tensor_axes = _names("fsdp", fsdp, mesh), _names("tensor", tensor, mesh)
+    if shared := set(fsdp_axes) & set(tensor_axes):
+        raise ValueError(f"fsdp and tensor must name different mesh axes, but both name {sorted(shared)}")
+
+    def ways(axes: tuple[str, ...]) -> int:
+        return math.prod(mesh.shape[name] for name in axes)
+
+    for name, size in (("num_heads", cfg.num_heads), ("num_kv_heads", cfg.kv_heads), ("d_ff", cfg.ffn_size)):
+        if size % ways(tensor_axes):
+            raise ValueError(f"{name}={size} does not divide over the {ways(tensor_axes)} devices of tensor={tensor!r}")
+
+    def spec(path: Any, leaf: Any) -> PartitionSpec:
+        keys = ["", "", *(getattr(key, "name", "") for key in path)]
+        stacked = is_stacked(path)
+        shape, (part, name) = jax.numpy.shape(leaf)[stacked:], keys[-2:]
+        # FSDP always splits a kernel's rows, so that `linear` undoes it by matching them to its input's features.
+        if len(shape) == 1:
+            axes = [tensor_axes + fsdp_axes if part in _SPLIT_BY_COLUMN and name == "bias" else fsdp_axes]
+            axes = axes if shape[0] % ways(axes[0]) == 0 else [()]
+        elif len(shape) != 2 or name not in ("kernel", *_TABLES):
+            axes = [()] * len(shape)
+        elif name in _TABLES:  # Rows are a vocabulary or a length, which seldom divide anything.
+            axes = [(), tensor_axes + fsdp_axes]
+        elif part in _SPLIT_BY_COLUMN:
+            axes = [fsdp_axes, tensor_axes]
+        else:
+            axes = [tensor_axes + fsdp_axes if part in (*_SPLIT_BY_ROW, "head", "transform") else fsdp_axes, ()]
+        for size, names in zip(shape, axes, strict=True):
+            if size % ways(names):
+                raise ValueError(
+                    f"params{jax.tree_util.keystr(path)} has shape {shape}, and its axis of {size} does not divide over "
+                    f"the {ways(names)} devices of mesh axes {names}"
+                )
+        return PartitionSpec(*[None] * stacked, *(names[0] if len(names) == 1 else names or None for names in axes))
+
+    return jax.tree.map_with_path(spec, params)
+
+
+def _names(argument: str, axes: Axes, mesh: Any) -> tuple[str, ...]:
+    names = () if axes is None else (axes,) if isinstance(axes, str) else tuple(axes)
+    if any(name not in mesh.axis_names for name in names):
+        raise ValueError(f"{argument}={axes!r} must name axes of the mesh, which has {mesh.axis_names}")
+    return names
+
+
+def init_sharded(
+    init: Callable[[Array, Config], Any], key: Array, cfg: Config, mesh: Mesh, *, fsdp: Axes = None, tensor: Axes = None
+) -> Any:
+    """`init(key, cfg)` laid out by `partition_specs`, with each device making only its own share.
+
+    The weights are those that one device would get from the same key.
+    """
+    # Under Explicit axes each array would be made whole and then cut; under Auto the compiler splits the making.
+    auto = Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+    words, kind = checks.concrete(jax.random.key_data(key)), jax.random.key_impl(key)
+
+    def make(words: Array) -> Any:
+        return init(jax.random.wrap_key_data(words, impl=kind), cfg)
+
+    with jax.set_mesh(auto):
+        specs = partition_specs(jax.eval_shape(make, words), cfg, mesh, fsdp=fsdp, tensor=tensor)
+        params = jax.jit(make, out_shardings=specs)(words)
+
+    def rebrand(x: Array, spec: PartitionSpec) -> Array:
+        pieces = [shard.data for shard in x.addressable_shards]
+        return jax.make_array_from_single_device_arrays(x.shape, NamedSharding(mesh, spec), pieces)
+
+    return jax.tree.map(rebrand, params, specs)

@@ -1,0 +1,127 @@
+"""The train state, and one optimizer step."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxformer import checks, placement
+
+
+class TrainState(struct.PyTreeNode):
+    """All that a run needs to go on. `step` counts every step taken, and `skipped` those that changed nothing."""
+
+    params: Any
+    opt_state: Any
+    key: Array
+    step: Array
+    skipped: Array
+
+
+def init_state(params: Any, optimizer: optax.GradientTransformation, key: Array) -> TrainState:
+    """The state at step 0. The optimizer's moments are sharded like `params`, and the rest is replicated.
+
+    The state takes over `params`: the first step donates their buffers, so copy them if you need them afterwards.
+    """
+    params = jax.tree.map(jnp.asarray, params)
+    key = key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
+    key = jax.random.fold_in(key, 0)  # A buffer of the state's own, so that the caller's key outlives the first step.
+    state = TrainState(params, optimizer.init(params), key, jnp.int32(0), jnp.int32(0))
+    meshes = [
+        x.sharding.mesh for x in jax.tree.leaves(params) if isinstance(getattr(x, "sharding", None), NamedSharding)
+    ]
+
+    def settle(x: Any) -> Array:
+        x = jnp.asarray(x)
+        x = x.astype(x.dtype) if getattr(x, "weak_type", False) else x
+        if meshes and not isinstance(x.sharding, NamedSharding):
+            return jax.device_put(x, NamedSharding(meshes[0], PartitionSpec()))
+        return x
+
+    return jax.tree.map(settle, state)
+
+
+def make_step(
+    loss_fn: Callable[[Any, Any, Array], Any], optimizer: optax.GradientTransformation, *, microbatches: int = 1
+) -> Callable[[TrainState, Any], tuple[TrainState, dict[str, Array]]]:
+    """A compiled `step(state, batch) -> (state, metrics)` that donates the old state's buffers.
+
+    Args:
+        loss_fn: `(params, batch, key) -> (mean loss, weight)`, as `next_token_loss` returns; or just the loss. The key
+            depends on the state's key and step alone.
+        microbatches: cut the leading axis of every array in the batch into this many parts, and accumulate their
+            gradients in proportion to their weights. That equals the whole batch's gradient however it is padded.
+
+    The metrics are `loss`, `weight`, `grad_norm` and `finite`. Where the loss, the gradient or the update is not
+    finite, the params and the optimizer state stay as they were, `finite` is False and `state.skipped` goes up.
+    """
+    microbatches = checks.positive_int("microbatches", microbatches)
+
+    def gradient(params: Any, batch: Any, key: Array) -> tuple[Array, Array, Any]:
+        def loss_and_weight(params: Any) -> tuple[Array, Any]:
+            result = loss_fn(params, batch, key)
+            return result if isinstance(result, tuple) else (result, 1.0)
+
+        (loss, weight), grads = jax.value_and_grad(loss_and_weight, has_aux=True)(params)
+        return loss, jnp.asarray(weight).astype(jnp.float32), grads
+
+    def accumulated(params: Any, batch: Any, key: Array) -> tuple[Array, Array, Any]:
+        def add(sums: Any, index: Array) -> tuple[Any, Array]:
+            part = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, 1, keepdims=False), parts)
+            loss, weight, grads = gradient(params, part, jax.random.fold_in(key, index))
+
+            def weighted(total: Array, x: Array) -> Array:  # A part with no targets may well have a loss of 0 / 0.
+                return total + jnp.where(weight == 0, 0, x.astype(total.dtype)) * weight.astype(total.dtype)
+
+            return jax.tree.map(weighted, sums, (loss, grads)), weight
+
+        parts = jax.tree.map(functools.partial(_deal, microbatches), batch)
+        zeros = jax.tree.map(lambda x: jnp.zeros_like(x, checks.wide(x.dtype)), params)
+        sums, weights = lax.scan(add, (jnp.float32(0), zeros), jnp.arange(microbatches))
+        weight = weights.sum()
+        loss, grads = jax.tree.map(lambda x: x / jnp.where(weight == 0, 1, weight).astype(x.dtype), sums)
+        return loss, weight, jax.tree.map(lambda grad, param: grad.astype(param.dtype), grads, params)
+
+    def step(state: TrainState, batch: Any) -> tuple[TrainState, dict[str, Array]]:
+        key = jax.random.fold_in(state.key, state.step)
+        loss, weight, grads = (gradient if microbatches == 1 else accumulated)(state.params, batch, key)
+        updates, opt_state = optimizer.update(grads, state.opt_state, state.params)
+        old, new = (state.params, state.opt_state), (optax.apply_updates(state.params, updates), opt_state)
+        norm = optax.tree.norm(jax.tree.map(lambda x: x.astype(jnp.float32), grads))
+        finite = jnp.stack([jnp.isfinite(x).all() for x in (loss, norm, *jax.tree.leaves(new[0]))]).all()
+        params, opt_state = jax.tree.map(lambda a, b: jnp.where(finite, b, a).astype(a.dtype), old, new)
+        state = TrainState(params, opt_state, state.key, state.step + 1, state.skipped + (~finite).astype(jnp.int32))
+        return state, {"loss": loss, "weight": weight, "grad_norm": norm, "finite": finite}
+
+    @functools.cache
+    def compiled(tree: Any, shardings: tuple[Any, ...]) -> Any:
+        return jax.jit(step, donate_argnums=0, out_shardings=(tree.unflatten(shardings), None))
+
+    def keeping_layout(state: TrainState, batch: Any) -> tuple[TrainState, dict[str, Array]]:
+        # Under Auto mesh axes the compiler would otherwise be free to lay the new state out differently.
+        leaves, tree = jax.tree.flatten(state)
+        found = (None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None) for x in leaves)
+        return compiled(tree, tuple(x if isinstance(x, NamedSharding) else None for x in found))(state, batch)
+
+    return keeping_layout
+
+
+def _deal(count: int, x: Array) -> Array:
+    """[batch, …] as [batch / count, count, …]: rows are dealt in turn, so each device keeps its own."""
+    if x.ndim == 0 or len(x) % count:
+        raise ValueError(
+            f"every array in the batch needs a leading axis that microbatches={count} divides, got {x.shape}"
+        )
+    rows, *rest = placement.spec(x)
+    ways = placement.ways(rows, x)
+    if len(x) % (count * ways):
+        raise ValueError(f"a batch of {len(x)} does not divide into microbatches={count} on each of {ways} devices")
+    return jnp.reshape(
+        x, (len(x) // count, count, *x.shape[1:]), out_sharding=placement.sharding((rows, None, *rest), x)
+    )

@@ -1,0 +1,150 @@
+"""Train a Transformer to copy: it reads random symbols and a separator, and must then repeat the symbols.
+
+The residual path alone cannot do this. Each output has to attend to the symbol a fixed distance back, which takes
+both attention and positions.
+"""
+
+import argparse
+import importlib.util
+import json
+import math
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from tqdm import tqdm
+
+import jaxformer as jf
+from jaxformer import training
+
+SYMBOLS = 16  # Ids 0 to 15. The separator is id 16.
+BATCH, TEST_SEQUENCES, SOLVED_LOSS = 32, 1000, 0.002
+
+
+def copy_task(key: Array, count: int, length: int) -> Array:
+    """Rows of the form: symbols, separator, the same symbols."""
+    symbols = jax.random.randint(key, (count, length), 0, SYMBOLS)
+    return jnp.concatenate([symbols, jnp.full((count, 1), SYMBOLS), symbols], axis=1)
+
+
+def train(args: argparse.Namespace, cfg: jf.Config, key: Array) -> tuple[training.TrainState, dict[int, float]]:
+    """The final state, and the loss at each step that this call took."""
+
+    def loss_fn(params: jf.TransformerParams, _: None, key: Array) -> tuple[Array, Array]:
+        tokens = copy_task(
+            key, BATCH, args.length
+        )  # The step's own key makes the data, so a resumed run sees the same.
+        is_copy = jnp.arange(tokens.shape[1]) > args.length
+        return training.next_token_loss(jf.transformer(params, tokens, cfg), tokens, weights=is_copy)
+
+    init_key, data_key = jax.random.split(key)
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(args.learning_rate, b2=0.98))
+    state = training.init_state(jax.jit(jf.init_transformer)(init_key, cfg), optimizer, data_key)
+    step, losses = training.make_step(loss_fn, optimizer), {}
+    check_loss = jax.jit(lambda params: loss_fn(params, None, key)[0])
+
+    settings = {name: getattr(args, name) for name in ("seed", "length", "learning_rate")}
+    with training.Checkpoints(args.out / "checkpoints", cfg, resume=args.resume, settings=settings) as checkpoints:
+        state = checkpoints.restore(state)
+        with tqdm(range(int(state.step), args.steps), initial=int(state.step), total=args.steps, unit="step") as bar:
+            for index in bar:
+                if index % 25 == 0 and check_loss(state.params) < SOLVED_LOSS:
+                    break
+                state, metrics = step(state, None)
+                if not metrics["finite"]:
+                    raise ValueError(
+                        f"the loss or its gradient is NaN or infinite at step {index}: lower --learning-rate"
+                    )
+                losses[index] = float(metrics["loss"])
+                bar.set_postfix(loss=f"{losses[index]:.4f}", refresh=False)
+                checkpoints.update(state)
+        checkpoints.save(state)
+    return state, losses
+
+
+def evaluate(params: jf.TransformerParams, tokens: Array, cfg: jf.Config, length: int) -> float:
+    """The share of sequences that greedy decoding copies without a mistake."""
+    copies = jf.generate(params, tokens[:, : length + 1], cfg, max_new_tokens=length).tolist()
+    inputs = tokens[:, :length].tolist()
+    for symbols, copy in zip(inputs[:4], copies, strict=False):
+        print(f"{''.join(spell(symbols))} -> {''.join(spell(copy))}  {'ok' if copy == symbols else 'wrong'}")
+    return sum(copy == symbols for symbols, copy in zip(inputs, copies, strict=True)) / len(inputs)
+
+
+def spell(ids: list[int]) -> list[str]:
+    return ["0123456789abcdef|"[i] for i in ids]
+
+
+def draw(path: Path, params: jf.TransformerParams, tokens: Array, cfg: jf.Config, losses: dict[int, float]) -> None:
+    """The loss, above each head's attention on one sequence."""
+    from matplotlib.figure import Figure
+
+    from jaxformer import plot
+
+    _, captured = jf.trace(jf.transformer, params, tokens, cfg, capture=["pattern"])
+    figure = Figure(figsize=(15, 3 + 4 * cfg.num_layers), layout="constrained")
+    top, *rows = figure.subfigures(1 + cfg.num_layers, height_ratios=[3] + [4] * cfg.num_layers)
+    top.subplots(subplot_kw={"xlabel": "step", "ylabel": "loss"}).semilogy(list(losses), list(losses.values()))
+    for layer, row in enumerate(rows):
+        plot.attention(captured["pattern"][layer], spell(tokens.tolist()), title=f"layer {layer}", figure=row)
+    figure.savefig(path)
+
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    add = parser.add_argument
+    add("--seed", type=int, default=0, help="for the weights and the data")
+    add("--steps", type=int, default=2000, help="the most steps to take; training stops once the task is solved")
+    add("--length", type=int, default=16, help="symbols to copy, up to 1024")
+    add("--layers", type=int, default=1, help="blocks, up to 96")
+    add("--norm-placement", choices=["post", "pre"], default="post", help="norm after or before each sublayer")
+    add("--positions", choices=["sinusoidal", "learned", "rope", "alibi", "none"], default="sinusoidal", help="scheme")
+    add("--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="of the activations")
+    add("--learning-rate", type=float, default=3e-3, help="Adam's")
+    add("--out", type=Path, default=Path("runs/toy"), metavar="DIR", help="for metrics, model, picture and checkpoints")
+    add("--resume", action="store_true", help="go on from the last checkpoint in --out, if there is one")
+    args = parser.parse_args(argv)
+    for name, least, most in [("seed", 0, 2**32 - 1), ("steps", 1, 10**9), ("length", 1, 1024), ("layers", 1, 96)]:
+        if not least <= getattr(args, name) <= most:
+            parser.error(f"--{name} must be from {least} to {most}, got {getattr(args, name)}")
+    if not 0 < args.learning_rate < math.inf:
+        parser.error(f"--learning-rate must be positive and finite, got {args.learning_rate}")
+    return args
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = parse(argv)
+    cfg = jf.Config(
+        d_model=64,
+        num_heads=4,
+        num_layers=args.layers,
+        norm_placement=args.norm_placement,
+        positions=args.positions,
+        dtype=args.dtype,
+        causal=True,
+        vocab_size=SYMBOLS + 1,
+        max_len=2 * args.length + 1,
+    )
+    train_key, test_key = jax.random.split(jax.random.key(args.seed))
+    try:
+        state, losses = train(args, cfg, train_key)
+        jf.save(args.out / "model.safetensors", state.params, cfg)
+    except (ValueError, OSError) as error:
+        sys.exit(f"error: {error}")
+
+    tokens = copy_task(test_key, TEST_SEQUENCES, args.length)
+    exact_match = evaluate(state.params, tokens, cfg, args.length)
+    metrics = {"exact_match": exact_match, "steps": int(state.step), "device": jax.devices()[0].device_kind}
+    (args.out / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")
+    if importlib.util.find_spec("matplotlib"):
+        draw(args.out / "training.png", state.params, tokens[0], cfg, losses)
+    print(f"Exact match {exact_match:.1%} on {TEST_SEQUENCES} fresh sequences after {state.step} steps. See {args.out}")
+    if exact_match < 0.99:
+        print("The model did not learn the task. Try more --steps, other --positions or a lower --learning-rate.")
+
+
+if __name__ == "__main__":
+    main()
