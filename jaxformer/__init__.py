@@ -2,8 +2,12 @@
 
 from jaxformer.blocks import BlockParams, StackParams, block, init_block, init_stack, residual, stack
 from jaxformer.config import Config, RopeScaling
+from jaxformer.decoding.cache import Cache, decode, decode_stack, init_cache
+from jaxformer.decoding.sampling import generate
 from jaxformer.depth import stack_layers, unstack_layers
 from jaxformer.embedding import EmbeddingParams, embed, init_embedding
+from jaxformer.interop.huggingface import from_pretrained
+from jaxformer.interop.pytorch import from_torch, to_torch_state
 from jaxformer.kernels.choice import which_backend
 from jaxformer.kernels.dispatch import attention
 from jaxformer.layers.ffn import FeedForwardParams, feed_forward, init_feed_forward
@@ -13,4 +17,59 @@ from jaxformer.layers.norms import Norm, init_norm, layer_norm, rms_norm
 from jaxformer.layers.positions import rope, sinusoidal_encoding
 from jaxformer.masks import Mask
 from jaxformer.model import HeadParams, TransformerParams, encode, init_transformer, transformer
-from jaxformer.interop.pytorch import from_torch, to_torch_state
+from jaxformer.probes import trace
+from jaxformer.sharding import init_sharded, partition_specs
+from jaxformer.storage import load, save
+
+__all__ = [
+    "AttentionParams",
+    "BlockParams",
+    "Cache",
+    "Config",
+    "EmbeddingParams",
+    "FeedForwardParams",
+    "HeadParams",
+    "Linear",
+    "Mask",
+    "Norm",
+    "RopeScaling",
+    "StackParams",
+    "TransformerParams",
+    "attention",
+    "block",
+    "decode",
+    "decode_stack",
+    "embed",
+    "encode",
+    "feed_forward",
+    "from_pretrained",
+    "from_torch",
+    "generate",
+    "init_attention",
+    "init_block",
+    "init_cache",
+    "init_embedding",
+    "init_feed_forward",
+    "init_linear",
+    "init_norm",
+    "init_sharded",
+    "init_stack",
+    "init_transformer",
+    "layer_norm",
+    "linear",
+    "load",
+    "multi_head_attention",
+    "partition_specs",
+    "residual",
+    "rms_norm",
+    "rope",
+    "save",
+    "sinusoidal_encoding",
+    "stack",
+    "stack_layers",
+    "to_torch_state",
+    "trace",
+    "transformer",
+    "unstack_layers",
+    "which_backend",
+]

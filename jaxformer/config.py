@@ -94,7 +94,9 @@ class Config:
             return checks.number(name, value, below=1.0)
 
         settle(checks.positive_int, "d_model", "num_heads", "num_layers")
-        settle(checks.positive_int, "d_ff", "num_kv_heads", "head_dim", "window", "vocab_size", "max_len", optional=True)
+        settle(
+            checks.positive_int, "d_ff", "num_kv_heads", "head_dim", "window", "vocab_size", "max_len", optional=True
+        )
         settle(checks.flag, "qk_norm", "gated", "use_bias", "causal", "tie_embeddings", "scan_layers", "remat")
         settle(checks.number, "norm_eps")
         settle(lambda name, value: checks.number(name, value, least=1.0), "rope_base")
@@ -110,7 +112,9 @@ class Config:
             checks.instance("rope_scaling", self.rope_scaling, RopeScaling)
 
         if self.head_dim is None and self.d_model % self.num_heads:
-            raise ValueError(f"d_model={self.d_model} must be a multiple of num_heads={self.num_heads}, or set head_dim")
+            raise ValueError(
+                f"d_model={self.d_model} must be a multiple of num_heads={self.num_heads}, or set head_dim"
+            )
         if self.num_heads % self.kv_heads:
             raise ValueError(f"num_heads={self.num_heads} must be a multiple of num_kv_heads={self.kv_heads}")
         if self.positions == "rope" and self.head_size % 2:

@@ -1,0 +1,88 @@
+"""Pictures of attention and of the positional encoding. Needs the `plot` extra.
+
+Each function returns a Matplotlib `Figure` and leaves pyplot's state alone: call `.savefig(path)`, or show it in a notebook.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import ArrayLike
+
+from jaxformer import checks
+from jaxformer.layers.positions import sinusoidal_encoding
+
+try:
+    from matplotlib.figure import Figure
+except ImportError as error:
+    raise ImportError("jaxformer.plot needs Matplotlib: install jaxformer's plot extra") from error
+
+__all__ = ["attention", "positional_encoding"]
+
+_MAX_HEADS, _MAX_LABELS, _MAX_LABEL_LENGTH = 256, 64, 20
+_AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
+
+
+def attention(
+    pattern: ArrayLike,
+    tokens: Sequence[Any] | None = None,
+    *,
+    key_tokens: Sequence[Any] | None = None,
+    title: str | None = None,
+    figure: Any = None,
+) -> Figure:
+    """One panel per head of `pattern` [heads, T, S]: one layer and one example of what `trace` captures.
+
+    `tokens` labels the queries, and the keys too unless `key_tokens` is given. Labels are shown as plain text; past
+    64 tokens only some are. `figure` is a Matplotlib figure or subfigure to draw into.
+    """
+    weights = np.asarray(pattern, np.float32)
+    if weights.ndim != 3 or not weights.size or len(weights) > _MAX_HEADS:
+        raise ValueError(
+            f"pattern must have shape [heads, T, S] with 1 to {_MAX_HEADS} heads, got {weights.shape}. "
+            f"Pick one layer and one example: captured['pattern'][layer, example]"
+        )
+    heads, queries, keys = weights.shape
+    key_tokens = tokens if key_tokens is None else key_tokens
+    for name, labels, size in (("tokens", tokens, queries), ("key_tokens", key_tokens, keys)):
+        if labels is not None and len(labels) != size:
+            raise ValueError(f"{name} must have {size} labels, one per position, got {len(labels)}")
+
+    columns = min(heads, max(4, math.isqrt(heads)))
+    rows, side = math.ceil(heads / columns), max(3.0, 0.8 + 0.1 * min(max(queries, keys), _MAX_LABELS))
+    side = min(side, 40 / columns)
+    if figure is None:
+        figure = Figure(figsize=(side * columns + 1, side * rows + 0.3), layout="constrained")
+    panels = [figure.add_subplot(rows, columns, head + 1) for head in range(heads)]
+    for head, panel in enumerate(panels):
+        image = panel.imshow(weights[head], vmin=0, vmax=1, cmap="Blues", aspect="auto")
+        panel.set_title(f"head {head}", fontsize=10)
+        panel.set(xlabel="key" if head + columns >= heads else "", ylabel="" if head % columns else "query")
+        for axis, labels, rotation in ((panel.yaxis, tokens, 0), (panel.xaxis, key_tokens, 90)):
+            if labels is not None:
+                shown = range(0, len(labels), math.ceil(len(labels) / _MAX_LABELS))
+                axis.set_ticks(shown, [_label(labels[i]) for i in shown], fontsize=7, rotation=rotation, **_AS_TEXT)
+    figure.colorbar(image, ax=panels, label="weight", shrink=0.8)
+    if title is not None:
+        figure.suptitle(title, **_AS_TEXT)
+    return figure
+
+
+def _label(token: Any) -> str:
+    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(token))
+    return text if len(text) <= _MAX_LABEL_LENGTH else text[: _MAX_LABEL_LENGTH - 1] + "…"
+
+
+def positional_encoding(length: int, dim: int, *, base: float = 10_000.0) -> Figure:
+    """The sinusoidal encoding of positions 0 to `length` - 1, and the inner product of each two of them."""
+    if checks.positive_int("length", length) > 8192:
+        raise ValueError(f"length must be at most 8192 to be drawn, got {length}")
+    encoding = np.asarray(sinusoidal_encoding(np.arange(length), dim, base=base))
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    figure.colorbar(left.imshow(encoding, vmin=-1, vmax=1, cmap="RdBu_r", aspect="auto"))
+    left.set(title="PE(position, channel)", xlabel="channel", ylabel="position")
+    figure.colorbar(right.imshow(encoding @ encoding.T, aspect="auto"))
+    right.set(title="PE(p) · PE(q)", xlabel="q", ylabel="p")
+    return figure
