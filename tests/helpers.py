@@ -1,0 +1,75 @@
+import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+from flax import struct
+
+import jaxformer as jf
+
+ROOT = Path(__file__).parent.parent
+SCHEMES = ["sinusoidal", "learned", "rope", "alibi", "none"]
+SMALL = jf.Config(d_model=16, num_heads=4, num_kv_heads=2, num_layers=2, vocab_size=13, max_len=24, causal=True)
+
+
+def normal(*shape, seed=0, dtype=np.float32):
+    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(dtype)
+
+
+def token_ids(*shape, seed=0):
+    return np.random.default_rng(seed).integers(0, SMALL.vocab_size, shape).astype(np.int32)
+
+
+def make(init, cfg, seed=0):
+    """Params with every leaf random, so that a lost bias or scale shows. NumPy draws them, which compiles nothing."""
+    rng = np.random.default_rng(seed)
+
+    def draw(path, x):
+        name = path[-1].name
+        values = rng.normal(size=x.shape) * (x.shape[-2] ** -0.5 if name == "kernel" else 0.3) + (name == "scale")
+        return jax.device_put(values.astype(x.dtype))
+
+    return jax.tree.map_with_path(draw, jax.eval_shape(init, jax.random.key(0), cfg))
+
+
+def close(actual, expected, tolerance=1e-5):
+    """Every leaf is finite and within `tolerance` of the largest expected magnitude in the tree."""
+    actual, expected = ([np.asarray(x).astype(np.float64) for x in jax.tree.leaves(t)] for t in (actual, expected))
+    size = max(np.abs(x).max(initial=0) for x in expected)
+    for a, b in zip(actual, expected, strict=True):
+        assert a.shape == b.shape
+        assert np.isfinite(a).all()
+        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * size)
+
+
+@contextlib.contextmanager
+def strict():
+    with jax.enable_x64(), jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"), jax.debug_nans():
+        yield
+
+
+class LoRA(struct.PyTreeNode):
+    base: jf.Linear
+    a: jax.Array
+    b: jax.Array
+
+    def __call__(self, x):
+        return jf.linear(self.base, x) + x @ self.a @ self.b
+
+    def merged(self):
+        return self.base.replace(kernel=self.base.kernel + self.a @ self.b)
+
+
+def environment(**extra):
+    paths = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+    return os.environ | {"PYTHONPATH": paths, "JAX_PLATFORMS": "cpu", "XLA_FLAGS": os.environ["USER_XLA_FLAGS"]} | extra
+
+
+def python(*args, check=True, cwd=None, **env):
+    command = [sys.executable, *map(str, args)]
+    result = subprocess.run(command, capture_output=True, text=True, env=environment(**env), cwd=cwd, timeout=900)
+    assert not check or result.returncode == 0, result.stderr[-3000:]
+    return result

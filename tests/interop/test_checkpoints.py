@@ -1,0 +1,133 @@
+"""Checkpoints in the forms in which they are really published, and broken ones. Needs no PyTorch and no network."""
+
+import json
+
+import chex
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import normal, python
+from safetensors.numpy import save_file
+
+import jaxformer as jf
+
+pytestmark = pytest.mark.filterwarnings("error:.*left out")
+GPT2 = {"model_type": "gpt2", "n_embd": 8, "n_head": 2, "n_layer": 1, "n_positions": 6, "vocab_size": 10}
+MODULES = {"ln_f": (8,), "h.0.ln_1": (8,), "h.0.ln_2": (8,), "h.0.attn.c_attn": (8, 24), "h.0.attn.c_proj": (8, 8)}
+MODULES |= {"h.0.mlp.c_fc": (8, 32), "h.0.mlp.c_proj": (32, 8)}
+SHAPES = {"wte.weight": (10, 8), "wpe.weight": (6, 8)} | {f"{name}.weight": shape for name, shape in MODULES.items()}
+SHAPES |= {f"{name}.bias": shape[-1:] for name, shape in MODULES.items()}
+# Eighths, which every float dtype holds exactly.
+TENSORS = {name: np.round(8 * normal(*shape, seed=i)) / 8 for i, (name, shape) in enumerate(SHAPES.items())}
+
+
+def publish(folder, tensors=TENSORS, config=GPT2, shards=1, encoding="utf-8"):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config), encoding)
+    files = {
+        name: "model.safetensors" if shards == 1 else f"{i % shards}.safetensors" for i, name in enumerate(tensors)
+    }
+    for file in set(files.values()):
+        save_file({name: x for name, x in tensors.items() if files[name] == file}, folder / file)
+    if shards > 1:
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    return folder
+
+
+def renamed(rename):
+    return {"tensors": {rename(name): x for name, x in TENSORS.items()}}
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        renamed(lambda name: f"transformer.{name}"),
+        renamed(lambda name: name.replace("weight", "gamma").replace("bias", "beta") if "ln_" in name else name),
+        renamed(lambda name: name.replace("wte", "lm_head")),
+        {"tensors": TENSORS | {"h.0.attn.bias": np.ones((1, 1, 6, 6), bool), "position_ids": np.arange(6)}},
+        {"tensors": TENSORS | {"lm_head.weight": TENSORS["wte.weight"]}},
+        {"tensors": {name: x.astype(jnp.bfloat16) for name, x in TENSORS.items()}},
+        {"tensors": {name: x.astype(np.float16) for name, x in TENSORS.items()}, "shards": 3},
+        {"encoding": "utf-8-sig"},
+        {"config": GPT2 | {"model_type": None, "architectures": ["GPT2LMHeadModel"], "pruned_heads": {}}},
+    ],
+)
+def test_published_forms_load_alike(tmp_path, form):
+    params, cfg = jf.from_pretrained(publish(tmp_path / "plain"))
+    np.testing.assert_array_equal(
+        params.stack.blocks[0].attention.key.kernel, TENSORS["h.0.attn.c_attn.weight"][:, 8:16]
+    )
+    assert (cfg.activation, cfg.dropout, cfg.tie_embeddings, cfg.ffn_size) == ("gelu_tanh", 0.1, True, 32)
+    other, other_cfg = jf.from_pretrained(str(publish(tmp_path / "other", **form)))
+    chex.assert_trees_all_equal(other, params, strict=True)
+    assert other_cfg == cfg
+
+
+def test_a_head_that_differs_from_the_table_is_kept(tmp_path):
+    params, cfg = jf.from_pretrained(publish(tmp_path, TENSORS | {"lm_head.weight": -TENSORS["wte.weight"]}))
+    assert not cfg.tie_embeddings and np.array_equal(params.head.kernel, -TENSORS["wte.weight"].T)
+
+
+def test_another_tasks_head_is_named(tmp_path):
+    with pytest.warns(UserWarning, match="left out score.weight"):
+        jf.from_pretrained(publish(tmp_path, TENSORS | {"score.weight": normal(2, 8)}))
+
+
+def test_older_and_newer_rope_keys():
+    from jaxformer.interop.families import recognise
+
+    scaling = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+    forms = [
+        {"rope_theta": 5e5, "rope_scaling": scaling | {"type": "llama3"}},
+        {"rope_theta": 5e5, "rope_scaling": scaling | {"rope_type": "llama3"}},
+        {"rope_parameters": scaling | {"rope_type": "llama3", "rope_theta": 5e5}},
+    ]
+    (cfg,) = {recognise({"model_type": "llama"} | form)[2] for form in forms}
+    assert (cfg.rope_base, cfg.rope_scaling) == (5e5, jf.RopeScaling(factor=8, original_len=64))
+
+
+@pytest.mark.parametrize(
+    ("form", "message"),
+    [
+        ({"config": GPT2 | {"model_type": "t5"}}, "'t5' is not a family"),
+        ({"config": GPT2 | {"scale_attn_by_inverse_layer_idx": True}}, "scale_attn_by_inverse_layer_idx=True"),
+        ({"config": GPT2 | {"activation_function": "mish"}}, "activation_function='mish'"),
+        ({"config": GPT2 | {"quantization_config": {"bits": 4}}}, "quantization_config"),
+        ({"config": GPT2 | {"n_layer": 10**9}}, "1000000000 layers"),
+        ({"config": GPT2 | {"n_embd": "8"}}, "must be an integer"),
+        ({"config": {"model_type": "bert", "position_embedding_type": "relative_key"}}, "position_embedding_type"),
+        ({"config": {"model_type": "llama", "rope_scaling": {"type": "yarn"}}}, "'yarn'"),
+        ({"config": {"model_type": "qwen2", "use_sliding_window": True}}, "some layers only"),
+        ({"config": [1]}, "JSON object"),
+        (
+            renamed(lambda name: name.replace("ln_2", "ln_3")),
+            "ln_2.weight is missing; h.0.ln_2.bias is missing; h.0.ln_3",
+        ),
+        ({"tensors": TENSORS | {"wpe.weight": normal(5, 8)}}, r"wpe.weight has shape \(5, 8\).*\(6, 8\)"),
+        ({"tensors": TENSORS | {"wpe.weight": np.ones((6, 8), np.int8)}}, "I8"),
+    ],
+)
+def test_one_clear_error(tmp_path, form, message):
+    with pytest.raises(ValueError, match=message):
+        jf.from_pretrained(publish(tmp_path, **form))
+
+
+def test_files_that_are_cut_off_pickled_or_absent(tmp_path):
+    weights = publish(tmp_path) / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-9])
+    with pytest.raises(ValueError, match=r"model\.safetensors is cut off"):
+        jf.from_pretrained(tmp_path)
+    weights.rename(tmp_path / "pytorch_model.bin")
+    with pytest.raises(FileNotFoundError, match="pickle"):
+        jf.from_pretrained(tmp_path)
+    (publish(tmp_path, shards=2) / "1.safetensors").unlink()
+    with pytest.raises(FileNotFoundError, match=r"lacks 1\.safetensors"):
+        jf.from_pretrained(tmp_path)
+    with pytest.raises(FileNotFoundError, match="neither a folder nor"):
+        jf.from_pretrained(tmp_path / "absent")
+
+
+def test_no_network(tmp_path):
+    code = "import jaxformer as jf; jf.from_pretrained('distilbert/distilgpt2')"
+    result = python("-c", code, check=False, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
+    assert "ConnectionError: distilbert/distilgpt2: config.json is not in the local cache" in result.stderr

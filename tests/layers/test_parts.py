@@ -1,0 +1,128 @@
+"""Positions, norms, the FFN and attention heads, against worked values and float64 NumPy."""
+
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+from helpers import SMALL, close, make, normal
+
+import jaxformer as jf
+
+PLAIN = jf.Norm(None, None)
+
+
+class WorkedValues(chex.TestCase):
+    @chex.variants(with_jit=True, without_jit=True)
+    def test_sinusoids(self):
+        encoding = self.variant(lambda p: jf.sinusoidal_encoding(p, 3))(np.arange(3))
+        np.testing.assert_allclose(encoding, [[0, 1, 0], [0.84, 0.54, 0.00215], [0.91, -0.42, 0.00431]], rtol=1e-2)
+
+    @chex.variants(with_jit=True, without_jit=True)
+    def test_layer_norm(self):
+        y = self.variant(functools.partial(jf.layer_norm, eps=0))(PLAIN, np.float32([2, 4, 6, 8]))
+        close(y, np.array([-3, -1, 1, 3]) / 5**0.5)
+        close(self.variant(jf.layer_norm)(PLAIN, np.float32([1, 3])), np.array([-1, 1]))
+
+
+def test_an_odd_width_has_one_more_sine_than_cosine():
+    np.testing.assert_array_equal(jf.sinusoidal_encoding(0, 7), [0, 1, 0, 1, 0, 1, 0])
+    close(jf.sinusoidal_encoding(np.array([0.5, 9.25]), 7), reference.sinusoids([0.5, 9.25], 7))
+    with pytest.raises(ValueError, match="head_dim must be even; got 5"):
+        jf.rope(normal(3, 2, 5), np.arange(3))
+
+
+def test_bfloat16_keeps_positions_apart():
+    at, x = np.array([256, 257, 4095]), np.ones((3, 1, 16), jnp.bfloat16)
+    for ours, exact in [
+        (jf.sinusoidal_encoding(at, 16, dtype=jnp.bfloat16), reference.sinusoids(at, 16)),
+        (jf.rope(x, at), reference.rope(reference.f64(x), at)),
+    ]:
+        assert ours.dtype == jnp.bfloat16 and (ours[0] != ours[1]).any()
+        close(ours, exact, 2**-8)
+
+
+@pytest.mark.parametrize(("interleaved", "channel"), [(True, 1), (False, 2)])
+def test_rope_pairs_the_right_channels(interleaved, channel):
+    y = jf.rope(np.eye(4, dtype=np.float32)[:1, None], np.array([1]), interleaved=interleaved)
+    close(y.ravel(), np.cos(1) * np.eye(4)[0] + np.sin(1) * np.eye(4)[channel])
+
+
+def test_layer_norm_of_a_large_mean_and_of_a_constant():
+    x = normal(4, 64) + 3000
+    close(jf.layer_norm(PLAIN, x), reference.norm(PLAIN, reference.f64(x)), 3e-4)
+    for eps in (1e-5, 0):
+        grad = jax.grad(lambda x, eps=eps: jf.layer_norm(PLAIN, x, eps=eps) @ jnp.arange(8.0))(jnp.full(8, 3.0))
+        assert np.isfinite(grad).all()
+
+
+@pytest.mark.parametrize(("kind", "fn"), [("layer", jf.layer_norm), ("rms", jf.rms_norm)])
+def test_norm_statistics_are_wider_than_float16(kind, fn):
+    params, x = jf.Norm(normal(16), normal(16, seed=1)), (normal(2, 3, 16) * 1000).astype(np.float16)
+    assert fn(params, x).dtype == np.float16
+    close(fn(params, x), reference.norm(params, reference.f64(x), kind), 1e-3)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("activation", reference.ACTIVATIONS)
+def test_feed_forward(activation, gated):
+    cfg = SMALL.replace(activation=activation, gated=gated)
+    params, x = make(jf.init_feed_forward, cfg), normal(16)
+    close(jf.feed_forward(params, x, cfg), reference.feed_forward(params, reference.f64(x), cfg))
+
+
+def test_a_single_row_through_a_large_linear():
+    params, x = jf.Linear(normal(256, 300), normal(300)), normal(1, 1, 256)
+    close(jf.linear(params, x), reference.linear(params, x))
+
+
+@pytest.mark.parametrize("positions", ["rope", "alibi"])
+def test_timestamps_as_positions_with_six_heads(positions):
+    cfg = SMALL.replace(num_heads=6, head_dim=4, positions=positions, causal=False, qk_norm=True, rope_base=500)
+    params, x, at = make(jf.init_attention, cfg), normal(5, 16), np.float32([0.5, 0.75, 3, 10.5, 11])
+    close(jf.multi_head_attention(params, x, cfg, positions=at), reference.multi_head(params, x, cfg, at))
+    grads = [
+        jax.grad(lambda at, cfg=cfg.replace(backend=name): jf.multi_head_attention(params, x, cfg, positions=at).sum())(
+            at
+        )
+        for name in ("tiled", "dense")
+    ]
+    close(*grads)
+
+
+def test_cross_attention_ignores_causality_and_positions_and_padding():
+    cfg = SMALL.replace(positions="rope", window=2)
+    params, x, context = make(jf.init_attention, cfg), normal(4, 16), normal(7, 16)
+    expected = reference.multi_head(params, x[:3], cfg, context=context[2:])
+    x[3:] = context[:2] = np.nan
+    masks = {"mask": jf.Mask(np.arange(4) < 3), "context_mask": jf.Mask(np.arange(7) >= 2)}
+    close(jf.multi_head_attention(params, x, cfg, context=context, **masks), np.pad(expected, ((0, 1), (0, 0))))
+
+
+@pytest.mark.parametrize("backend", ["dense", "tiled", "splash"])
+def test_packed_cross_attention_matches_segments_by_id(backend):
+    params, x, context = make(jf.init_attention, SMALL), normal(4, 16), normal(5, 16)
+    masks = {"mask": jf.Mask(segments=[-1, -1, 8, 3]), "context_mask": jf.Mask(segments=[8, 8, 8, -1, -1])}
+    y = jf.multi_head_attention(params, x, SMALL.replace(backend=backend), context=context, **masks)
+    close(y[:2], reference.multi_head(params, x[:2], SMALL, context=context[3:]))
+    close(y[2:3], reference.multi_head(params, x[2:3], SMALL, context=context[:3]))
+    close(y[3], params.out.bias)
+
+
+def test_a_learned_scale():
+    q, k = normal(5, 2, 4), normal(5, 2, 4, seed=1)
+    slope = (reference.attention(q, k, k, scale=0.3001) - reference.attention(q, k, k, scale=0.2999)) / 0.0002
+    close(jax.jacfwd(lambda scale: jf.attention(q, k, k, scale=scale))(0.3), slope)
+
+
+@pytest.mark.parametrize("backend", ["dense", "tiled"])
+def test_attention_dropout_is_unbiased_and_independent(backend):
+    zeros, eye = np.zeros((4, 64, 2, 64), np.float32), np.eye(64, dtype=np.float32)[:, None]
+    weights = 64 * jf.attention(zeros, zeros, zeros + eye, dropout=0.25, key=jax.random.key(0), backend=backend)
+    np.testing.assert_allclose(np.unique(weights), [0, 4 / 3], rtol=1e-6)
+    assert abs(weights.mean() - 1) < 0.02
+    for axis in range(4):  # Example, query, head and key.
+        assert abs(np.corrcoef(np.ravel(weights), np.roll(weights, 1, axis).ravel())[0, 1]) < 0.03

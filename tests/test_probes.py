@@ -1,0 +1,113 @@
+import io
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+from helpers import SMALL, close, make, normal, token_ids
+
+import jaxformer as jf
+from jaxformer import plot
+from jaxformer.probes import NAMES
+
+CFG = SMALL.replace(positions="rope", norm_placement="pre")
+
+
+@pytest.mark.parametrize(("scan", "remat"), [(False, False), (False, True), (True, True)])
+def test_every_capture_equals_numpy(scan, remat):
+    params, x = make(jf.init_stack, CFG), normal(3, 6, 16)
+    layout = params.replace(blocks=jf.stack_layers(params.blocks)) if scan else params
+    cfg, mask = CFG.replace(scan_layers=scan, remat=remat, backend="tiled"), jf.Mask(np.arange(6) < 5)
+    y, seen = jf.trace(jf.stack, layout, x, cfg, capture=NAMES, mask=mask)
+    close(y[2, :5], reference.stack(params, x[2, :5], CFG))
+
+    p, e = params.blocks[1], {"resid_pre": reference.block(params.blocks[0], x[2, :5], CFG)}
+    h = reference.norm(p.attention_norm, e["resid_pre"])
+    q, k, e["v"] = (
+        reference.linear(getattr(p.attention, name), h).reshape(5, -1, 4) for name in ("query", "key", "value")
+    )
+    e["q"], e["k"] = reference.rope(q, range(5)), reference.rope(k, range(5))
+    e["z"] = reference.attention(e["q"], e["k"], e["v"], causal=True)
+    e["attn_out"] = reference.linear(p.attention.out, e["z"].reshape(5, 16))
+    e["resid_mid"] = e["resid_pre"] + e["attn_out"]
+    e["mlp_in"] = reference.norm(p.ffn_norm, e["resid_mid"])
+    e["mlp_out"] = reference.feed_forward(p.ffn, e["mlp_in"], CFG)
+    e["resid_post"] = e["resid_mid"] + e["mlp_out"]
+    for name, value in e.items():
+        close(seen[name][1, 2], np.concatenate([value, 0 * value[:1]]))
+    close(seen["pattern"][1, 2], np.pad(reference.weights(e["q"], e["k"], causal=True), ((0, 0), (0, 1), (0, 1))))
+
+
+def test_ablating_a_head_equals_zeroing_its_weights():
+    params, x = make(jf.init_block, CFG), normal(5, 16)
+    out = params.attention.out
+    expected = reference.block(
+        params.replace(attention=params.attention.replace(out=out.replace(kernel=out.kernel.at[4:8].set(0)))), x, CFG
+    )
+    for edit in ({"z": lambda z, _: z.at[:, 1].set(0)}, {"pattern": lambda w, _: w.at[1].set(0)}):
+        y, seen = jf.trace(jf.block, params, x, CFG, capture="z", edit=edit)
+        close(y, expected)
+        assert seen["z"].shape == (1, 5, 4, 4) and not seen["z"][0, :, 1].any()
+
+
+@pytest.mark.parametrize("scan", [False, True])
+def test_a_patching_sweep_is_one_vmap_and_has_a_gradient(scan):
+    cfg = CFG.replace(scan_layers=scan, remat=True)
+    params, (clean, other) = make(jf.init_transformer, cfg), token_ids(2, 5)
+    wanted, seen = jf.trace(jf.transformer, params, clean, cfg, capture=["resid_pre"])
+
+    def patched(target, share):
+        def patch(value, layer):
+            return value + jnp.where(layer == target, share, 0) * (seen["resid_pre"][layer] - value)
+
+        return jf.trace(jf.transformer, params, other, cfg, edit={"resid_pre": patch})[0]
+
+    sweep = jax.jit(jax.vmap(patched, (0, None)))(jnp.arange(3), 1.0)
+    close(list(sweep), [wanted, wanted, jf.transformer(params, other, cfg)])
+    total = jax.jit(lambda share: patched(1, share).sum())
+    close(jax.grad(total)(0.5), (total(0.51) - total(0.49)) / 0.02, 1e-2)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="reads the CPU's program")
+def test_the_seam_costs_nothing():
+    params, tokens = make(jf.init_transformer, CFG), token_ids(2, 5)
+    plain, traced = (
+        jax.jit(fn).lower(params, tokens, CFG).compile().cost_analysis()
+        for fn in (jf.encode, lambda *args: jf.trace(jf.encode, *args)[0])
+    )
+    assert plain == traced
+
+
+@pytest.mark.parametrize(
+    ("fn", "options", "message"),
+    [
+        (jf.block, {"capture": ["attn"]}, "'attn'; the names are resid_pre, q, k"),
+        (jf.block, {"edit": {"Q": print}}, "'Q'"),
+        (jf.block, {"edit": {"q": lambda q, _: q[0]}}, "input's shape"),
+        (jf.block, {"token_types": 0}, "token_types"),
+        (jf.embed, {}, "block, stack, encode or transformer"),
+    ],
+)
+def test_trace_refuses(fn, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        jf.trace(fn, make(jf.init_block, CFG), normal(5, 16), CFG, **options)
+
+
+def test_plot_labels_stay_text():
+    import matplotlib
+
+    pattern, tokens = np.random.default_rng(0).random((5, 4, 4)), ["$x^$", r"$\oops{$", "a\nb", "_%<"]
+    figure = plot.attention(pattern, tokens, title="$5 or $6")
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(svg := io.StringIO(), format="svg")
+    assert all(f">{text}<" in svg.getvalue() for text in ["$x^$", r"$\oops{$", r"a\nb", "_%&lt;", "$5 or $6"])
+    close(figure.axes[3].images[0].get_array().data, pattern[3])
+    with pytest.raises(ValueError, match="4 labels"):
+        plot.attention(pattern, tokens[:3])
+    with pytest.raises(ValueError, match="one layer and one example"):
+        plot.attention(pattern[None])
+
+
+def test_plot_of_the_encoding():
+    close(plot.positional_encoding(9, 6).axes[0].images[0].get_array().data, reference.sinusoids(range(9), 6))

@@ -1,0 +1,161 @@
+"""Layouts on 8 CPU devices, with Explicit and with Auto mesh axes."""
+
+import functools
+import math
+import re
+
+import jax
+import numpy as np
+import optax
+import pytest
+from cudnn_stand_in import cudnn_or_stand_in
+from helpers import SMALL, close, make, normal, token_ids
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+import jaxformer as jf
+from jaxformer import training
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs 8 CPU devices as the default")
+CFG = SMALL.replace(d_model=32, positions="rope", norm_placement="pre", gated=True, qk_norm=True, backend="tiled")
+LAYOUTS = {
+    "data": ((8, 1), {}),
+    "fsdp": ((8, 1), {"fsdp": "data"}),
+    "tensor": ((4, 2), {"tensor": "model"}),
+    "both": ((4, 2), {"fsdp": "data", "tensor": "model"}),
+}
+BATCH, LENGTH = 24, 11  # Sizes that no weight has, so that activations can be told in the compiled program.
+either_kind = pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "auto"])
+
+
+def mesh_of(shape, kind=AxisType.Explicit):
+    return jax.make_mesh(shape, ("data", "model"), (kind, kind), devices=jax.devices()[: math.prod(shape)])
+
+
+def loss(params, tokens, mask, cfg):
+    return training.next_token_loss(jf.transformer(params, tokens, cfg, mask=mask), tokens, mask=mask)[0]
+
+
+def batch():
+    rng = np.random.default_rng(0)
+    return token_ids(BATCH, LENGTH), jf.Mask(
+        rng.random((BATCH, LENGTH)) > 0.2, np.sort(rng.integers(0, 2, (BATCH, LENGTH)))
+    )
+
+
+@functools.cache
+def on_one_device(cfg):
+    return jax.jit(jax.value_and_grad(loss))(make(jf.init_transformer, cfg), *batch(), cfg)
+
+
+def collectives(text, name):
+    return re.findall(rf"= (.*?) {name}(?:-start)?\(", text)
+
+
+@either_kind
+@pytest.mark.parametrize(
+    ("layout", "changes"),
+    [
+        *((name, {}) for name in LAYOUTS),
+        ("both", {"scan_layers": True, "remat": True, "positions": "alibi", "backend": "dense"}),
+        ("fsdp", {"scan_layers": True, "positions": "learned", "tie_embeddings": True, "norm_placement": "post"}),
+        ("both", {"backend": "splash", "num_layers": 1}),
+    ],
+    ids=str,
+)
+def test_loss_and_gradients_equal_one_device_with_no_gather_of_the_batch(kind, layout, changes):
+    cfg, (shape, axes) = CFG.replace(**changes), LAYOUTS[layout]
+    mesh, params, expected = mesh_of(shape, kind), make(jf.init_transformer, cfg), on_one_device(cfg)
+    with jax.set_mesh(mesh):
+        args = (
+            jax.device_put(params, jf.partition_specs(params, cfg, mesh, **axes)),
+            *jax.device_put(batch(), P("data")),
+            cfg,
+        )
+        compiled = jax.jit(jax.value_and_grad(loss)).lower(*args).compile()
+        value, grads = compiled(*args)
+    close(value, expected[0])
+    close(grads, expected[1])
+    whole_batch = rf"\[{BATCH},|\[{BATCH * LENGTH},"
+    assert not [shape for shape in collectives(compiled.as_text(), "all-gather") if re.search(whole_batch, shape)]
+    assert not re.search(rf"f32(?:{whole_batch})", compiled.as_text())
+
+
+@either_kind
+@pytest.mark.parametrize("layout", ["tensor", "both"])
+def test_tensor_parallelism_takes_two_all_reduces_per_block(kind, layout):
+    (shape, axes), params = LAYOUTS[layout], make(jf.init_stack, CFG)
+    with jax.set_mesh(mesh := mesh_of(shape, kind)):
+        params = jax.device_put(params, jf.partition_specs(params, CFG, mesh, **axes))
+        text = (
+            jax.jit(jf.stack)
+            .lower(params, jax.device_put(normal(BATCH, LENGTH, 32), P("data")), CFG)
+            .compile()
+            .as_text()
+        )
+    assert len(collectives(text, "all-reduce")) == 2 * CFG.num_layers
+    assert layout == "both" or not collectives(text, "all-gather")
+
+
+@either_kind
+@pytest.mark.parametrize(("scan", "rows", "positions"), [(False, 4, "alibi"), (True, 4, "rope"), (False, 1, "learned")])
+def test_generation_on_a_mesh(kind, scan, rows, positions):
+    cfg = CFG.replace(scan_layers=scan, positions=positions, backend="auto")
+    params, prompt, valid = make(jf.init_transformer, cfg), token_ids(rows, 5), np.arange(5) >= np.arange(rows)[:, None]
+
+    def run(params, prompt, valid):
+        options = {"key": jax.random.key(0), "top_k": 5, "top_p": 0.9, "eos_id": 3, "mask": jf.Mask(valid)}
+        logits, _ = jf.decode(params, prompt, cfg, jf.init_cache(cfg, rows, 6), mask=jf.Mask(valid))
+        return logits, jf.generate(params, prompt, cfg, max_new_tokens=4, **options)
+
+    expected = run(params, prompt, valid)
+    with jax.set_mesh(mesh := mesh_of((4, 2), kind)):
+        params = jax.device_put(params, jf.partition_specs(params, cfg, mesh, fsdp="data", tensor="model"))
+        close(run(params, *jax.device_put((prompt, valid), P("data") if rows > 1 else P())), expected)
+
+
+@either_kind
+def test_dropout_tracing_and_cudnn_on_a_mesh_that_is_not_set(kind):
+    cfg = CFG.replace(dropout=0.2, attention_dropout=0.2, ffn_dropout=0.2, num_layers=1)
+    params, tokens, mesh = make(jf.init_transformer, cfg), token_ids(8, 6), mesh_of((4, 2), kind)
+
+    def run(params, tokens):
+        with cudnn_or_stand_in():
+            fused = jf.transformer(params, tokens, cfg.replace(backend="cudnn", dtype="float16"))
+        return fused, jf.trace(jf.transformer, params, tokens, cfg, key=jax.random.key(0), capture=["pattern"])
+
+    specs = jf.partition_specs(params, cfg, mesh, fsdp="data", tensor="model"), P("data")
+    sharded = run(*jax.device_put((params, tokens), jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), specs)))
+    for ours, expected, tolerance in zip(sharded, run(params, tokens), (1e-2, 1e-5), strict=True):
+        close(ours, expected, tolerance)
+
+
+@either_kind
+@pytest.mark.parametrize(("devices", "scan"), [(2, False), (8, True)])
+def test_state_is_made_sharded_and_falls_as_one_over_devices(kind, devices, scan):
+    cfg, optimizer = CFG.replace(vocab_size=16, scan_layers=scan, num_layers=1), optax.adam(1e-3)
+    params = jf.init_sharded(
+        jf.init_transformer, jax.random.key(0), cfg, mesh := mesh_of((devices, 1), kind), fsdp="data"
+    )
+    close(params, jf.init_transformer(jax.random.key(0), cfg), 1e-7)
+    with jax.set_mesh(mesh):
+        state = training.init_state(params, optimizer, jax.random.key(1))
+        step = training.make_step(lambda p, b, _: loss(p, b, None, cfg), optimizer, microbatches=3)
+        state, metrics = step(state, jax.device_put(token_ids(BATCH, LENGTH), P("data")))
+    arrays = [x for x in jax.tree.leaves((state.params, state.opt_state)) if x.ndim]
+    assert metrics["finite"] and all(x.addressable_shards[0].data.nbytes * devices == x.nbytes for x in arrays)
+
+
+@pytest.mark.parametrize(
+    ("changes", "axes", "message"),
+    [
+        ({}, {"tensor": "data"}, "num_kv_heads=2 does not divide over the 4 devices"),
+        ({"d_model": 18, "head_dim": 8}, {"fsdp": "data"}, r"tokens has shape \(13, 18\).*4 devices"),
+        ({}, {"fsdp": "batch"}, "must name axes of the mesh"),
+        ({}, {"fsdp": "model", "tensor": "model"}, "different mesh axes"),
+    ],
+)
+def test_layouts_that_cannot_be(changes, axes, message):
+    cfg = CFG.replace(**changes)
+    with pytest.raises(ValueError, match=message):
+        jf.partition_specs(make(jf.init_transformer, cfg), cfg, mesh_of((4, 2)), **axes)

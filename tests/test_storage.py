@@ -1,0 +1,108 @@
+import json
+import signal
+from unittest import mock
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+import safetensors.numpy
+from helpers import ROOT, SMALL, LoRA, close, make, normal, python
+
+import jaxformer as jf
+
+
+@pytest.fixture
+def saved(tmp_path):
+    jf.save(path := tmp_path / "model.safetensors", make(jf.init_transformer, SMALL), SMALL)
+    return path
+
+
+@pytest.mark.parametrize("scan", [False, True])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, jnp.bfloat16, np.float64, jnp.float8_e4m3fn])
+def test_a_round_trip_is_exact(tmp_path, dtype, scan):
+    cfg = SMALL.replace(param_dtype=dtype, scan_layers=scan, rope_scaling=jf.RopeScaling(factor=8, original_len=16))
+    with jax.enable_x64():
+        params = jax.device_get(make(jf.init_transformer, cfg))
+    params = params.replace(head=params.head.replace(norm=jf.Norm(None, None), kernel=params.embedding.tokens.T))
+    jf.save(path := tmp_path / "new folder" / "é.safetensors", params, cfg)
+    loaded, loaded_cfg = jf.load(path)
+    assert loaded_cfg == cfg and jax.tree.structure(loaded) == jax.tree.structure(params)
+    for ours, theirs in zip(jax.tree.leaves(loaded), jax.tree.leaves(params), strict=True):
+        assert (ours.dtype, ours.shape, np.asarray(ours).tobytes()) == (theirs.dtype, theirs.shape, theirs.tobytes())
+
+
+def test_a_version_1_file_opens():
+    path = ROOT / "tests/data/format_1.safetensors"
+    params, cfg = jf.load(path)
+    assert (cfg.d_model, cfg.num_layers, cfg.positions, cfg.norm_placement) == (4, 2, "rope", "pre")
+    np.testing.assert_array_equal(
+        params.stack.blocks[1].ffn.up.kernel, safetensors.numpy.load_file(path)["stack.blocks.1.ffn.up.kernel"]
+    )
+    close(jf.transformer(params, [0, 4, 2], cfg), reference.transformer(params, [0, 4, 2], cfg))
+
+
+def test_a_failed_or_killed_save_leaves_the_old_file(saved):
+    before = saved.read_bytes()
+    with (
+        mock.patch("os.fsync", side_effect=OSError("disk full")),
+        pytest.raises(OSError, match=r"unchanged.*disk full"),
+    ):
+        jf.save(saved, make(jf.init_transformer, SMALL, seed=1), SMALL)
+    assert list(saved.parent.iterdir()) == [saved]
+    code = f"""
+import os, jaxformer as jf
+params, cfg = jf.load({str(saved)!r})
+os.fsync = lambda _: os.kill(os.getpid(), 9)
+jf.save({str(saved)!r}, params.stack, cfg)
+"""
+    assert python("-c", code, check=False).returncode == -signal.SIGKILL
+    assert saved.read_bytes() == before
+
+
+def test_saving_again_keeps_links_and_permissions(saved):
+    saved.chmod(0o640)
+    (link := saved.with_name("link")).symlink_to(saved)
+    jf.save(link, params := make(jf.init_block, SMALL), SMALL)
+    assert link.is_symlink() and saved.stat().st_mode & 0o777 == 0o640
+    chex.assert_trees_all_equal(jf.load(saved)[0], params)
+
+
+def with_header(change):
+    def damage(data):
+        size = int.from_bytes(data[:8], "little")
+        change(header := json.loads(data[8 : 8 + size]))
+        return len(text := json.dumps(header).encode()).to_bytes(8, "little") + text + data[8 + size :]
+
+    return damage
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: b"", "cut off"),
+        (lambda data: data[:-5], "cut off"),
+        (lambda data: b"\x80\x04 a pickle", "not a safetensors file"),
+        (lambda data: data[:-5] + bytes([data[-5] ^ 1]) + data[-4:], "checksum"),
+        (lambda data: data.replace(b"relu", b"silu"), "checksum"),
+        (lambda data: (2**62).to_bytes(8, "little") + data[8:], "damaged"),
+        (with_header(lambda h: h["head.kernel"].update(shape=[2**20, 2**20], data_offsets=[0, 2**42])), "damaged"),
+        (with_header(lambda h: h.pop("__metadata__")), "not written by jaxformer"),
+        (with_header(lambda h: h["__metadata__"].pop("tree")), "damaged"),
+        (with_header(lambda h: h["__metadata__"].update(format_version="2")), "version 2, newer"),
+    ],
+)
+def test_a_bad_file_is_named(saved, damage, message):
+    saved.write_bytes(damage(saved.read_bytes()))
+    with pytest.raises(ValueError, match=f"model.safetensors.*{message}"):
+        jf.load(saved)
+
+
+def test_what_cannot_be_saved(saved):
+    params = make(jf.init_feed_forward, SMALL)
+    with pytest.raises(ValueError, match="backend"):
+        jf.save(saved, params, SMALL.replace(backend=print))
+    with pytest.raises(TypeError, match=r"params\.up is a LoRA"):
+        jf.save(saved, params.replace(up=LoRA(params.up, normal(16, 1), normal(1, 64))), SMALL)

@@ -1,0 +1,83 @@
+"""The script, run as a user runs it, and killed as a scheduler kills it."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import chex
+import numpy as np
+import pytest
+from helpers import ROOT, environment, python
+
+import jaxformer as jf
+import train_toy
+
+SCRIPT = ROOT / "train_toy.py"
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
+def test_the_default_run_learns_to_copy(tmp_path, seed):
+    printed = python(SCRIPT, "--seed", seed, "--out", tmp_path).stdout
+    metrics = json.loads((tmp_path / "metrics.json").read_text())
+    assert metrics["exact_match"] >= 0.999 and 0 < metrics["steps"] < 2000 and metrics["device"] == "cpu"
+    assert printed.count(" ok\n") == 4 and (tmp_path / "training.png").read_bytes().startswith(b"\x89PNG")
+    params, cfg = jf.load(tmp_path / "model.safetensors")
+    symbols = np.random.default_rng(0).integers(0, 16, 16).tolist()
+    assert jf.generate(params, [*symbols, 16], cfg, max_new_tokens=16).tolist() == symbols
+
+
+def test_a_run_that_does_not_learn_says_so_and_can_be_run_again(tmp_path, capsys):
+    flags = ["--steps", "2", "--length", "3", "--dtype", "bfloat16", "--norm-placement", "pre", "--out", str(tmp_path)]
+    train_toy.main(flags)
+    assert "did not learn" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="num_layers was 1 and is now 2"):
+        train_toy.main([*flags, "--resume", "--layers", "2"])
+    with pytest.raises(SystemExit, match="NaN or infinite at step"):
+        train_toy.main([*flags, "--learning-rate", "1e30"])
+    assert (tmp_path / "checkpoints.1/2").is_dir()
+
+
+@pytest.mark.parametrize(
+    "flag", ["--steps=0", "--length=-1", "--layers=1000", "--positions=magic", "--learning-rate=nan"]
+)
+def test_a_bad_flag(flag, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        train_toy.main([flag])
+    assert flag.split("=")[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_a_run_that_is_killed_again_and_again_ends_bit_identical(tmp_path):
+    flags = ["--positions", "none", "--length", "6", "--steps", "2200", "--resume"]  # It cannot be solved early.
+    python(SCRIPT, *flags, "--out", tmp_path / "straight")
+    folder, log = tmp_path / "killed/checkpoints", tmp_path / "log"
+
+    def latest():
+        return max(int(path.name) for path in folder.iterdir() if path.name.isdecimal())
+
+    def stop(number, ready):
+        with log.open("w") as output:
+            process = subprocess.Popen(
+                [sys.executable, SCRIPT, *flags, "--out", folder.parent], stderr=output, env=environment()
+            )
+            while not ready():
+                assert process.poll() is None, log.read_text()[-2000:]
+                time.sleep(0.001)
+            process.send_signal(number)
+            return process.wait(120)
+
+    def training():
+        return "loss=" in log.read_text()
+
+    assert stop(signal.SIGKILL, training) == -signal.SIGKILL  # Before any checkpoint.
+    assert stop(signal.SIGKILL, lambda: any(folder.glob("1000.*tmp*/state*"))) == -signal.SIGKILL
+    assert latest() == 500 and any(folder.glob("1000.*tmp*")), "the kill should have come in the middle of a save"
+    for number in (signal.SIGINT, signal.SIGTERM):
+        before = latest()
+        assert stop(number, training) == 128 + number
+        assert latest() > before and f"step {latest()} is saved" in log.read_text()
+    python(SCRIPT, *flags, "--out", folder.parent)
+    ours, expected = (jf.load(tmp_path / name / "model.safetensors")[0] for name in ("killed", "straight"))
+    chex.assert_trees_all_equal(ours, expected)

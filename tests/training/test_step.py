@@ -1,0 +1,75 @@
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import SMALL, close, make, normal, token_ids
+
+import jaxformer as jf
+from jaxformer import training
+
+KEY = jax.random.key(0)
+
+
+def test_the_loss_respects_padding_packing_and_weights():
+    logits, tokens = normal(8, 13), token_ids(8)
+    valid, segments, weights = np.array([0, 1, 1, 1, 1, 1, 1, 0]), np.array([0, 0, 0, 0, 1, 1, 1, 1]), np.arange(8.0)
+    targets = np.array([2, 3, 5, 6])
+    losses = np.log(np.exp(logits[targets - 1]).sum(-1)) - logits[targets - 1, tokens[targets]]
+    logits[[0, 7]], tokens[[0, 7]] = np.nan, -100
+
+    def loss(logits, **options):
+        return training.next_token_loss(logits, tokens, mask=jf.Mask(valid, segments), **options)
+
+    close(loss(logits), (losses.mean(), 4))
+    close(loss(logits, weights=weights), (np.average(losses, weights=targets), 16))
+    assert np.flatnonzero(jax.grad(lambda x: loss(x)[0])(logits).any(-1)).tolist() == [1, 2, 4, 5]
+    assert loss(logits, weights=0 * weights) == (0, 0)
+    assert np.isnan(training.next_token_loss(normal(2, 13), np.array([0, 13]))[0])
+
+
+@pytest.mark.parametrize("scan", [False, True])
+def test_only_matrices_decay(scan):
+    params = make(jf.init_transformer, SMALL.replace(scan_layers=scan, qk_norm=True, positions="learned"))
+    for tree in (params, params.stack.blocks):
+        for path, decays in jax.tree.leaves_with_path(training.weight_decay_mask(tree)):
+            assert decays == (path[-1].name in ("kernel", "tokens", "positions"))
+
+
+def language_model(params, batch, key):
+    tokens, mask = batch
+    return training.next_token_loss(jf.transformer(params, tokens, SMALL, mask=mask), tokens, mask=mask)
+
+
+@pytest.mark.parametrize("microbatches", [1, 2, 4])
+def test_accumulation_equals_the_whole_batch_and_buffers_are_donated(microbatches):
+    batch = token_ids(4, 9), jf.Mask(np.arange(9) < np.array([[9], [2], [7], [0]]))
+    params = make(jf.init_transformer, SMALL)
+    (loss, _), grads = jax.value_and_grad(language_model, has_aux=True)(params, batch, None)
+    expected = jax.tree.map(lambda p, g: p - g, params, grads)
+    old = training.init_state(params, optax.sgd(1.0), KEY)
+    new, metrics = training.make_step(language_model, optax.sgd(1.0), microbatches=microbatches)(old, batch)
+    close(new.params, expected)
+    close((metrics["loss"], metrics["weight"], new.step), (loss, 15, 1))
+    assert old.params.head.kernel.is_deleted() and not KEY.is_deleted()
+
+
+def test_a_bad_step_changes_nothing_and_is_reported_without_retracing():
+    chex.clear_trace_counter()
+    loss_fn, optimizer = chex.assert_max_traces(lambda w, x, key: jnp.sqrt(w * x).sum(), n=1), optax.adam(0.1)
+    step = training.make_step(loss_fn, optimizer)
+    state, _ = step(training.init_state(jnp.ones(2), optimizer, jax.random.PRNGKey(0)), np.float32(1))
+    before = jax.tree.map(np.array, (state.params, state.opt_state))
+    for bad in (0, np.nan):  # A finite loss with a NaN gradient, then a NaN loss.
+        state, metrics = step(state, np.float32(bad))
+        assert not metrics["finite"]
+        chex.assert_trees_all_equal((state.params, state.opt_state), before)
+    state, metrics = step(state, np.float32(1))
+    assert metrics["finite"] and (state.step, state.skipped) == (4, 2) and (state.params < before[0]).all()
+
+
+def test_a_batch_that_does_not_divide():
+    step = training.make_step(lambda w, x, key: (w * x).sum(), optax.sgd(1.0), microbatches=3)
+    with pytest.raises(ValueError, match="microbatches=3"):
+        step(training.init_state(jnp.ones(()), optax.sgd(1.0), KEY), np.ones(4))
