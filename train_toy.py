@@ -10,9 +10,11 @@ import json
 import math
 import sys
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 from tqdm import tqdm
@@ -21,39 +23,42 @@ import jaxformer as jf
 from jaxformer import training
 
 SYMBOLS = 16  # Ids 0 to 15. The separator is id 16.
-BATCH, TEST_SEQUENCES, SOLVED_LOSS = 32, 1000, 0.002
+TRAINING, VALIDATION, TEST = range(3)  # Separate streams of data.
+BATCH, WARM_UP, TEST_SEQUENCES, SOLVED_LOSS = 32, 30, 1000, 6e-4
 
 
-def copy_task(key: Array, count: int, length: int) -> Array:
-    """Rows of the form: symbols, separator, the same symbols."""
-    symbols = jax.random.randint(key, (count, length), 0, SYMBOLS)
-    return jnp.concatenate([symbols, jnp.full((count, 1), SYMBOLS), symbols], axis=1)
+def copy_task(seed: tuple[int, ...], count: int, length: int) -> np.ndarray:
+    """Rows of symbols, the separator and the same symbols. A resumed run gets the same rows from the same `seed`."""
+    symbols = np.random.default_rng(seed).integers(0, SYMBOLS, (count, length))
+    return np.concatenate([symbols, np.full((count, 1), SYMBOLS), symbols], axis=1)
 
 
-def train(args: argparse.Namespace, cfg: jf.Config, key: Array) -> tuple[training.TrainState, dict[int, float]]:
+def train(args: argparse.Namespace, cfg: jf.Config) -> tuple[training.TrainState, dict[int, float]]:
     """The final state, and the loss at each step that this call took."""
 
-    def loss_fn(params: jf.TransformerParams, _: None, key: Array) -> tuple[Array, Array]:
-        tokens = copy_task(
-            key, BATCH, args.length
-        )  # The step's own key makes the data, so a resumed run sees the same.
+    def loss_fn(params: jf.TransformerParams, tokens: Array, _key: Array | None = None) -> tuple[Array, Array]:
         is_copy = jnp.arange(tokens.shape[1]) > args.length
         return training.next_token_loss(jf.transformer(params, tokens, cfg), tokens, weights=is_copy)
 
-    init_key, data_key = jax.random.split(key)
-    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(args.learning_rate, b2=0.98))
-    state = training.init_state(jax.jit(jf.init_transformer)(init_key, cfg), optimizer, data_key)
+    def schedule(step: Any) -> Array:
+        return args.learning_rate * jnp.minimum((step + 1) / WARM_UP, (WARM_UP / (step + 1)) ** 0.5)
+
+    optimizer, key = optax.adam(schedule), jax.random.key(args.seed)
+    state = training.init_state(jf.init_transformer(key, cfg), optimizer, key)
     step, losses = training.make_step(loss_fn, optimizer), {}
-    check_loss = jax.jit(lambda params: loss_fn(params, None, key)[0])
+
+    def solved(params: jf.TransformerParams) -> bool:
+        held_out = (copy_task((args.seed, VALIDATION, i), BATCH, args.length) for i in range(16))
+        return bool(np.mean([jax.jit(loss_fn)(params, tokens)[0] for tokens in held_out]) < SOLVED_LOSS)
 
     settings = {name: getattr(args, name) for name in ("seed", "length", "learning_rate")}
     with training.Checkpoints(args.out / "checkpoints", cfg, resume=args.resume, settings=settings) as checkpoints:
         state = checkpoints.restore(state)
         with tqdm(range(int(state.step), args.steps), initial=int(state.step), total=args.steps, unit="step") as bar:
             for index in bar:
-                if index % 25 == 0 and check_loss(state.params) < SOLVED_LOSS:
+                if index and index % 50 == 0 and solved(state.params):
                     break
-                state, metrics = step(state, None)
+                state, metrics = step(state, copy_task((args.seed, TRAINING, index), BATCH, args.length))
                 if not metrics["finite"]:
                     raise ValueError(
                         f"the loss or its gradient is NaN or infinite at step {index}: lower --learning-rate"
@@ -65,7 +70,7 @@ def train(args: argparse.Namespace, cfg: jf.Config, key: Array) -> tuple[trainin
     return state, losses
 
 
-def evaluate(params: jf.TransformerParams, tokens: Array, cfg: jf.Config, length: int) -> float:
+def evaluate(params: jf.TransformerParams, tokens: np.ndarray, cfg: jf.Config, length: int) -> float:
     """The share of sequences that greedy decoding copies without a mistake."""
     copies = jf.generate(params, tokens[:, : length + 1], cfg, max_new_tokens=length).tolist()
     inputs = tokens[:, :length].tolist()
@@ -78,15 +83,17 @@ def spell(ids: list[int]) -> list[str]:
     return ["0123456789abcdef|"[i] for i in ids]
 
 
-def draw(path: Path, params: jf.TransformerParams, tokens: Array, cfg: jf.Config, losses: dict[int, float]) -> None:
+def draw(
+    path: Path, params: jf.TransformerParams, tokens: np.ndarray, cfg: jf.Config, losses: dict[int, float]
+) -> None:
     """The loss, above each head's attention on one sequence."""
     from matplotlib.figure import Figure
 
     from jaxformer import plot
 
     _, captured = jf.trace(jf.transformer, params, tokens, cfg, capture=["pattern"])
-    figure = Figure(figsize=(15, 3 + 4 * cfg.num_layers), layout="constrained")
-    top, *rows = figure.subfigures(1 + cfg.num_layers, height_ratios=[3] + [4] * cfg.num_layers)
+    figure = Figure(figsize=(15, 4 + 4 * cfg.num_layers), layout="constrained")
+    top, *rows = figure.subfigures(1 + cfg.num_layers, squeeze=False).flat
     top.subplots(subplot_kw={"xlabel": "step", "ylabel": "loss"}).semilogy(list(losses), list(losses.values()))
     for layer, row in enumerate(rows):
         plot.attention(captured["pattern"][layer], spell(tokens.tolist()), title=f"layer {layer}", figure=row)
@@ -103,7 +110,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--norm-placement", choices=["post", "pre"], default="post", help="norm after or before each sublayer")
     add("--positions", choices=["sinusoidal", "learned", "rope", "alibi", "none"], default="sinusoidal", help="scheme")
     add("--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="of the activations")
-    add("--learning-rate", type=float, default=3e-3, help="Adam's")
+    add("--learning-rate", type=float, default=1e-2, help="Adam's, at its peak")
     add("--out", type=Path, default=Path("runs/toy"), metavar="DIR", help="for metrics, model, picture and checkpoints")
     add("--resume", action="store_true", help="go on from the last checkpoint in --out, if there is one")
     args = parser.parse_args(argv)
@@ -128,14 +135,13 @@ def main(argv: list[str] | None = None) -> None:
         vocab_size=SYMBOLS + 1,
         max_len=2 * args.length + 1,
     )
-    train_key, test_key = jax.random.split(jax.random.key(args.seed))
     try:
-        state, losses = train(args, cfg, train_key)
+        state, losses = train(args, cfg)
         jf.save(args.out / "model.safetensors", state.params, cfg)
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
 
-    tokens = copy_task(test_key, TEST_SEQUENCES, args.length)
+    tokens = copy_task((args.seed, TEST), TEST_SEQUENCES, args.length)
     exact_match = evaluate(state.params, tokens, cfg, args.length)
     metrics = {"exact_match": exact_match, "steps": int(state.step), "device": jax.devices()[0].device_kind}
     (args.out / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")

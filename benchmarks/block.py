@@ -143,7 +143,10 @@ def main() -> None:
     args = parser.parse_args()
     torch = None if args.no_torch or jax.default_backend() == "tpu" else TorchPeer(args.torch_python)
     print(f"{describe('flax', 'equinox')}, torch {torch and torch.version}; {args.dtype}\n")
-    print("| shape | pass | back end | ms | Flax NNX | Equinox | PyTorch | TFLOP/s | of matmul | scratch MB: ours / Flax / Equinox |")
+    print(
+        "| shape | pass | back end | ms | Flax NNX | Equinox | PyTorch | TFLOP/s | of matmul | "
+        "scratch MB: ours / Flax / Equinox |"
+    )
     print("|---" * 10 + "|")
     for name in args.shapes:
         measure(name, SHAPES[name], torch, args.rounds, args.dtype)

@@ -22,7 +22,9 @@ class FlaxBlock(nnx.Module):
 
 def flax_block(params, cfg):
     model = FlaxBlock(cfg, params.ffn.up.kernel.dtype)
-    pairs = [(getattr(model.attention, name), getattr(params.attention, name)) for name in ("query", "key", "value", "out")]
+    pairs = [
+        (getattr(model.attention, name), getattr(params.attention, name)) for name in ("query", "key", "value", "out")
+    ]
     pairs += [(model.up, params.ffn.up), (model.down, params.ffn.down)]
     for theirs, ours in [*pairs, (model.norm1, params.attention_norm), (model.norm2, params.ffn_norm)]:
         for name, value in vars(ours).items():
@@ -62,7 +64,9 @@ def equinox_block(params, cfg):
         eqx.nn.MultiheadAttention(cfg.num_heads, d, key=key),
         tuple(linear(getattr(params.attention, name)) for name in ("query", "key", "value", "out")),
     )
-    norms = [holding(eqx.nn.LayerNorm(d, cfg.norm_eps), n.scale, n.bias) for n in (params.attention_norm, params.ffn_norm)]
+    norms = [
+        holding(eqx.nn.LayerNorm(d, cfg.norm_eps), n.scale, n.bias) for n in (params.attention_norm, params.ffn_norm)
+    ]
     model = EquinoxBlock(attention, linear(params.ffn.up), linear(params.ffn.down), *norms)
     weights, rest = eqx.partition(model, eqx.is_array)
     leaves, tree = jax.tree.flatten(weights)

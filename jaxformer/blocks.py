@@ -47,7 +47,7 @@ def add_and_norm(
     norm: Norm | None, x: Array, sublayer: Sublayer, cfg: Config, valid: Array | None, key: Array | None
 ) -> Array:
     def branch(h: Array) -> Array:
-        return placement.like(dropout(sublayer(h), cfg.dropout, key), x)
+        return dropout(placement.as_stream(sublayer(placement.as_stream(h, x)), x), cfg.dropout, key)
 
     if cfg.norm_placement == "post":
         return zero_padding(normalize(norm, x + branch(x), cfg), valid)
@@ -57,7 +57,7 @@ def add_and_norm(
 def run_block(params: BlockParams, x: Array, cfg: Config, info: TokenInfo, key: Array | None, tap: Tap) -> Array:
     """The one block, on checked input whose padded rows are zero. Decoding and tracing watch it through `tap`."""
     checks.instance("params", params, BlockParams)
-    keys = split_key(key, 4)
+    params, keys = placement.without_fsdp(params), split_key(key, 4)
 
     def multi_head(h: Array) -> Array:
         return tap("attn_out", run_attention(params.attention, h, h, cfg, info, keys[0], tap))

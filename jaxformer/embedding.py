@@ -131,7 +131,7 @@ def _look_up(name: str, table: Array, ids: Array, cfg: Config) -> tuple[Array, A
     table = checks.floats(f"the {name} table", table, "rows", "d_model", last=cfg.d_model)
     ids = ids if ids.dtype.itemsize >= 4 else ids.astype(jnp.int32)
     out_sharding = placement.sharding((*placement.spec(ids), None), ids, table)
-    rows = placement.place(table, (None, None), ids).at[ids]
+    rows = placement.gathered(table, ids).at[ids]
     found = rows.get(mode="fill", fill_value=0, wrap_negative_indices=False, out_sharding=out_sharding)
     return found, (ids < 0) | (ids >= len(table))
 

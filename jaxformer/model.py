@@ -131,6 +131,6 @@ def run_head(params: TransformerParams, x: Array, cfg: Config) -> Array:
     if head is None:
         raise ValueError("params.head is None, so this model has no logits: use encode for its hidden states")
     if head.transform is not None:
-        x = ACTIVATIONS[cfg.activation](linear(head.transform, x))
-    kernel = placement.place(params.embedding.tokens, (None, None)).T if head.kernel is None else head.kernel
-    return linear(Linear(kernel, head.bias), normalize(head.norm, x, cfg))
+        x = ACTIVATIONS[cfg.activation](linear(head.transform, placement.keep_whole(x)))
+    kernel = placement.gathered(params.embedding.tokens).T if head.kernel is None else head.kernel
+    return linear(Linear(kernel, head.bias), placement.keep_whole(normalize(head.norm, x, cfg)))

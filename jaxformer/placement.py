@@ -1,4 +1,4 @@
-"""Shardings read from array types. Off a mesh with Explicit axes, these helpers change nothing."""
+"""Shardings read from array types. Off a mesh, these helpers change nothing."""
 
 import functools
 import math
@@ -9,6 +9,14 @@ import jax
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
+# How tensor parallelism splits each of a block's kernels. FSDP takes the other axis.
+SPLIT_BY_COLUMN = ("query", "key", "value", "up", "gate")
+SPLIT_BY_ROW = ("out", "down")
+
+
+def _type(x: Any) -> Any:
+    return x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)
+
 
 def mesh_of(*arrays: Any) -> Any:
     """The abstract mesh in force, or else the one that the arrays live on. It may be empty."""
@@ -18,7 +26,7 @@ def mesh_of(*arrays: Any) -> Any:
 
 def spec(x: Array) -> tuple[Any, ...]:
     """For each axis of `x`, the Explicit mesh axes that it is split over, or None."""
-    parts = tuple(jax.typeof(x).sharding.spec)
+    parts = tuple(_type(x).sharding.spec)
     return parts + (None,) * (x.ndim - len(parts))
 
 
@@ -48,6 +56,41 @@ def like(x: Array, other: Array) -> Array:
     return place(x.reshape((1,) * (other.ndim - x.ndim) + x.shape), spec(other), other)
 
 
+@functools.partial(jax.jit, static_argnums=1, inline=True)
+def keep_whole(x: Array, axes: tuple[int, ...] = (-1,)) -> Array:
+    """Under Auto axes, tell the compiler not to split these axes of `x`, counted from the end.
+
+    Otherwise the way that FSDP stores a weight spreads to the activations, and their batch is gathered to make room.
+    """
+    mesh = mesh_of(x)
+    if not mesh.auto_axes or mesh.explicit_axes:
+        return x
+    parts = [None if axis in axes else PartitionSpec.UNCONSTRAINED for axis in range(-x.ndim, 0)]
+    return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec(*parts)))
+
+
+def as_stream(h: Array, x: Array) -> Array:
+    """`h` laid out like the residual stream `x`."""
+    return keep_whole(like(h, x))
+
+
+def gathered(x: Array, *neighbours: Any) -> Array:
+    """`x` whole on every device."""
+    return keep_whole(place(x, (None,) * x.ndim, *neighbours), tuple(range(-x.ndim, 0)))
+
+
+def without_fsdp(params: Any) -> Any:
+    """Under Auto axes, a block's kernels gathered along their FSDP axis. `linear` sees to Explicit axes."""
+
+    def gather(path: Any, x: Array) -> Array:
+        part, name = ["", "", *(getattr(key, "name", "") for key in path)][-2:]
+        if name != "kernel" or part not in SPLIT_BY_COLUMN + SPLIT_BY_ROW:
+            return x
+        return keep_whole(x, (-2,) if part in SPLIT_BY_COLUMN else (-1,))
+
+    return jax.tree.map_with_path(gather, params) if mesh_of(params).auto_axes else params
+
+
 def per_device(
     fn: Callable[..., Array], args: tuple[Any, ...], parts: tuple[Any, ...], out: Any, axes: Any = None
 ) -> Array:
@@ -72,7 +115,7 @@ def varying(tree: Any, *others: Any) -> Any:
     """
 
     def axes(x: Any) -> frozenset[str]:
-        return jax.typeof(x).manual_axis_type.varying
+        return _type(x).manual_axis_type.varying
 
     union = frozenset[str]().union(*map(axes, jax.tree.leaves((tree, others))))
     return jax.tree.map(lambda x: jax.lax.pcast(x, tuple(union - axes(x)), to="varying") if union else x, tree)
@@ -86,5 +129,5 @@ def carry_for(body: Any, carry: Any) -> Any:
     for _ in range(2):  # A sharding can take a second pass to reach every leaf.
         types = jax.make_jaxpr(body)(carry).out_avals
         leaves, tree = jax.tree.flatten(carry)
-        carry = tree.unflatten(varying(place(x, spec(to)), to) for x, to in zip(leaves, types, strict=True))
+        carry = jax.tree.unflatten(tree, [varying(place(x, spec(to)), to) for x, to in zip(leaves, types, strict=True)])
     return carry

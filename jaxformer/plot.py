@@ -1,6 +1,6 @@
 """Pictures of attention and of the positional encoding. Needs the `plot` extra.
 
-Each function returns a Matplotlib `Figure` and leaves pyplot's state alone: call `.savefig(path)`, or show it in a notebook.
+Each function returns a Matplotlib `Figure` and leaves pyplot's state alone: call `.savefig(path)` on it.
 """
 
 import math
@@ -58,15 +58,25 @@ def attention(
     for head, panel in enumerate(panels):
         image = panel.imshow(weights[head], vmin=0, vmax=1, cmap="Blues", aspect="auto")
         panel.set_title(f"head {head}", fontsize=10)
-        panel.set(xlabel="key" if head + columns >= heads else "", ylabel="" if head % columns else "query")
-        for axis, labels, rotation in ((panel.yaxis, tokens, 0), (panel.xaxis, key_tokens, 90)):
-            if labels is not None:
-                shown = range(0, len(labels), math.ceil(len(labels) / _MAX_LABELS))
-                axis.set_ticks(shown, [_label(labels[i]) for i in shown], fontsize=7, rotation=rotation, **_AS_TEXT)
+        _mark(panel.yaxis, "query", tokens, outer=head % columns == 0)
+        _mark(panel.xaxis, "key", key_tokens, outer=head + columns >= heads)
     figure.colorbar(image, ax=panels, label="weight", shrink=0.8)
     if title is not None:
         figure.suptitle(title, **_AS_TEXT)
     return figure
+
+
+def _mark(axis: Any, name: str, tokens: Sequence[Any] | None, *, outer: bool) -> None:
+    """Only the outer panels carry labels."""
+    if not outer:
+        axis.set_ticks([])
+        return
+    axis.set_label_text(name)
+    if tokens is not None:
+        shown = range(0, len(tokens), math.ceil(len(tokens) / _MAX_LABELS))
+        labels = [_label(tokens[i]) for i in shown]
+        rotation = 90 if name == "key" and max(map(len, labels)) > 1 else 0
+        axis.set_ticks(shown, labels, fontsize=7, rotation=rotation, **_AS_TEXT)
 
 
 def _label(token: Any) -> str:

@@ -11,11 +11,10 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxformer import checks
 from jaxformer.config import Config
 from jaxformer.depth import is_stacked
+from jaxformer.placement import SPLIT_BY_COLUMN, SPLIT_BY_ROW
 
 Axes = str | Sequence[str] | None
 
-_SPLIT_BY_COLUMN = ("query", "key", "value", "up", "gate")
-_SPLIT_BY_ROW = ("out", "down")
 _TABLES = ("tokens", "positions", "token_types")
 
 
@@ -33,7 +32,7 @@ def partition_specs(params: Any, cfg: Config, mesh: Any, *, fsdp: Axes = None, t
     >>> cfg, mesh = jf.Config(d_model=8, num_heads=2), jax.sharding.AbstractMesh((4, 2), ("data", "model"))
     >>> specs = partition_specs(jf.init_block(jax.random.key(0), cfg), cfg, mesh, fsdp="data", tensor="model")
     >>> tuple(specs.ffn.up.kernel), tuple(specs.ffn.down.kernel)
-    (('data', 'model'), (('model', 'data'), None))
+    (('data', 'model'), ('model', 'data'))
     """
     checks.instance("cfg", cfg, Config)
     fsdp_axes, tensor_axes = _names("fsdp", fsdp, mesh), _names("tensor", tensor, mesh)
@@ -51,23 +50,23 @@ def partition_specs(params: Any, cfg: Config, mesh: Any, *, fsdp: Axes = None, t
         keys = ["", "", *(getattr(key, "name", "") for key in path)]
         stacked = is_stacked(path)
         shape, (part, name) = jax.numpy.shape(leaf)[stacked:], keys[-2:]
-        # FSDP always splits a kernel's rows, so that `linear` undoes it by matching them to its input's features.
         if len(shape) == 1:
-            axes = [tensor_axes + fsdp_axes if part in _SPLIT_BY_COLUMN and name == "bias" else fsdp_axes]
-            axes = axes if shape[0] % ways(axes[0]) == 0 else [()]
+            axes = [fsdp_axes if shape[0] % ways(fsdp_axes) == 0 else ()]
         elif len(shape) != 2 or name not in ("kernel", *_TABLES):
             axes = [()] * len(shape)
         elif name in _TABLES:  # Rows are a vocabulary or a length, which seldom divide anything.
             axes = [(), tensor_axes + fsdp_axes]
-        elif part in _SPLIT_BY_COLUMN:
+        elif part in SPLIT_BY_COLUMN:
             axes = [fsdp_axes, tensor_axes]
+        elif part in SPLIT_BY_ROW:
+            axes = [tensor_axes, fsdp_axes]
         else:
-            axes = [tensor_axes + fsdp_axes if part in (*_SPLIT_BY_ROW, "head", "transform") else fsdp_axes, ()]
+            axes = [tensor_axes + fsdp_axes if part in ("head", "transform") else fsdp_axes, ()]
         for size, names in zip(shape, axes, strict=True):
             if size % ways(names):
                 raise ValueError(
-                    f"params{jax.tree_util.keystr(path)} has shape {shape}, and its axis of {size} does not divide over "
-                    f"the {ways(names)} devices of mesh axes {names}"
+                    f"params{jax.tree_util.keystr(path)} has shape {shape}, and its axis of {size} "
+                    f"does not divide over the {ways(names)} devices of mesh axes {names}"
                 )
         return PartitionSpec(*[None] * stacked, *(names[0] if len(names) == 1 else names or None for names in axes))
 

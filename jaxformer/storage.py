@@ -24,6 +24,7 @@ from jaxformer.layers.multi_head import AttentionParams
 from jaxformer.layers.norms import Norm
 from jaxformer.masks import Mask
 from jaxformer.model import HeadParams, TransformerParams
+from jaxformer.tensor_files import DTYPES, read_header
 
 FORMAT_VERSION = 1
 
@@ -66,6 +67,8 @@ def _flatten(node: Any, path: str, tensors: dict[str, np.ndarray]) -> Any:
         )
     if not getattr(node, "is_fully_addressable", True):
         raise ValueError(f"params.{name} is spread over several processes: gather it first with process_allgather")
+    if node.dtype not in DTYPES.values():
+        raise TypeError(f"params.{name} has dtype {node.dtype}, which the file format cannot hold")
     tensors[name] = np.asarray(node, order="C")
     return name
 
@@ -119,40 +122,27 @@ def save(path: str | os.PathLike[str], params: Any, cfg: Config) -> None:
             draft.unlink()
 
 
-def open_tensors(path: str | os.PathLike[str]) -> Any:
-    """A safetensors file whose header has been checked against its length, before anything is allocated."""
-    if not Path(path).is_file():
-        raise FileNotFoundError(f"{path} is not a file")
-    try:
-        return safetensors.safe_open(os.fspath(path), framework="numpy", backend="pread")
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is cut off, damaged or not a safetensors file: {error}") from error
-
-
 def load(path: str | os.PathLike[str]) -> tuple[Any, Config]:
     """The params and the `Config` that `save` wrote. With x64 off, float64 weights stay NumPy arrays, unrounded."""
-    with open_tensors(path) as file:
-        header = file.metadata() or {}
-        if header.get("format") != "jaxformer":
-            raise ValueError(f"{path} was not written by jaxformer.save. For a published model, use from_pretrained")
-        version = header.get("format_version", "")
-        if version.isdecimal() and int(version) > FORMAT_VERSION:
-            raise ValueError(
-                f"{path} has format version {version}, newer than the {FORMAT_VERSION} that this jaxformer reads: upgrade it"
-            )
-        try:
-            if version != str(FORMAT_VERSION):
-                raise ValueError(f"its format version is {version!r}")
-            tensors, checksum = {}, zlib.crc32((header["config"] + header["tree"]).encode())
-            for name in sorted(file.keys()):
-                x = file.get_tensor(name)
-                checksum = _checksum(checksum, x)
-                tensors[name] = jax.device_put(x) if jax.dtypes.canonicalize_dtype(x.dtype) == x.dtype else x
-            if str(checksum) != header["crc32"]:
-                raise ValueError("its checksum does not match its contents")
-            return _unflatten(json.loads(header["tree"]), tensors), config_from_json(header["config"])
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError, safetensors.SafetensorError) as error:
-            raise ValueError(f"{path} is damaged: {error}") from error
+    header, stored = read_header(path)
+    if header.get("format") != "jaxformer":
+        raise ValueError(f"{path} was not written by jaxformer.save. For a published model, use from_pretrained")
+    version = header.get("format_version", "")
+    if version.isdecimal() and int(version) > FORMAT_VERSION:
+        raise ValueError(f"{path} has format version {version}, newer than {FORMAT_VERSION}: upgrade jaxformer")
+    try:
+        if version != str(FORMAT_VERSION):
+            raise ValueError(f"its format version is {version!r}")
+        tensors, checksum = {}, zlib.crc32((header["config"] + header["tree"]).encode())
+        for name in sorted(stored):
+            x = stored[name].whole()
+            checksum = _checksum(checksum, x)
+            tensors[name] = jax.device_put(x) if jax.dtypes.canonicalize_dtype(x.dtype) == x.dtype else x
+        if str(checksum) != header["crc32"]:
+            raise ValueError("its checksum does not match its contents")
+        return _unflatten(json.loads(header["tree"]), tensors), config_from_json(header["config"])
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged: {error}") from error
 
 
 # `jax.export` can serialize only the pytrees that it has been told about.

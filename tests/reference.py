@@ -81,7 +81,8 @@ def batched_attention(q, k, v, valid=None, segments=None, pairs=None, bias=None,
 
     return np.stack([
         attention(
-            q[b], k[b], v[b], valid=None if valid is None else valid[b], segments=None if segments is None else segments[b],
+            q[b], k[b], v[b], valid=None if valid is None else valid[b],
+            segments=None if segments is None else segments[b],
             pairs=row(pairs, b), bias=row(bias, b), **options,
         )
         for b in range(len(q))

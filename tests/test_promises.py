@@ -125,7 +125,6 @@ def test_vmap_over_parameters_shard_map_and_a_serialised_export(backend):
     sharded = jax.shard_map(lambda p, t: jf.transformer(p, t, cfg), mesh=mesh, in_specs=(P(), P("b")), out_specs=P("b"))
     close(jax.jit(sharded)(jax.device_get(models[0]), tokens), expected[0])
 
-    pytest.importorskip("flatbuffers")
     exported = jax.export.export(jax.jit(jf.transformer))(models[0], tokens, cfg)
     close(jax.export.deserialize(exported.serialize()).call(models[1], tokens, cfg), expected[1])
 
@@ -135,9 +134,11 @@ def test_the_shapes_in_the_signatures_are_true():
     p, x, q, tokens = make(jf.init_transformer, cfg), normal(2, 5, 16), normal(2, 5, 4, 4), token_ids(2, 5)
     b, cache = p.stack.blocks[0], jf.init_cache(cfg, 2, 8)
     calls = {
-        jf.sinusoidal_encoding: (tokens, 6), jf.rope: (q, tokens), jf.linear: (b.ffn.up, x), jf.layer_norm: (b.ffn_norm, x),
+        jf.sinusoidal_encoding: (tokens, 6), jf.rope: (q, tokens), jf.linear: (b.ffn.up, x),
+        jf.layer_norm: (b.ffn_norm, x),
         jf.rms_norm: (b.ffn_norm, x), jf.feed_forward: (b.ffn, x, cfg), jf.attention: (q, q[:, :3, :2], q[:, :3, :2]),
-        jf.multi_head_attention: (b.attention, x, cfg), jf.residual: (b.ffn_norm, x, jnp.sin, cfg), jf.block: (b, x, cfg),
+        jf.multi_head_attention: (b.attention, x, cfg), jf.residual: (b.ffn_norm, x, jnp.sin, cfg),
+        jf.block: (b, x, cfg),
         jf.stack: (p.stack, x, cfg), jf.embed: (p.embedding, tokens, cfg), jf.encode: (p, tokens, cfg),
         jf.transformer: (p, tokens, cfg), jf.decode: (p, tokens, cfg, cache), jf.decode_stack: (p.stack, x, cfg, cache),
     }  # fmt: skip

@@ -17,7 +17,9 @@ import jaxformer as jf
 from jaxformer import training
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs 8 CPU devices as the default")
-CFG = SMALL.replace(d_model=32, positions="rope", norm_placement="pre", gated=True, qk_norm=True, backend="tiled")
+CFG = SMALL.replace(
+    d_model=32, max_len=20, positions="rope", norm_placement="pre", gated=True, qk_norm=True, backend="tiled"
+)
 LAYOUTS = {
     "data": ((8, 1), {}),
     "fsdp": ((8, 1), {"fsdp": "data"}),

@@ -112,7 +112,8 @@ def _check_room(cache: Cache, shape: tuple[int, ...], mask: Mask | None, what: s
     if filled is not None and new is not None and filled.shape == new.shape and (filled + new > room).any():
         row = np.argmax(filled + new)
         raise ValueError(
-            f"overflow: {what} holds max_len={room} tokens, but a row has {filled.flat[row]} and {new.flat[row]} more came"
+            f"overflow: {what} holds max_len={room} tokens, "
+            f"but a row has {filled.flat[row]} and {new.flat[row]} more came"
         )
 
 
@@ -142,7 +143,7 @@ def _slots(cache: Cache, mask: Mask, shape: tuple[int, ...]) -> Array:
 
 
 def _scatter(store: Array, slots: Array, values: Array, *layer: Array) -> Array:
-    """Write values [*batch, T, heads, d] to store [*batch, (layers,) heads, max_len, d], dropping slots past the end."""
+    """Write values [*batch, T, heads, d] to store [*batch, (layers,) heads, max_len, d], except past its end."""
     *batch, _, heads, _ = placement.spec(values)
     parts = (*batch, *[None] * len(layer), heads, None, None)
 
@@ -186,10 +187,11 @@ def _decode_stack(
     mask = _read_mask(cfg, cache, mask, shape)
     slots = placement.like(_slots(cache, mask, shape), x[..., 0])
     real = jnp.ones_like(slots, bool) if mask.valid is None else jnp.ones_like(slots, bool) & mask.valid
-    length = cache.length + real.sum(axis=-1, dtype=jnp.int32)
+    count = real.sum(axis=-1, dtype=jnp.int32)
+    length = cache.length + count
     overflow = length > max_len
     targets = jnp.where(real & ~overflow[..., None], slots, max_len)
-    cache = cache.replace(length=jnp.where(overflow, cache.length, length))
+    cache = cache.replace(length=length - count * overflow.astype(jnp.int32))
 
     # Slots are filled in order, so causality alone hides the empty ones.
     facts = token_info.base_facts(x, max_len, cfg, Mask(), causal=True, window=cfg.window, cached=True)
@@ -216,7 +218,8 @@ def decode_hidden(
     tokens = read_tokens(tokens)
     mask = _read_mask(cfg, cache, mask, tokens.shape)
     x = run_embedding(params.embedding, tokens, cfg, mask, _slots(cache, mask, tokens.shape), None, None)
-    return *_decode_stack(params.stack, x, cfg, cache, mask, None), mask
+    x, cache = _decode_stack(params.stack, x, cfg, cache, mask, None)
+    return x, cache, mask
 
 
 @jax.jit

@@ -146,7 +146,10 @@ def _generate(
 
     def write(out: Array, step: Any, token: Array) -> Array:
         """Also fills the rest of the row, since the loop ends as soon as every row has finished."""
-        return jnp.where(steps < step, out, jnp.where(steps == step, token[..., None], filler(token)[..., None]))
+        zeros = jnp.zeros_like(out)
+        return jnp.where(
+            steps < step, out, jnp.where(steps == step, zeros + token[..., None], zeros + filler(token)[..., None])
+        )
 
     def advance(state: Any) -> Any:
         step, token, out, cache = state
@@ -155,5 +158,5 @@ def _generate(
         return step + 1, token, write(out, step, token), cache
 
     first = jnp.where(cache.length > 0, choose(x, 0), NO_TOKEN)
-    state = placement.carry_for(advance, (jnp.int32(1), first, write(jnp.zeros_like(steps), 0, first), cache))
+    state = placement.carry_for(advance, (jnp.int32(1), first, write(first[..., None] + 0 * steps, 0, first), cache))
     return lax.while_loop(lambda state: (state[0] < count) & ~finished(state[1]).all(), advance, state)[2]

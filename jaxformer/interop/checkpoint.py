@@ -1,40 +1,19 @@
 """The tensors of a published checkpoint: found by name, checked all together, then read a piece at a time."""
 
 import dataclasses
-import json
 import math
 import re
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxformer.storage import open_tensors
+from jaxformer.tensor_files import Stored, read_header
 
-_DTYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
+_DTYPES = ("F64", "F32", "F16", "BF16")
 _BUFFERS = re.compile(r"(position_ids|token_type_ids|\battn\.bias|\.masked_bias|\.inv_freq)$")
-_PIECE = 2**18  # Elements read at once.
-
-
-class _Stored(NamedTuple):
-    path: Path
-    name: str
-    offset: int
-    dtype: str
-    shape: tuple[int, ...]
-
-    def pieces(self) -> Iterator[tuple[int, np.ndarray]]:
-        """Runs of whole rows, with the index of each one's first row."""
-        row, dtype = math.prod(self.shape[1:]), np.dtype(_DTYPES[self.dtype])
-        rows = max(1, _PIECE // row)
-        with self.path.open("rb") as file:
-            file.seek(self.offset)
-            for start in range(0, self.shape[0], rows):
-                data = file.read(min(rows, self.shape[0] - start) * row * dtype.itemsize)
-                yield start, np.frombuffer(data, dtype).reshape(-1, *self.shape[1:])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,20 +28,14 @@ class Wanted:
 
 class Checkpoint:
     def __init__(self, paths: list[Path], prefix: str) -> None:
-        self.tensors: dict[str, _Stored] = {}
+        self.tensors: dict[str, Stored] = {}
         self.used: set[str] = set()
         self.problems: list[str] = []
         for path in paths:
-            # safetensors checks the header, but reads only whole tensors, which could double the peak memory.
-            with open_tensors(path), path.open("rb") as file:
-                size = int.from_bytes(file.read(8), "little")
-                header = json.loads(file.read(size))
-            header.pop("__metadata__", None)
-            for name, entry in header.items():
+            for name, stored in read_header(path)[1].items():
                 plain = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", name.removeprefix(prefix)))
                 if not _BUFFERS.search(plain):
-                    offset = 8 + size + entry["data_offsets"][0]
-                    self.tensors[plain] = _Stored(path, name, offset, entry["dtype"], tuple(entry["shape"]))
+                    self.tensors[plain] = stored
 
     def want(self, names: str | list[str], shape: tuple[int, ...], **part: Any) -> Wanted:
         """The first of `names` that is there. What is wrong with it is noted in `problems`."""
@@ -96,8 +69,7 @@ class Checkpoint:
         stored = self.tensors[wanted.name]
         shape = [stored.shape[0] - wanted.skip_rows, *stored.shape[1:]]
         if wanted.third is not None:
-            whole = np.concatenate([piece for _, piece in stored.pieces()])
-            return jnp.asarray(np.split(whole, 3, axis=-1)[wanted.third].astype(dtype))
+            return jnp.asarray(np.split(stored.whole(), 3, axis=-1)[wanted.third].astype(dtype))
         out = _aligned(shape[::-1] if wanted.transposed else shape, dtype)
         rows = out.T if wanted.transposed else out
         for start, piece in stored.pieces():

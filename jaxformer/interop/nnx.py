@@ -52,7 +52,7 @@ class _Module(_Part):
         checks.instance("params", params, self._kind)
         super().__init__(to_dict(params))
         self.cfg, self.deterministic = cfg, False
-        self.rngs = nnx.data(rngs["dropout"].fork() if rngs is not None and has_dropout(cfg) else None)
+        self.rngs: Any = nnx.data(rngs["dropout"].fork() if rngs is not None and has_dropout(cfg) else None)
 
     def to_params(self) -> Any:
         """The current weights as plain params."""

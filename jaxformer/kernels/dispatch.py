@@ -135,7 +135,7 @@ class _Shards:
         *batch, _, heads, _ = placement.spec(q)
         if backend in choice.FUSED and mesh.auto_axes and not self.axes:
             self.axes, rows, kv_heads = set(mesh.auto_axes), q.shape[0] if batch else 1, k.shape[-2]
-            on_batch, heads = (), ()
+            on_batch, heads = tuple[str, ...](), ()
             for name in mesh.auto_axes:
                 if batch and rows % mesh.shape[name] == 0:
                     on_batch, rows = (*on_batch, name), rows // mesh.shape[name]
@@ -146,7 +146,7 @@ class _Shards:
         self.tokens, self.scores = (*batch, None, heads, None), (*batch, heads, None, None)
 
     def run(self, fn: Callable[..., Array], tokens: tuple[Array, ...], scores: Any, out: Any = None) -> Array:
-        """`fn(*tokens, scores)` on each device's share of arrays laid out like q, and of a tree laid out like scores."""
+        """`fn(*tokens, scores)` on each device's share: of arrays like q, and of a tree like the scores."""
         parts = (*[self.tokens] * len(tokens), self.scores)
         return placement.per_device(fn, (*tokens, scores), parts, out or self.tokens, self.axes)
 

@@ -51,7 +51,7 @@ class Facts(struct.PyTreeNode):
             rules.append(self.key_slot <= self.query_slot)
         if self.window is not None:
             rules.append(jnp.abs(self.query_slot - self.key_slot) < min(self.window, 2**31 - 1))
-        if self.query_segment is not None:
+        if self.query_segment is not None and self.key_segment is not None:
             rules.append(self.query_segment == self.key_segment)
         return functools.reduce(operator.and_, rules) if rules else None
 

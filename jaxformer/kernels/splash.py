@@ -68,8 +68,9 @@ class _Form:
             mask = splash.MultiHeadMask([mask] * heads)
             if facts.valid is not None or facts.key_segment is not None:
                 self.segments = splash.SegmentIds(*_segment_ids(facts, *shape))
+        blocks: list[Any] = [block] * 8  # For the forward kernel and the two backward ones.
         self.make = functools.partial(
-            splash.make_splash_mha_single_device, mask, block_sizes=splash.BlockSizes(*[block] * 8), interpret=interpret
+            splash.make_splash_mha_single_device, mask, block_sizes=splash.BlockSizes(*blocks), interpret=interpret
         )
 
     def kernel(self, q: Array, k: Array, v: Array, **options: Any) -> Any:

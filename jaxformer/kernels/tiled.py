@@ -172,8 +172,8 @@ def differentiable(q: Array, k: Array, v: Array, facts: Facts) -> Array:
 
         @jax.checkpoint
         def body(state: Any, inputs: Any) -> Any:
-            facts = tree.unflatten(whole if x is None else x for whole, x in zip(leaves, inputs[1], strict=True))
-            return step(state, *inputs[0], facts)
+            sliced = [whole if x is None else x for whole, x in zip(leaves, inputs[1], strict=True)]
+            return step(state, *inputs[0], jax.tree.unflatten(tree, sliced))
 
         return lax.scan(body, state, (arrays, tiles))
 

@@ -81,4 +81,4 @@ def feature_vector(name: str, vector: Any, x: Array) -> Array:
     vector = jnp.asarray(vector)
     if vector.shape != x.shape[-1:]:
         raise ValueError(f"{name} must have shape {x.shape[-1:]}, one entry per feature, got {vector.shape}")
-    return placement.like(vector.astype(x.dtype), x)
+    return placement.like(placement.keep_whole(vector.astype(x.dtype)), x)

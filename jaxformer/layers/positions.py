@@ -71,7 +71,8 @@ def rope(
 ) -> Float[Array, "*batch length heads head_dim"]:
     """Turn pair i of each head's channels by the angle p / base^(2i/head_dim) (Su et al., 2021).
 
-    Pair i is channels (i, i + head_dim/2), or (2i, 2i + 1) if `interleaved`. `positions` is [*batch, length] or [length].
+    Pair i is channels (i, i + head_dim/2), or (2i, 2i + 1) if `interleaved`.
+    `positions` is [*batch, length] or [length].
 
     >>> [round(y, 2) for y in rope(jnp.array([[[1.0, 0, 0, 0]]]), jnp.array([1])).ravel().tolist()]
     [0.54, 0.0, 0.84, 0.0]

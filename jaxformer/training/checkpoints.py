@@ -93,14 +93,14 @@ class Checkpoints:
         print(f"An earlier run's checkpoints were moved to {aside}", file=sys.stderr)
 
     def restore(self, state: TrainState) -> TrainState:
-        """The newest checkpoint, laid out like `state` on whatever devices that is on; `state` itself if there is none."""
+        """The newest checkpoint, laid out like `state` on that one's devices; `state` itself if there is none."""
         if (step := self._manager.latest_step()) is None:
             return state
         self._check_same_run(self._read(step, run=ocp.args.JsonRestore())["run"])
         target = jax.tree.map(ocp.utils.to_shape_dtype_struct, _stored_form(state))
         restored = self._read(step, state=ocp.args.StandardRestore(target))["state"]
-        restored["key"] = jax.random.wrap_key_data(restored["key"], impl=jax.random.key_impl(state.key))
-        return TrainState(**restored)
+        key = jax.random.wrap_key_data(restored.pop("key"), impl=jax.random.key_impl(state.key))
+        return TrainState(**restored, key=jax.device_put(key, state.key.sharding))
 
     def _read(self, step: int, **items: Any) -> Any:
         try:

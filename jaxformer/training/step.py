@@ -40,7 +40,7 @@ def init_state(params: Any, optimizer: optax.GradientTransformation, key: Array)
     def settle(x: Any) -> Array:
         x = jnp.asarray(x)
         x = x.astype(x.dtype) if getattr(x, "weak_type", False) else x
-        if meshes and not isinstance(x.sharding, NamedSharding):
+        if meshes and (x.ndim == 0 or not isinstance(x.sharding, NamedSharding)):
             return jax.device_put(x, NamedSharding(meshes[0], PartitionSpec()))
         return x
 

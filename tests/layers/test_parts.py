@@ -84,13 +84,8 @@ def test_timestamps_as_positions_with_six_heads(positions):
     cfg = SMALL.replace(num_heads=6, head_dim=4, positions=positions, causal=False, qk_norm=True, rope_base=500)
     params, x, at = make(jf.init_attention, cfg), normal(5, 16), np.float32([0.5, 0.75, 3, 10.5, 11])
     close(jf.multi_head_attention(params, x, cfg, positions=at), reference.multi_head(params, x, cfg, at))
-    grads = [
-        jax.grad(lambda at, cfg=cfg.replace(backend=name): jf.multi_head_attention(params, x, cfg, positions=at).sum())(
-            at
-        )
-        for name in ("tiled", "dense")
-    ]
-    close(*grads)
+    gradient = jax.grad(lambda at, cfg: jf.multi_head_attention(params, x, cfg, positions=at).sum())
+    close(gradient(at, cfg.replace(backend="tiled")), gradient(at, cfg.replace(backend="dense")))
 
 
 def test_cross_attention_ignores_causality_and_positions_and_padding():

@@ -46,7 +46,7 @@ def test_a_new_run_sets_the_old_one_aside(tmp_path, capsys):
 def test_other_settings_and_damage_are_named(tmp_path):
     with training.Checkpoints(tmp_path, SMALL, settings={"seed": 1}) as checkpoints:
         checkpoints.save(fresh(1))
-    with pytest.raises(ValueError, match="num_layers was 2 and is now 3; causal was True.*seed was 1 and is now 2"):
+    with pytest.raises(ValueError, match=r"num_layers was 2 and is now 3; causal was True.*seed was 1 and is now 2"):
         training.Checkpoints(
             tmp_path, SMALL.replace(num_layers=3, causal=False), resume=True, settings={"seed": 2}
         ).restore(fresh())

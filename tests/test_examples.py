@@ -1,0 +1,127 @@
+"""Every example and benchmark, at a small size, in a process of its own."""
+
+import importlib.util
+import json
+import re
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from helpers import ROOT, close, python
+
+import jaxformer as jf
+
+EXAMPLES = ROOT / "examples"
+TINY = ["--steps", 6, "--batch", 4, "--length", 16, "--d-model", 16, "--heads", 2, "--layers", 1, "--every", 4]
+
+spec = importlib.util.spec_from_file_location("byte_corpus", EXAMPLES / "byte_corpus.py")
+spec.loader.exec_module(byte_corpus := importlib.util.module_from_spec(spec))
+
+
+@pytest.fixture
+def texts(tmp_path):
+    (folder := tmp_path / "texts").mkdir()
+    for encoding in ("utf-8", "utf-16", "cp1252"):
+        (folder / f"{encoding}.txt").write_bytes(("Déjà vu, encore.\r\n" * 20).encode(encoding))
+    (folder / "empty.txt").touch()
+    (folder / "one.txt").write_bytes(b"\x00")
+    return folder
+
+
+def test_the_corpus_is_every_byte_of_every_file(texts):
+    corpus = byte_corpus.Corpus([texts], "*", 7)
+    stream = [token for path in sorted(texts.iterdir()) if path.stem != "empty" for token in (256, *path.read_bytes())]
+    assert corpus.read(np.arange(len(stream) // 7)).ravel().tolist() == stream[: len(stream) // 7 * 7]
+    epoch = corpus.training_windows(0, 1, len(corpus.train))
+    assert sorted([*epoch, *corpus.validation]) == list(range(len(stream) // 7))
+
+
+def test_the_bigram_baseline_of_fair_coins_is_one_bit(tmp_path):
+    (path := tmp_path / "coins").write_bytes(np.random.default_rng(0).choice(np.uint8([65, 66]), 50_000).tobytes())
+    corpus = byte_corpus.Corpus([path], "*", 32)
+    assert corpus.bigram_bits(corpus.validation) == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("empty.txt", "no text"), ("one.txt", "too short"), ("absent", "not a file")]
+)
+def test_input_that_cannot_be_trained_on(texts, name, message):
+    with pytest.raises(ValueError, match=message):
+        byte_corpus.Corpus([texts / name], "*", 16)
+
+
+@pytest.mark.slow
+def test_two_processes_train_what_one_does_and_one_resumes_it(texts, tmp_path):
+    def run(out, *flags, **options):
+        return python(EXAMPLES / "train_text.py", texts, *TINY, "--out", tmp_path / out, *flags, **options)
+
+    def result(out):
+        return jf.load(tmp_path / out / "model.safetensors")[0], json.loads(
+            (tmp_path / out / "metrics.json").read_text()
+        )
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        hosts = [
+            "--coordinator",
+            f"127.0.0.1:{probe.getsockname()[1]}",
+            "--processes",
+            2,
+            "--mesh",
+            "2,2",
+            "--microbatches",
+            2,
+        ]
+    with ThreadPoolExecutor() as pool:
+        printed = list(
+            pool.map(lambda i: run("two", *hosts, "--process-id", i, JAX_NUM_CPU_DEVICES="2").stdout, range(2))
+        )
+    assert ["A sample" in text for text in printed] == [True, False]
+    run("one")
+    (two, two_metrics), (one, one_metrics) = result("two"), result("one")
+    close(two, one, 1e-4)
+    assert two_metrics["bits_per_byte"] == pytest.approx(one_metrics["bits_per_byte"], rel=1e-5)
+    assert one_metrics["bits_per_byte"] < np.log2(257) - 0.1
+
+    run("two", "--resume")
+    close(result("two")[0], two, 0)
+    (texts / "more.txt").write_text("more")
+    assert "text was" in run("two", "--resume", check=False).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "flags", "expected"),
+    [
+        ("positions", "--seeds 1 --steps 4", r"up to \S+e-0[67] without positions"),
+        ("norm_placement", "--seeds 1 --steps 4 --depths 2", r"no residual \| 2 \|"),
+        ("batch_norm", "--seeds 2", r"\| BatchNorm \| 0\.\d+ to"),
+        ("vmap_grid", "--seeds 2 --steps 4 --rounds 1", r"differ by at most (0|\S+e-0[5-9])"),
+        pytest.param(
+            "induction_heads", "--seeds 1 --length 12 --batch 2 --controls 1", r"heads: \d", marks=pytest.mark.download
+        ),
+    ],
+)
+def test_experiments(tmp_path, name, flags, expected):
+    assert re.search(expected, python(EXAMPLES / f"{name}.py", *flags.split(), "--out", tmp_path).stdout)
+    assert (tmp_path / f"{name}.png").stat().st_size > 5000
+
+
+@pytest.mark.download
+def test_examples_with_published_models():
+    assert "puppy" in python(EXAMPLES / "similarity.py").stdout.splitlines()[1]
+    assert "Paris" in python(EXAMPLES / "generate_text.py", "--max-new-tokens", 12).stdout
+    first, last = map(float, re.findall(r"loss (\S+)", python(EXAMPLES / "lora.py", "--steps", 8).stdout))
+    assert last < first - 1
+
+
+@pytest.mark.torch
+def test_the_block_benchmark_finds_its_peers_equal():
+    printed = python(ROOT / "benchmarks/block.py", "--shapes", "toy", "--rounds", 1).stdout
+    assert "| toy | forward+backward |" in printed
+
+
+@pytest.mark.slow
+def test_the_docs_hold_the_layout_table_as_computed():
+    table = python(ROOT / "benchmarks/layouts.py").stdout.partition("\n\n")[2]
+    assert table.count("\n") == 8 and table in (ROOT / "docs/training.md").read_text()
