@@ -14,8 +14,20 @@ HELD_OUT = 20  # One window in this many is for validation.
 class Corpus:
     """Nothing is decoded, so the files may be in any encoding."""
 
-    def __init__(self, paths: list[Path], pattern: str, length: int) -> None:
-        found = [file for path in paths for file in (sorted(path.rglob(pattern)) if path.is_dir() else [path])]
+    def __init__(
+        self, paths: list[Path], pattern: str, length: int, exclude: str | None = None, out: Path | None = None
+    ) -> None:
+        """From folders, take what matches `pattern`, unless it is hidden, under the name `exclude` or under `out`."""
+
+        def wanted(file: Path, folder: Path) -> bool:
+            skipped = any(name == exclude or name.startswith(".") for name in file.relative_to(folder).parts)
+            return not skipped and not (out and file.resolve().is_relative_to(out.resolve()))
+
+        found = [
+            file
+            for path in paths
+            for file in (sorted(f for f in path.rglob(pattern) if wanted(f, path)) if path.is_dir() else [path])
+        ]
         if absent := [path for path in paths if not (path.is_file() or path.is_dir())]:
             raise ValueError(f"{absent[0]} is not a file or a folder")
         self.files = [file for file in found if file.is_file() and file.stat().st_size]

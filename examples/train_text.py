@@ -33,6 +33,7 @@ def parse() -> argparse.Namespace:
         default=Path("runs/text"),
         help="for checkpoints, the model and metrics; shared by all hosts",
     )
+    add("--exclude", metavar="NAME", help="leave out files and folders of this name")
     add("--resume", action="store_true", help="go on from the last checkpoint, if there is one")
     sizes = {
         "steps": (1500, "optimizer steps"), "batch": (16, "windows per step, over all devices"),
@@ -138,7 +139,9 @@ def train(args: argparse.Namespace, corpus: Corpus, mesh: jax.sharding.Mesh) -> 
     step = training.make_step(loss_fn, optimizer, microbatches=args.microbatches)
     say(f"{corpus.size:,} bytes in {len(corpus.files)} files; {sum(x.size for x in jax.tree.leaves(params)):,} weights")
 
-    settings = {name: getattr(args, name) for name in ("seed", "batch", "length")} | {"text": corpus.fingerprint}
+    settings = {name: getattr(args, name) for name in ("seed", "batch", "length", "learning_rate")} | {
+        "text": corpus.fingerprint
+    }
     seconds = []
     with training.Checkpoints(
         args.out / "checkpoints", cfg, resume=args.resume, every=args.every, settings=settings
@@ -176,7 +179,7 @@ if __name__ == "__main__":
     args = parse()
     sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        corpus, mesh = Corpus(args.files, args.glob, args.length), make_mesh(args)
+        corpus, mesh = Corpus(args.files, args.glob, args.length, args.exclude, args.out), make_mesh(args)
         with jax.set_mesh(mesh):
             train(args, corpus, mesh)
     except (ValueError, OSError) as error:

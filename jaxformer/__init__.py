@@ -1,5 +1,6 @@
 """The Transformer block as pure, jit-compiled JAX functions over pytrees."""
 
+from jaxformer import exporting as _exporting  # noqa: F401
 from jaxformer.blocks import BlockParams, StackParams, block, init_block, init_stack, residual, stack
 from jaxformer.config import Config, RopeScaling
 from jaxformer.decoding.cache import Cache, decode, decode_stack, init_cache

@@ -9,6 +9,7 @@ from jax import Array
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxformer import checks
+from jaxformer.blocks import BlockParams
 from jaxformer.config import Config
 from jaxformer.depth import is_stacked
 from jaxformer.placement import SPLIT_BY_COLUMN, SPLIT_BY_ROW
@@ -48,7 +49,7 @@ def partition_specs(params: Any, cfg: Config, mesh: Any, *, fsdp: Axes = None, t
 
     def spec(path: Any, leaf: Any) -> PartitionSpec:
         keys = ["", "", *(getattr(key, "name", "") for key in path)]
-        stacked = is_stacked(path)
+        stacked = is_stacked(path) or (cfg.scan_layers and _is_stacked_block(params))
         shape, (part, name) = jax.numpy.shape(leaf)[stacked:], keys[-2:]
         if len(shape) == 1:
             axes = [fsdp_axes if shape[0] % ways(fsdp_axes) == 0 else ()]
@@ -73,6 +74,10 @@ def partition_specs(params: Any, cfg: Config, mesh: Any, *, fsdp: Axes = None, t
     return jax.tree.map_with_path(spec, params)
 
 
+def _is_stacked_block(params: Any) -> bool:
+    return isinstance(params, BlockParams) and any(len(x.shape) == 3 for x in jax.tree.leaves(params.attention))
+
+
 def _names(argument: str, axes: Axes, mesh: Any) -> tuple[str, ...]:
     names = () if axes is None else (axes,) if isinstance(axes, str) else tuple(axes)
     if any(name not in mesh.axis_names for name in names):
@@ -85,7 +90,7 @@ def init_sharded(
 ) -> Any:
     """`init(key, cfg)` laid out by `partition_specs`, with each device making only its own share.
 
-    The weights are those that one device would get from the same key.
+    The weights are those that one device would get from the same key. Call it outside any trace.
     """
     # Under Explicit axes each array would be made whole and then cut; under Auto the compiler splits the making.
     auto = Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))

@@ -22,13 +22,12 @@ from jaxformer.layers.ffn import FeedForwardParams
 from jaxformer.layers.linear import Linear
 from jaxformer.layers.multi_head import AttentionParams
 from jaxformer.layers.norms import Norm
-from jaxformer.masks import Mask
 from jaxformer.model import HeadParams, TransformerParams
 from jaxformer.tensor_files import DTYPES, read_header
 
 FORMAT_VERSION = 1
 
-_PARTS: dict[str, type] = {
+PARTS: dict[str, type] = {
     part.__name__: part
     for part in (
         Linear, Norm, AttentionParams, FeedForwardParams, BlockParams, StackParams, EmbeddingParams, HeadParams,
@@ -54,7 +53,7 @@ def _flatten(node: Any, path: str, tensors: dict[str, np.ndarray]) -> Any:
     """The structure of `node` as JSON values, with each array replaced by its name in `tensors`."""
     if node is None:
         return None
-    if type(node) in _PARTS.values():
+    if type(node) in PARTS.values():
         fields = {name: _flatten(value, f"{path}{name}.", tensors) for name, value in vars(node).items()}
         return {"type": type(node).__name__, **fields}
     if type(node) in (tuple, list):
@@ -75,7 +74,7 @@ def _flatten(node: Any, path: str, tensors: dict[str, np.ndarray]) -> Any:
 
 def _unflatten(node: Any, tensors: dict[str, Any]) -> Any:
     if isinstance(node, dict):
-        return _PARTS[node["type"]](**{key: _unflatten(value, tensors) for key, value in node.items() if key != "type"})
+        return PARTS[node["type"]](**{key: _unflatten(value, tensors) for key, value in node.items() if key != "type"})
     if isinstance(node, list):
         return tuple(_unflatten(value, tensors) for value in node)
     return None if node is None else tensors.pop(node)
@@ -93,8 +92,8 @@ def save(path: str | os.PathLike[str], params: Any, cfg: Config) -> None:
     The file is replaced in one step, so a save that fails or is killed leaves the old one whole.
     """
     config = config_to_json(cfg)
-    if type(params) not in _PARTS.values():
-        raise TypeError(f"params must be one of {', '.join(_PARTS)}; got {type(params).__name__}")
+    if type(params) not in PARTS.values():
+        raise TypeError(f"params must be one of {', '.join(PARTS)}; got {type(params).__name__}")
     if isinstance(stack := getattr(params, "stack", params), StackParams):
         check_layers(stack.blocks, cfg)
     tensors: dict[str, np.ndarray] = {}
@@ -143,19 +142,3 @@ def load(path: str | os.PathLike[str]) -> tuple[Any, Config]:
         return _unflatten(json.loads(header["tree"]), tensors), config_from_json(header["config"])
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: {error}") from error
-
-
-# `jax.export` can serialize only the pytrees that it has been told about.
-for _part in (*_PARTS.values(), Mask):
-    jax.export.register_pytree_node_serialization(
-        _part,
-        serialized_name=f"jaxformer.{_part.__name__}",
-        serialize_auxdata=lambda _: b"",
-        deserialize_auxdata=lambda _: (),
-    )
-jax.export.register_pytree_node_serialization(
-    Config,
-    serialized_name="jaxformer.Config",
-    serialize_auxdata=lambda aux_data: config_to_json(aux_data).encode(),
-    deserialize_auxdata=config_from_json,  # type: ignore[arg-type]
-)

@@ -30,8 +30,12 @@ def texts(tmp_path):
 
 
 def test_the_corpus_is_every_byte_of_every_file(texts):
-    corpus = byte_corpus.Corpus([texts], "*", 7)
-    stream = [token for path in sorted(texts.iterdir()) if path.stem != "empty" for token in (256, *path.read_bytes())]
+    expected = sorted(texts.iterdir())
+    for name in ("run", ".git", "vendor"):
+        (texts / name).mkdir()
+        (texts / name / "other").write_text("left out")
+    corpus = byte_corpus.Corpus([texts], "*", 7, exclude="vendor", out=texts / "run")
+    stream = [token for path in expected if path.stem != "empty" for token in (256, *path.read_bytes())]
     assert corpus.read(np.arange(len(stream) // 7)).ravel().tolist() == stream[: len(stream) // 7 * 7]
     epoch = corpus.training_windows(0, 1, len(corpus.train))
     assert sorted([*epoch, *corpus.validation]) == list(range(len(stream) // 7))

@@ -148,6 +148,12 @@ def test_state_is_made_sharded_and_falls_as_one_over_devices(kind, devices, scan
     assert metrics["finite"] and all(x.addressable_shards[0].data.nbytes * devices == x.nbytes for x in arrays)
 
 
+def test_stacked_blocks_on_their_own():
+    cfg = CFG.replace(scan_layers=True)
+    specs = jf.partition_specs(make(jf.init_stack, cfg).blocks, cfg, mesh_of((4, 2)), fsdp="data", tensor="model")
+    assert (specs.ffn.up.kernel, specs.ffn_norm.scale) == (P(None, "data", "model"), P(None, "data"))
+
+
 @pytest.mark.parametrize(
     ("changes", "axes", "message"),
     [

@@ -97,14 +97,14 @@ def _choose(logits: Array, key: Array | None, temperature: Any, top_k: int | Non
     temperature = jnp.asarray(1 if temperature is None else temperature).astype(logits.dtype)
     sound &= (temperature >= 0) & (temperature < math.inf)
     scaled = (logits - peak) / jnp.where(temperature > 0, temperature, 1)
-    if top_k is not None or top_p is not None:
+    if ranked := top_k is not None or top_p is not None:
         scaled, ids = lax.top_k(scaled, min(top_k or scaled.shape[-1], scaled.shape[-1]))
     if top_p is not None:
         top_p, shares = jnp.asarray(top_p).astype(logits.dtype), jax.nn.softmax(scaled)
         sound &= (top_p > 0) & (top_p <= 1)
         scaled = jnp.where((jnp.cumsum(shares, axis=-1) - shares < top_p) | (top_p == 1), scaled, -jnp.inf)
     drawn = lax.argmax(scaled + jax.random.gumbel(key, scaled.shape, scaled.dtype), scaled.ndim - 1, jnp.int32)
-    if top_k is not None or top_p is not None:
+    if ranked:
         drawn = jnp.take_along_axis(ids, drawn[..., None], axis=-1)[..., 0]
     return jnp.where(sound, jnp.where(temperature > 0, drawn, best), NO_TOKEN)
 

@@ -156,7 +156,8 @@ def _rope(s: Settings) -> Settings:
     if kind == "llama3":
         scaling = RopeScaling(
             factor=rope["factor"],
-            original_len=rope.get("original_max_position_embeddings", s["max_position_embeddings"]),
+            original_len=s.get("original_max_position_embeddings")
+            or rope.get("original_max_position_embeddings", s["max_position_embeddings"]),
             low_turns=rope["low_freq_factor"],
             high_turns=rope["high_freq_factor"],
         )
@@ -166,13 +167,12 @@ def _rope(s: Settings) -> Settings:
 
 
 def _window(s: Settings) -> int | None:
-    if s["model_type"] == "llama" or not s.get(
-        "use_sliding_window" if s["model_type"] != "mistral" else "sliding_window"
-    ):
+    """The window of every layer. Layers before `max_window_layers` have none."""
+    if not s["use_sliding_window"] or s["sliding_window"] is None:
         return None
-    first = s.get("max_window_layers", 0) if s["model_type"] != "mistral" else 0
-    kinds = s.get("layer_types") or ["sliding" if i >= first else "full" for i in (0, s["num_hidden_layers"] - 1)]
-    if s["sliding_window"] is not None and len(set(kinds)) > 1:
+    ends = (0, s["num_hidden_layers"] - 1)
+    kinds = s.get("layer_types") or ["sliding" if i >= s["max_window_layers"] else "full" for i in ends]
+    if len(set(kinds)) > 1:
         raise ValueError("a sliding_window on some layers only (layer_types, max_window_layers) is not implemented")
     return s["sliding_window"] if kinds[0].startswith("sliding") else None
 
@@ -183,9 +183,7 @@ def _llama_config(s: Settings) -> Config:
         **_rope(s),
         num_kv_heads=s["num_key_value_heads"],
         head_dim=s["head_dim"],
-        window=_window(s),
-        qk_norm=s["model_type"] == "qwen3",
-        use_bias=s["model_type"] == "llama" and bool(s["attention_bias"] and s["mlp_bias"]),
+        use_bias=bool(s["attention_bias"] and s["mlp_bias"]),
         positions="rope",
         causal=True,
         norm_placement="pre",
@@ -221,6 +219,7 @@ MISTRAL = dataclasses.replace(
     LLAMA,
     defaults=LLAMA.defaults
     | {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096},
+    config=lambda s: _llama_config(s).replace(window=_window(s | {"use_sliding_window": True, "max_window_layers": 0})),
     has_bias=lambda settings, part: False,
 )
 
@@ -228,14 +227,16 @@ QWEN2 = dataclasses.replace(
     LLAMA,
     defaults=LLAMA.defaults | {
         "vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32, "max_position_embeddings": 32768,
-        "sliding_window": 4096, "max_window_layers": 28,
+        "sliding_window": 4096, "max_window_layers": 28, "use_sliding_window": False,
     },
+    config=lambda s: _llama_config(s).replace(window=_window(s)),
     has_bias=lambda settings, part: part in _QKV,
 )  # fmt: skip
 
 QWEN3 = dataclasses.replace(
     QWEN2,
     defaults=QWEN2.defaults | {"head_dim": 128},
+    config=lambda s: QWEN2.config(s).replace(qk_norm=True),
     layer_parts=LLAMA.layer_parts | {"query_norm": "self_attn.q_norm", "key_norm": "self_attn.k_norm"},
     has_bias=lambda settings, part: part not in _MLP and settings["attention_bias"],
 )
@@ -258,4 +259,5 @@ def recognise(published: Settings) -> tuple[Family, Settings, Config]:
     family = FAMILIES[kind]
     settings = family.defaults | published | {"model_type": kind}
     cfg = family.config(settings)
+    _require(published, is_causal=cfg.causal)
     return family, settings, cfg.replace(max_len=(cfg.max_len or 0) - family.unused_positions(settings))

@@ -39,6 +39,12 @@ def from_pretrained(
         reason = f"{error} is missing" if isinstance(error, KeyError) else error
         raise ValueError(f"cannot import {repository.name}: in config.json, {reason}") from error
 
+    if "auto_map" in published:
+        warnings.warn(
+            f"{repository.name} ships code of its own (auto_map), which is ignored: "
+            f"it loads as plain {settings['model_type']}",
+            stacklevel=2,
+        )
     checkpoint = Checkpoint(repository.weight_files(), family.prefix)
     if cfg.num_layers > len(checkpoint.tensors):
         raise ValueError(

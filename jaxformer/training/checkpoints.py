@@ -6,6 +6,7 @@ import shutil
 import signal
 import sys
 import threading
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -22,6 +23,7 @@ from jaxformer.training.step import TrainState
 
 FORMAT_VERSION = 1
 _FREE_TO_CHANGE = ("backend", "remat")  # They choose how the same function is computed.
+_RETIRED = ".jaxformer-retired"  # One rename retires a checkpoint, so a kill cannot leave half of it in view.
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _STEPS_BETWEEN_POLLS = 10  # Processes must talk to agree that one of them was signalled.
 
@@ -52,7 +54,7 @@ class Checkpoints:
         directory: str | os.PathLike[str],
         cfg: Config,
         *,
-        resume: bool = False,
+        resume: bool,
         every: int = 500,
         keep: int = 2,
         settings: Mapping[str, Any] | None = None,
@@ -67,13 +69,18 @@ class Checkpoints:
         options = ocp.CheckpointManagerOptions(
             max_to_keep=checks.positive_int("keep", keep),
             enable_async_checkpointing=False,
-            cleanup_tmp_directories=True,
-            todelete_subdir=".old",  # One rename retires a checkpoint, so a kill cannot leave half of it in view.
+            todelete_subdir=_RETIRED,
         )
+        for path in self.directory.glob("[0-9]*"):
+            if path.name.isdecimal() and not (path / "run").is_dir() and path.exists():
+                raise ValueError(f"{path} is not a jaxformer checkpoint: give checkpoints a folder of their own")
         if not resume and jax.process_index() == 0:
             self._set_aside()
         multihost_utils.sync_global_devices("jaxformer.Checkpoints")
         self._manager = ocp.CheckpointManager(self.directory, options=options)
+        self._awaits_restore = (latest := self._manager.latest_step()) is not None
+        if latest is not None:
+            self._check_same_run(self._read(latest, run=ocp.args.JsonRestore())["run"])
 
     def _set_aside(self) -> None:
         if not self.directory.is_dir():
@@ -96,9 +103,14 @@ class Checkpoints:
         """The newest checkpoint, laid out like `state` on that one's devices; `state` itself if there is none."""
         if (step := self._manager.latest_step()) is None:
             return state
-        self._check_same_run(self._read(step, run=ocp.args.JsonRestore())["run"])
+        saved = self._read(step, run=ocp.args.JsonRestore())["run"]["dtypes"]
+        if saved != _dtypes(state):  # Orbax would cast without a word.
+            raise ValueError(
+                f"cannot resume from {self.directory}: its state has arrays {saved}, and this one {_dtypes(state)}"
+            )
         target = jax.tree.map(ocp.utils.to_shape_dtype_struct, _stored_form(state))
         restored = self._read(step, state=ocp.args.StandardRestore(target))["state"]
+        self._awaits_restore = False
         key = jax.random.wrap_key_data(restored.pop("key"), impl=jax.random.key_impl(state.key))
         return TrainState(**restored, key=jax.device_put(key, state.key.sharding))
 
@@ -127,15 +139,17 @@ class Checkpoints:
     def save(self, state: TrainState) -> None:
         """Write a checkpoint now, unless this step already has one."""
         step, latest = int(state.step), self._manager.latest_step()
-        if latest is not None and step < latest:
-            raise ValueError(f"{self.directory} already holds step {latest}, later than {step}: call restore first")
+        if self._awaits_restore or step < (latest or 0):
+            raise ValueError(f"{self.directory} already holds step {latest}: call restore first")
         if step != latest:
             items = ocp.args.Composite(
-                state=ocp.args.StandardSave(_stored_form(state)), run=ocp.args.JsonSave(self._run)
+                state=ocp.args.StandardSave(_stored_form(state)),
+                run=ocp.args.JsonSave(self._run | {"dtypes": _dtypes(state)}),
             )
             self._manager.save(step, args=items, force=True)
             if jax.process_index() == 0:
-                shutil.rmtree(self.directory / ".old", ignore_errors=True)
+                for path in (self.directory / _RETIRED, *self.directory.glob("*.orbax-checkpoint-tmp*")):
+                    shutil.rmtree(path, ignore_errors=True)
 
     def update(self, state: TrainState) -> None:
         """Call after every step. Saves when a checkpoint is due; after Ctrl-C or SIGTERM, saves and exits."""
@@ -170,6 +184,10 @@ class Checkpoints:
         self._manager.close()
         if self._signal and kind is None:  # It came after the last `update`.
             raise SystemExit(128 + self._signal)
+
+
+def _dtypes(state: TrainState) -> dict[str, int]:
+    return dict(Counter(str(x.dtype) for x in jax.tree.leaves((state.params, state.opt_state))))
 
 
 def _stored_form(state: TrainState) -> dict[str, Any]:

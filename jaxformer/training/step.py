@@ -1,6 +1,7 @@
 """The train state, and one optimizer step."""
 
 import functools
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -29,7 +30,14 @@ def init_state(params: Any, optimizer: optax.GradientTransformation, key: Array)
 
     The state takes over `params`: the first step donates their buffers, so copy them if you need them afterwards.
     """
-    params = jax.tree.map(jnp.asarray, params)
+    seen: set[int] = set()
+
+    def own(x: Any) -> Array:  # One buffer cannot be donated twice.
+        x = jnp.array(x) if id(x) in seen else jnp.asarray(x)
+        seen.add(id(x))
+        return x
+
+    params = jax.tree.map(own, params)
     key = key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
     key = jax.random.fold_in(key, 0)  # A buffer of the state's own, so that the caller's key outlives the first step.
     state = TrainState(params, optimizer.init(params), key, jnp.int32(0), jnp.int32(0))
@@ -53,12 +61,12 @@ def make_step(
     """A compiled `step(state, batch) -> (state, metrics)` that donates the old state's buffers.
 
     Args:
-        loss_fn: `(params, batch, key) -> (mean loss, weight)`, as `next_token_loss` returns; or just the loss. The key
-            depends on the state's key and step alone.
+        loss_fn: `(params, batch, key) -> (mean loss, weight)`, as `next_token_loss` returns; or just the loss. The
+            weight is not an `aux`. The key depends on the state's key and step alone.
         microbatches: cut the leading axis of every array in the batch into this many parts, and accumulate their
             gradients in proportion to their weights. That equals the whole batch's gradient however it is padded.
 
-    The metrics are `loss`, `weight`, `grad_norm` and `finite`. Where the loss, the gradient or the update is not
+    The metrics are `loss`, `weight`, `grad_norm` and `finite`. Where the loss, the gradient or the new state is not
     finite, the params and the optimizer state stay as they were, `finite` is False and `state.skipped` goes up.
     """
     microbatches = checks.positive_int("microbatches", microbatches)
@@ -66,35 +74,44 @@ def make_step(
     def gradient(params: Any, batch: Any, key: Array) -> tuple[Array, Array, Any]:
         def loss_and_weight(params: Any) -> tuple[Array, Any]:
             result = loss_fn(params, batch, key)
-            return result if isinstance(result, tuple) else (result, 1.0)
+            result = result if isinstance(result, tuple) else (result, 1.0)
+            if len(result) != 2 or not isinstance(result[1], Array | numbers.Real) or jnp.ndim(result[1]):
+                raise TypeError("loss_fn must return the loss, or (loss, weight) with a scalar weight; it has no aux")
+            return result
 
         (loss, weight), grads = jax.value_and_grad(loss_and_weight, has_aux=True)(params)
-        return loss, jnp.asarray(weight).astype(jnp.float32), grads
+        return loss, jnp.asarray(weight).astype(checks.wide(loss.dtype)), grads
 
     def accumulated(params: Any, batch: Any, key: Array) -> tuple[Array, Array, Any]:
-        def add(sums: Any, index: Array) -> tuple[Any, Array]:
+        def add(totals: Any, index: Array) -> tuple[Any, tuple[Array, Array]]:
             part = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, 1, keepdims=False), parts)
             loss, weight, grads = gradient(params, part, jax.random.fold_in(key, index))
 
-            def weighted(total: Array, x: Array) -> Array:  # A part with no targets may well have a loss of 0 / 0.
-                return total + jnp.where(weight == 0, 0, x.astype(total.dtype)) * weight.astype(total.dtype)
+            def weighted(x: Array) -> Array:  # A part with no targets may well have a loss of 0 / 0.
+                return jnp.where(weight == 0, 0, x.astype(checks.wide(x.dtype))) * weight.astype(checks.wide(x.dtype))
 
-            return jax.tree.map(weighted, sums, (loss, grads)), weight
+            return jax.tree.map(lambda total, x: total + weighted(x), totals, grads), (weighted(loss), weight)
 
         parts = jax.tree.map(functools.partial(_deal, microbatches), batch)
         zeros = jax.tree.map(lambda x: jnp.zeros_like(x, checks.wide(x.dtype)), params)
-        sums, weights = lax.scan(add, (jnp.float32(0), zeros), jnp.arange(microbatches))
+        totals, (losses, weights) = lax.scan(add, zeros, jnp.arange(microbatches))
         weight = weights.sum()
-        loss, grads = jax.tree.map(lambda x: x / jnp.where(weight == 0, 1, weight).astype(x.dtype), sums)
+        loss, grads = jax.tree.map(
+            lambda x: x / jnp.where(weight == 0, 1, weight).astype(x.dtype), (losses.sum(), totals)
+        )
         return loss, weight, jax.tree.map(lambda grad, param: grad.astype(param.dtype), grads, params)
 
     def step(state: TrainState, batch: Any) -> tuple[TrainState, dict[str, Array]]:
         key = jax.random.fold_in(state.key, state.step)
         loss, weight, grads = (gradient if microbatches == 1 else accumulated)(state.params, batch, key)
-        updates, opt_state = optimizer.update(grads, state.opt_state, state.params)
+        updates, opt_state = optax.with_extra_args_support(optimizer).update(
+            grads, state.opt_state, state.params, value=loss
+        )
         old, new = (state.params, state.opt_state), (optax.apply_updates(state.params, updates), opt_state)
         norm = optax.tree.norm(jax.tree.map(lambda x: x.astype(jnp.float32), grads))
-        finite = jnp.stack([jnp.isfinite(x).all() for x in (loss, norm, *jax.tree.leaves(new[0]))]).all()
+        # Some optimizers start a statistic at infinity, so only a change to it counts.
+        sound = jax.tree.map(lambda a, b: (jnp.isfinite(b) | (a == b)).all() if _is_float(b) else None, old, new)
+        finite = jnp.stack([jnp.isfinite(loss), jnp.isfinite(norm), *jax.tree.leaves(sound)]).all()
         params, opt_state = jax.tree.map(lambda a, b: jnp.where(finite, b, a).astype(a.dtype), old, new)
         state = TrainState(params, opt_state, state.key, state.step + 1, state.skipped + (~finite).astype(jnp.int32))
         return state, {"loss": loss, "weight": weight, "grad_norm": norm, "finite": finite}
@@ -110,6 +127,10 @@ def make_step(
         return compiled(tree, tuple(x if isinstance(x, NamedSharding) else None for x in found))(state, batch)
 
     return keeping_layout
+
+
+def _is_float(x: Array) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.inexact)
 
 
 def _deal(count: int, x: Array) -> Array:

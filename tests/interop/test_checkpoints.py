@@ -98,6 +98,7 @@ def test_older_and_newer_rope_keys():
         ({"config": {"model_type": "bert", "position_embedding_type": "relative_key"}}, "position_embedding_type"),
         ({"config": {"model_type": "llama", "rope_scaling": {"type": "yarn"}}}, "'yarn'"),
         ({"config": {"model_type": "qwen2", "use_sliding_window": True}}, "some layers only"),
+        ({"config": {"model_type": "llama", "is_causal": False}}, "is_causal=False"),
         ({"config": [1]}, "JSON object"),
         (
             renamed(lambda name: name.replace("ln_2", "ln_3")),

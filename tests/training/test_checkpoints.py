@@ -27,6 +27,10 @@ def test_the_newest_are_kept_and_restored_exactly(tmp_path):
             checkpoints.update(fresh(step, seed=step))
     assert steps_in(tmp_path) == [6, 9]
     with training.Checkpoints(tmp_path, SMALL.replace(remat=True), resume=True) as checkpoints:
+        with pytest.raises(ValueError, match="call restore first"):
+            checkpoints.save(fresh(12))
+        with pytest.raises(ValueError, match="float16"):
+            checkpoints.restore(fresh().replace(params=jax.tree.map(lambda x: x.astype("float16"), fresh().params)))
         chex.assert_trees_all_equal(checkpoints.restore(fresh()), fresh(9, seed=9))
         with pytest.raises(ValueError, match="call restore first"):
             checkpoints.save(fresh(2))
@@ -34,17 +38,23 @@ def test_the_newest_are_kept_and_restored_exactly(tmp_path):
 
 def test_a_new_run_sets_the_old_one_aside(tmp_path, capsys):
     for step in (5, 3, 4):
-        with training.Checkpoints(tmp_path / "run", SMALL) as checkpoints:
+        with training.Checkpoints(tmp_path / "run", SMALL, resume=False) as checkpoints:
             checkpoints.save(checkpoints.restore(fresh(step)))
     assert [steps_in(tmp_path / name) for name in ("run.1", "run.2", "run")] == [[5], [3], [4]]
     assert "moved to" in capsys.readouterr().err
     (tmp_path / "run/notes.txt").touch()
     with pytest.raises(ValueError, match=r"notes\.txt"):
-        training.Checkpoints(tmp_path / "run", SMALL)
+        training.Checkpoints(tmp_path / "run", SMALL, resume=False)
+
+
+def test_numbered_folders_of_the_users_are_safe(tmp_path):
+    (tmp_path / "2024").mkdir()
+    with pytest.raises(ValueError, match="2024 is not a jaxformer checkpoint"):
+        training.Checkpoints(tmp_path, SMALL, resume=True)
 
 
 def test_other_settings_and_damage_are_named(tmp_path):
-    with training.Checkpoints(tmp_path, SMALL, settings={"seed": 1}) as checkpoints:
+    with training.Checkpoints(tmp_path, SMALL, resume=False, settings={"seed": 1}) as checkpoints:
         checkpoints.save(fresh(1))
     with pytest.raises(ValueError, match=r"num_layers was 2 and is now 3; causal was True.*seed was 1 and is now 2"):
         training.Checkpoints(

@@ -69,6 +69,19 @@ def test_a_bad_step_changes_nothing_and_is_reported_without_retracing():
     assert metrics["finite"] and (state.step, state.skipped) == (4, 2) and (state.params < before[0]).all()
 
 
+def test_an_overflow_in_the_optimizer_is_a_bad_step_and_shared_arrays_are_fine():
+    optimizer, w = optax.adam(0.1, eps=1e-4), jnp.ones(2, jnp.float16)
+    step = training.make_step(lambda ws, x, key: (ws[0] * x + ws[1]).sum(), optimizer)
+    state, metrics = step(training.init_state([w, w], optimizer, KEY), np.float16(300))
+    assert not metrics["finite"] and all(np.isfinite(x).all() for x in jax.tree.leaves(state.opt_state))
+
+
+def test_an_aux_is_refused():
+    step = training.make_step(lambda w, x, key: (w * x, {"accuracy": x}), optax.sgd(1.0))
+    with pytest.raises(TypeError, match="no aux"):
+        step(training.init_state(jnp.ones(()), optax.sgd(1.0), KEY), 1.0)
+
+
 def test_a_batch_that_does_not_divide():
     step = training.make_step(lambda w, x, key: (w * x).sum(), optax.sgd(1.0), microbatches=3)
     with pytest.raises(ValueError, match="microbatches=3"):

@@ -1,0 +1,21 @@
+"""Lets `jax.export` serialize programs whose arguments are jaxformer's pytrees."""
+
+from typing import Any
+
+from jax import export
+
+from jaxformer.config import Config
+from jaxformer.decoding.cache import Cache
+from jaxformer.masks import Mask
+from jaxformer.storage import PARTS, config_from_json, config_to_json
+
+
+def _register(kind: type, serialize: Any, deserialize: Any) -> None:
+    export.register_pytree_node_serialization(
+        kind, serialized_name=f"jaxformer.{kind.__name__}", serialize_auxdata=serialize, deserialize_auxdata=deserialize
+    )
+
+
+_register(Config, lambda cfg: config_to_json(cfg).encode(), config_from_json)
+for _kind in (*PARTS.values(), Mask, Cache):
+    _register(_kind, lambda _: b"", lambda _: ())
