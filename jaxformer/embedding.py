@@ -104,6 +104,8 @@ def run_embedding(
     tokens = read_tokens(tokens)
     mask = masks.read(mask, tokens.shape)
     dtype = params.tokens.dtype if cfg.dtype is None else cfg.dtype
+    if cfg.positions == "learned" and params.positions is None:
+        raise ValueError("cfg.positions is 'learned', but params has no table of positions: set positions='none'")
     lookups = [("tokens", params.tokens, tokens)]
     if embedding_reads_positions(params, cfg):
         positions = read_positions(positions, mask, tokens.shape)
@@ -138,4 +140,5 @@ def _look_up(name: str, table: Array, ids: Array, cfg: Config) -> tuple[Array, A
 
 def poison(x: Array, rows: Array) -> Array:
     """x [*batch, length, features] with NaN in the batch rows that were given a bad value."""
-    return jnp.where(placement.like(rows[..., None, None], x), jnp.nan, x)
+    good = placement.like(~rows[..., None, None], x).astype(x.dtype)
+    return x * (good / good)  # A NaN constant would trip debug_nans on good input.

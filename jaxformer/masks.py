@@ -75,6 +75,7 @@ def read(mask: Mask | None, shape: tuple[int, ...], name: str = "mask") -> Mask:
         valid = checks.per_token(f"{name}.valid", _booleans(name, "valid", valid), shape)
     if segments is not None:
         segments = checks.per_token(f"{name}.segments", checks.integers(f"{name}.segments", segments), shape)
+    valid, segments = jax.tree.map(lambda x: placement.place(x, (*placement.spec(x)[:-1], None)), (valid, segments))
     return Mask(valid, segments, None if pairs is None else _booleans(name, "pairs", pairs))
 
 

@@ -71,7 +71,7 @@ def encode(
 ) -> Float[Array, "*batch length d_model"]:
     """Hidden states: `embed`, then `stack`. The keywords are theirs."""
     check_tokens(params, tokens, mask, positions, token_types)
-    return run_model(params, as_array(tokens), cfg, mask, bias, positions, token_types, key, logits=False)[0]
+    return _compiled(params, as_array(tokens), cfg, mask, bias, positions, token_types, key, logits=False)[0]
 
 
 def transformer(
@@ -92,7 +92,7 @@ def transformer(
     (1, 3, 11)
     """
     check_tokens(params, tokens, mask, positions, token_types)
-    return run_model(params, as_array(tokens), cfg, mask, bias, positions, token_types, key, logits=True)[0]
+    return _compiled(params, as_array(tokens), cfg, mask, bias, positions, token_types, key, logits=True)[0]
 
 
 def check_tokens(params: Any, tokens: Any, mask: Any, positions: Any = None, token_types: Any = None) -> None:
@@ -100,7 +100,7 @@ def check_tokens(params: Any, tokens: Any, mask: Any, positions: Any = None, tok
     check_ids(params.embedding, tokens, mask, positions, token_types)
 
 
-def trace_model(
+def run_model(
     params: TransformerParams,
     tokens: Any,
     cfg: Config,
@@ -123,7 +123,7 @@ def trace_model(
     return zero_padding(run_head(params, x, cfg), info.valid) if logits else x, captured
 
 
-run_model = jax.jit(trace_model, static_argnames="logits")
+_compiled = jax.jit(run_model, static_argnames="logits")
 
 
 def run_head(params: TransformerParams, x: Array, cfg: Config) -> Array:

@@ -105,7 +105,12 @@ def per_device(
     specs = tuple(jax.tree.map(functools.partial(_fitting, split), arg) for arg, split in zip(args, parts, strict=True))
     if mesh.explicit_axes:
         args = jax.tree.map(lambda x, to: place(x, to, args), args, specs)
-    return jax.shard_map(fn, mesh=mesh, in_specs=specs, out_specs=PartitionSpec(*out), axis_names=axes)(*args)
+    names = axes if mesh.auto_axes or mesh.manual_axes else set()  # All but those that an enclosing vmap runs over.
+    try:
+        jax.shard_map(lambda: (), mesh=mesh, in_specs=(), out_specs=(), axis_names=names)()
+    except ValueError:  # That vmap has taken them all.
+        return fn(*args)
+    return jax.shard_map(fn, mesh=mesh, in_specs=specs, out_specs=PartitionSpec(*out), axis_names=names)(*args)
 
 
 def varying(tree: Any, *others: Any) -> Any:

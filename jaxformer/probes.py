@@ -80,6 +80,8 @@ def trace(
     for name, function in edit.items():
         if not callable(function):
             raise TypeError(f"edit[{name!r}] must be a function (value, layer) -> value, got {type(function).__name__}")
+    if callable(cfg.backend) and "pattern" in (*capture, *edit):
+        raise ValueError("'pattern' runs dense attention, which would replace the function in cfg.backend")
     masks.check_concrete("mask", kwargs.get("mask"))
     if fn in (model.encode, model.transformer):
         model.check_tokens(params, x, kwargs.get("mask"), kwargs.get("positions"), kwargs.get("token_types"))
@@ -96,7 +98,7 @@ def _run(
     valid = masks.read(kwargs.get("mask"), x.shape if on_tokens else x.shape[:-1]).valid
     make_tap = functools.partial(_Probe, capture, edit or {}, valid)
     if on_tokens:
-        return model.trace_model(params, x, cfg, **kwargs, logits=fn is model.transformer, make_tap=make_tap)
+        return model.run_model(params, x, cfg, **kwargs, logits=fn is model.transformer, make_tap=make_tap)
     info = for_self_attention(x, cfg, kwargs.get("mask"), kwargs.get("bias"), kwargs.get("positions"))
     if fn is blocks.stack:
         y, _, captured = blocks.run_stack(params, x, cfg, info, kwargs.get("key"), make_tap)

@@ -129,6 +129,28 @@ def test_vmap_over_parameters_shard_map_and_a_serialised_export(backend):
     close(jax.export.deserialize(exported.serialize()).call(models[1], tokens, cfg), expected[1])
 
 
+@pytest.mark.parametrize("backend", ["dense", "tiled"])
+def test_a_bias_made_from_padded_rubbish_reaches_no_gradient(backend):
+    cfg, valid = SMALL.replace(backend=backend), np.arange(6) < np.array([[4], [6]])
+
+    def gradient(rubbish):
+        times = np.where(valid, np.arange(6), rubbish).astype(np.float32)
+        bias = -abs(times[:, None, :, None] - times[:, None, None, :])
+        return jax.grad(lambda p: jnp.sin(jf.block(p, normal(2, 6, 16), cfg, mask=jf.Mask(valid), bias=bias)).sum())(
+            make(jf.init_block, cfg)
+        )
+
+    close(gradient(np.nan), gradient(0))
+
+
+def test_op_by_op_under_debug_nans():
+    cfg = SMALL.replace(num_layers=1)
+    params = make(jf.init_transformer, cfg)
+    with jax.debug_nans(), jax.disable_jit():
+        logits = jf.transformer(params, [1, 2, 3], cfg, mask=jf.Mask([0, 1, 1]))
+    close(logits[1:], reference.transformer(params, [2, 3], cfg))
+
+
 def test_the_shapes_in_the_signatures_are_true():
     cfg = SMALL.replace(num_layers=1)
     p, x, q, tokens = make(jf.init_transformer, cfg), normal(2, 5, 16), normal(2, 5, 4, 4), token_ids(2, 5)

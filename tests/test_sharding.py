@@ -148,6 +148,18 @@ def test_state_is_made_sharded_and_falls_as_one_over_devices(kind, devices, scan
     assert metrics["finite"] and all(x.addressable_shards[0].data.nbytes * devices == x.nbytes for x in arrays)
 
 
+@pytest.mark.parametrize(("shape", "backend"), [((4, 1), "dense"), ((4, 2), "tiled"), ((4,), "tiled")])
+def test_vmap_over_a_sharded_axis_and_a_sharded_length(shape, backend):
+    cfg = CFG.replace(backend=backend)
+    params, x, mask = make(jf.init_block, cfg), normal(4, 8, 32), jax.tree.map(lambda x: x[:4, :8], batch()[1])
+    each = jax.jit(jax.vmap(jax.grad(lambda x, mask: (jf.block(params, x, cfg, mask=mask) ** 2).sum())))
+    expected = each(x, mask), jf.block(params, x, cfg, mask=mask)
+    with jax.set_mesh(jax.make_mesh(shape, ("data", "model")[: len(shape)])):
+        close(each(*jax.device_put((x, mask), P("data"))), expected[0])
+        x, mask = jax.device_put((x, mask), P(None, "data"))
+        close(jf.block(jax.device_get(params), x, cfg, mask=mask), expected[1])
+
+
 def test_stacked_blocks_on_their_own():
     cfg = CFG.replace(scan_layers=True)
     specs = jf.partition_specs(make(jf.init_stack, cfg).blocks, cfg, mesh_of((4, 2)), fsdp="data", tensor="model")

@@ -23,8 +23,12 @@ def from_dict(kind: Any, tree: Any) -> Any:
     """The inverse of `to_dict`, for params of class `kind`."""
     if tree is None or not dataclasses.is_dataclass(kind):
         return tree
-    fields = {}
-    for name, hint in typing.get_type_hints(kind).items():
+    fields, hints = {}, typing.get_type_hints(kind)
+    if unknown := sorted(set(tree) - set(hints)):
+        raise ValueError(
+            f"{typing.cast(Any, kind).__name__} has no part named {', '.join(unknown)}; it has {', '.join(hints)}"
+        )
+    for name, hint in hints.items():
         child = tree.get(name)
         if kind is StackParams and name == "blocks":
             looped = "0" in child

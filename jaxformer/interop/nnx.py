@@ -17,12 +17,12 @@ class _Part(nnx.Module):
     """A level of the parameter tree, whose attributes are further parts or `nnx.Param`s."""
 
     def __init__(self, tree: dict[str, Any]) -> None:
-        self._names = tuple(tree)
         for name, child in tree.items():
             setattr(self, name, _wrap(child))
 
     def _tree(self) -> dict[str, Any]:
-        return {name: _unwrap(getattr(self, name)) for name in self._names}
+        kinds = nnx.Param | nnx.List | _Part
+        return {name: _unwrap(child) for name, child in vars(self).items() if isinstance(child, kinds)}
 
 
 def _wrap(node: Any) -> Any:
@@ -34,7 +34,7 @@ def _wrap(node: Any) -> Any:
 def _unwrap(node: Any) -> Any:
     if isinstance(node, nnx.List):
         return {str(index): _unwrap(child) for index, child in enumerate(node)}
-    return node._tree() if isinstance(node, _Part) else node[...]
+    return node._tree() if isinstance(node, _Part) else node.get_value()
 
 
 class _Module(_Part):

@@ -76,6 +76,9 @@ def _activation(fn: Any) -> str:
 
 
 def _read_layer(layer: Any) -> tuple[BlockParams, Config]:
+    for method in ("forward", "_sa_block", "_ff_block"):
+        if not getattr(layer, method).__module__.startswith("torch."):
+            raise ValueError(f"{type(layer).__name__} overrides {method}, so its maths may not be the block's")
     attention = layer.self_attn
     if attention.bias_k is not None or attention.add_zero_attn or attention.in_proj_weight is None:
         raise ValueError("self_attn with add_bias_kv, add_zero_attn, kdim or vdim is not implemented")

@@ -10,19 +10,25 @@ from jaxformer.kernels.facts import Facts
 def _grouped(x: Array, groups: int) -> Array:
     """[..., heads, T, n] with the heads that share a key head stacked as rows: [..., groups, heads/groups · T, n]."""
     *batch, heads, length, width = x.shape
+    x = x.reshape(*batch, groups, heads // groups, length, width)  # A sharded array cannot split and merge at once.
     return x.reshape(*batch, groups, heads // groups * length, width)
+
+
+def _ungrouped(x: Array, heads: int, length: int) -> Array:
+    *batch, groups, _, width = x.shape
+    return x.reshape(*batch, groups, heads // groups, length, width).reshape(*batch, heads, length, width)
 
 
 def products(q: Array, k: Array) -> Array:
     """Q Kᵀ in at least float32: [..., heads, T, d] and [..., kv_heads, S, d] give [..., heads, T, S]."""
     out = jnp.einsum("...td,...sd->...ts", _grouped(q, k.shape[-3]), k, preferred_element_type=wide(q.dtype))
-    return out.reshape(*q.shape[:-1], k.shape[-2])
+    return _ungrouped(out, *q.shape[-3:-1])
 
 
 def mix(weights: Array, v: Array) -> Array:
     """W V in at least float32: [..., heads, T, S] and [..., kv_heads, S, d] give [..., heads, T, d]."""
     grouped = _grouped(weights.astype(v.dtype), v.shape[-3])
-    return jnp.matmul(grouped, v, preferred_element_type=wide(v.dtype)).reshape(*weights.shape[:-1], v.shape[-1])
+    return _ungrouped(jnp.matmul(grouped, v, preferred_element_type=wide(v.dtype)), *weights.shape[-3:-1])
 
 
 def unmix(x: Array, weights: Array, kv_heads: int) -> Array:

@@ -29,7 +29,7 @@ def _even_share(length: int, most: int) -> int:
 
 
 def _divisor(n: int, most: int) -> int:
-    return max(d for d in range(1, min(n, max(most, 1)) + 1) if n % d == 0)
+    return max((d for d in range(1, min(n, most) + 1) if n % d == 0), default=1)
 
 
 def tile_size(q: Array, k: Array, facts: Facts, *, fit_cache: bool) -> Tile:

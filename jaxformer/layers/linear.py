@@ -73,7 +73,7 @@ def matmul(x: Array, kernel: Array) -> Array:
 
 def _is_small_matvec(x: Array, kernel: Array) -> bool:
     splits = x.shape[0] == 1 and len(kernel) % 2 == 0 and 2**16 <= kernel.size <= 2**21
-    return splits and x.dtype == jnp.float32 and placement.mesh_of(x, kernel).empty
+    return splits and x.dtype == jnp.float32 and placement.mesh_of(x, kernel).empty and jax.default_backend() == "cpu"
 
 
 def feature_vector(name: str, vector: Any, x: Array) -> Array:

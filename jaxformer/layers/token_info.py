@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxformer import checks, masks
+from jaxformer import checks, masks, placement
 from jaxformer.config import Config
 from jaxformer.kernels.facts import Facts, gather_facts, of_keys, of_queries
 from jaxformer.layers.positions import alibi_slopes, read_positions, waves
@@ -36,6 +36,15 @@ def base_facts(x: Array, keys: int, cfg: Config, mask: Mask, bias: Any = None, *
     return gather_facts(shape, mask, bias, scale=cfg.head_size**-0.5, dropout=cfg.attention_dropout, **settings)
 
 
+def _with_padding(facts: Facts, valid: Array | None) -> TokenInfo:
+    """Clears the bias in rows that only padded queries read: a NaN there would reach gradients."""
+    if facts.bias is not None and valid is not None:
+        shared = tuple(axis for axis, size in enumerate(facts.bias.shape[:-3]) if size == 1)
+        read = placement.like(of_queries(valid.any(axis=shared, keepdims=True)), facts.bias)
+        facts = facts.replace(bias=jnp.where(read, facts.bias, 0))
+    return TokenInfo(facts, valid)
+
+
 def with_positions(info: TokenInfo, cfg: Config, dtype: Any, positions: Array, key_positions: Any) -> TokenInfo:
     if cfg.positions == "rope":
         return info.replace(rotation=waves(positions, cfg.head_size, cfg.rope_base, dtype, cfg.rope_scaling))
@@ -54,7 +63,7 @@ def for_self_attention(x: Array, cfg: Config, mask: Mask | None, bias: Any, posi
     facts = base_facts(
         x, x.shape[-2], cfg, mask, bias, causal=cfg.causal, window=cfg.window, ignores_padded_queries=True
     )
-    info = TokenInfo(facts, mask.valid)
+    info = _with_padding(facts, mask.valid)
     if not attention_reads_positions(cfg):
         return info
     positions = read_positions(positions, mask, x.shape[:-1])
@@ -77,4 +86,4 @@ def for_cross_attention(x: Array, context: Array, cfg: Config, mask: Mask, conte
             key_segment=of_keys(starts[..., length:]),
             cross_segments=True,
         )
-    return TokenInfo(facts, mask.valid)
+    return _with_padding(facts, mask.valid)

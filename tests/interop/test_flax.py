@@ -108,6 +108,16 @@ def test_linen_nested_and_trained(name, scan):
         kind(cfg).apply(variables, x)
 
 
+def test_edits_to_a_module_count_and_misnamed_parts_are_refused():
+    params, module = make(jf.init_block, SMALL), jf_nnx.Block(SMALL, rngs=nnx.Rngs(0))
+    module.ffn_norm = None
+    assert module.to_params().ffn_norm is None
+    variables = jf_linen.Block.from_params(params)
+    variables["params"]["attn_norm"] = variables["params"].pop("attention_norm")
+    with pytest.raises(ValueError, match="no part named attn_norm"):
+        jf_linen.Block(SMALL).apply(variables, X)
+
+
 def test_linen_layers_get_their_own_weights_under_its_transforms():
     class Model(nn.Module):
         @nn.compact
