@@ -119,7 +119,7 @@ def measure(name: str, shape: Shape, torch: TorchPeer | None, rounds: int, dtype
     matmul, matmul_flops = matmul_timer(dtype)
     for index, (label, modes) in enumerate([("forward", ["train", "eval"]), ("forward+backward", ["backward"])]):
         timers = {who: timer(both[index][0]) for who, both in passes.items()} | {"matmul": matmul}
-        times = race(timers | {mode: torch.timer(mode) for mode in modes if torch}, rounds)
+        times = race(timers | {mode: torch.timer(mode) for mode in modes if torch}, rounds, least=2.5 * rounds)
         seconds = statistics.median(times["jaxformer"])
         flops = useful_flops(shape, allowed) * (1 + 2 * index)
         cells = [
@@ -136,7 +136,7 @@ def main() -> None:
     on_cpu = jax.default_backend() == "cpu"
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=5, help="at least; quick shapes get more")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32" if on_cpu else "bfloat16")
     parser.add_argument("--torch-python", default=sys.executable, help="the Python that has PyTorch")
     parser.add_argument("--no-torch", action="store_true", help="leave PyTorch out, as is always done on a TPU")

@@ -68,7 +68,7 @@ def encoding(name: str, rounds: int) -> str:
         return model(torch.from_numpy(tokens)).last_hidden_state.numpy()
 
     np.testing.assert_allclose(ours(), theirs(), atol=1e-4)
-    times = race({"jaxformer": timer(ours), "transformers": timer(theirs)}, 3 * rounds)
+    times = race({"jaxformer": timer(ours), "transformers": timer(theirs)}, 4 * rounds)
     speed = f"{tokens.size / statistics.median(times['jaxformer']):.0f} tokens/s"
     return f"{speed} | {ratio(times, ['transformers']):.2f} | {compile_time:.1f}"
 
@@ -76,7 +76,7 @@ def encoding(name: str, rounds: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()

@@ -1,5 +1,7 @@
 """Interleaved timing, shared by the benchmarks."""
 
+import itertools
+import os
 import platform
 import statistics
 import time
@@ -22,13 +24,16 @@ def timer(fn: Callable[[], object]) -> Timer:
     return run
 
 
-def race(timers: dict[str, Timer], rounds: int, turn: float = 0.15) -> dict[str, list[float]]:
-    """Seconds per call in each round. Contenders take turns of about `turn` seconds, in rotating order."""
-    for run in timers.values():
-        run(1)
-    calls = {name: max(1, round(turn / run(1))) for name, run in timers.items()}
+def race(timers: dict[str, Timer], rounds: int, turn: float = 0.15, least: float = 0.0) -> dict[str, list[float]]:
+    """Seconds per call in each round. Contenders take turns of about `turn` seconds, in rotating order.
+
+    Rounds go on until there are `rounds` of them and `least` seconds have passed.
+    """
+    first = {name: run(1) for name, run in timers.items()}
+    calls = {name: 1 if first[name] > 4 * turn else max(1, round(turn / run(1))) for name, run in timers.items()}
     names, times = list(timers), {name: [] for name in timers}
-    for index in range(rounds):
+    end = time.perf_counter() + least
+    for index in itertools.takewhile(lambda i: i < rounds or time.perf_counter() < end, itertools.count()):
         for name in names[index % len(names) :] + names[: index % len(names)]:
             time.sleep(0.02)  # Lets the last contender's threads stop spinning.
             times[name].append(timers[name](calls[name]))
@@ -41,8 +46,6 @@ def ratio(times: dict[str, list[float]], peers: list[str], ours: str = "jaxforme
 
 
 def describe(*packages: str) -> str:
-    import os
-
     import jax
 
     device = jax.devices()[0]

@@ -94,7 +94,7 @@ def init_sharded(
     """
     # Under Explicit axes each array would be made whole and then cut; under Auto the compiler splits the making.
     auto = Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
-    words, kind = checks.concrete(jax.random.key_data(key)), jax.random.key_impl(key)
+    words, kind = jax.device_get(jax.random.key_data(key)), jax.random.key_impl(key)
 
     def make(words: Array) -> Any:
         return init(jax.random.wrap_key_data(words, impl=kind), cfg)

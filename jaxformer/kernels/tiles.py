@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxformer.kernels.facts import Facts
 
 # Scores per tile on a CPU: enough work for XLA to share between threads, few enough to stay in cache.
-CPU_TILE_SCORES = 2**19
+CPU_TILE_SCORES = 2**20
 
 
 class Tile(NamedTuple):
@@ -35,7 +35,7 @@ def _divisor(n: int, most: int) -> int:
 def tile_size(q: Array, k: Array, facts: Facts, *, fit_cache: bool) -> Tile:
     """Tiles span the whole batch and all heads unless `fit_cache`, since those axes may be sharded."""
     (batch, queries, heads, _), (_, keys, kv_heads, _) = q.shape, k.shape
-    sparse = facts.window is not None or facts.key_segment is not None or (facts.causal and keys <= 2048)
+    sparse = facts.window is not None or facts.key_segment is not None
     side = 256 if sparse else 512
     size = Tile(batch, heads, _even_share(queries, side), _even_share(keys, side))
     if not fit_cache or not isinstance(batch, int):

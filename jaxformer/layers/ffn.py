@@ -15,9 +15,16 @@ from jaxformer.config import Config, activations
 from jaxformer.layers.dropout import dropout
 from jaxformer.layers.linear import Linear, init_linear, linear
 
+
+def _gelu(x: Array) -> Array:
+    """x Φ(x). `jax.nn.gelu` goes through erfc, which XLA expands into several times the work of erf."""
+    h = x.astype(checks.wide(x.dtype))
+    return (0.5 * h * (1 + jax.lax.erf(h * 0.5**0.5))).astype(x.dtype)
+
+
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu": _gelu,
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
     "silu": jax.nn.silu,
     "tanh": jnp.tanh,
