@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.sharding import PartitionSpec
 
 from jaxformer.kernels import fused
 from jaxformer.kernels.facts import Facts
@@ -75,9 +74,8 @@ class _Form:
 
     def kernel(self, q: Array, k: Array, v: Array, **options: Any) -> Any:
         kernel = self.make(**options)
-        if (
-            kernel.fwd_mask_info.is_dynamic_mask is not None
-        ):  # Splash makes this flag a tracer, and then branches on it.
+        # Splash makes this flag a tracer, and then branches on it.
+        if kernel.fwd_mask_info.is_dynamic_mask is not None:
             kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=True)
         return kernel(q, k, v, segment_ids=self.segments)
 
@@ -94,22 +92,18 @@ def _segment_ids(facts: Facts, queries: int, keys: int) -> tuple[Array, Array]:
         return jnp.broadcast_to(0 if x is None else x.ravel(), (length,)).astype(jnp.int32)
 
     key_ids = ids(facts.key_segment, keys)
-    return ids(facts.query_segment, queries), key_ids if facts.valid is None else jnp.where(
-        facts.valid.ravel(), key_ids, -1
-    )
+    if facts.valid is not None:
+        key_ids = jnp.where(facts.valid.ravel(), key_ids, -1)
+    return ids(facts.query_segment, queries), key_ids
 
 
 def _each_example(fn: Any, *args: Any) -> Any:
     batch = args[0].shape[0]
     axes = jax.tree.map(lambda x: 0 if x.shape[0] == batch else None, args)
     args = jax.tree.map(lambda x: x if x.shape[0] == batch else x[0], args)
-    fn = jax.vmap(fn, in_axes=axes)
-    if manual := jax.sharding.get_abstract_mesh().manual_axes:  # Splits nothing more: splash needs the check off.
-        fn = jax.shard_map(
-            fn, in_specs=PartitionSpec(), out_specs=PartitionSpec(), axis_names=set(manual), check_vma=False
-        )
-    with jax.enable_x64(False):
-        return fn(*args)
+    # Splash cannot be traced under shard_map's type check, which has no public switch once a shard_map is entered.
+    with jax.enable_x64(False), jax._src.config._check_vma(False):
+        return jax.vmap(fn, in_axes=axes)(*args)
 
 
 def forward(q: Array, k: Array, v: Array, facts: Facts, *, interpret: bool) -> tuple[Array, Array]:
