@@ -73,9 +73,9 @@ def make_step(
 
     def gradient(params: Any, batch: Any, key: Array) -> tuple[Array, Array, Any]:
         def loss_and_weight(params: Any) -> tuple[Array, Any]:
-            result = loss_fn(params, batch, key)
+            result: Any = loss_fn(params, batch, key)
             result = result if isinstance(result, tuple) else (result, 1.0)
-            if len(result) != 2 or not isinstance(result[1], Array | numbers.Real) or jnp.ndim(result[1]):
+            if len(result) != 2 or not isinstance(result[1], Array | numbers.Real) or jnp.ndim(result[-1]):
                 raise TypeError("loss_fn must return the loss, or (loss, weight) with a scalar weight; it has no aux")
             return result
 
@@ -83,7 +83,7 @@ def make_step(
         return loss, jnp.asarray(weight).astype(checks.wide(loss.dtype)), grads
 
     def accumulated(params: Any, batch: Any, key: Array) -> tuple[Array, Array, Any]:
-        def add(totals: Any, index: Array) -> tuple[Any, tuple[Array, Array]]:
+        def add(totals: Any, index: Array) -> Any:
             part = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, 1, keepdims=False), parts)
             loss, weight, grads = gradient(params, part, jax.random.fold_in(key, index))
 
