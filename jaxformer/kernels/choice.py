@@ -45,11 +45,13 @@ class Choice(NamedTuple):
 def dense_choice(backend: str, q: Any, k: Any) -> Choice | None:
     """Whether to run dense, which depends on shapes alone."""
     queries, keys = q.shape[-3], k.shape[-3]
-    if backend != "auto":
-        return Choice("dense", "asked for by name") if backend == "dense" else None
+    if backend == "dense":
+        return Choice("dense", "asked for by name")
     if not (isinstance(queries, int) and isinstance(keys, int)):
+        if backend != "auto":
+            raise ValueError(f"backend={backend!r} cannot take a symbolic length. backend='auto' falls back to dense")
         return Choice("dense", "the length is symbolic")
-    if queries * keys < 128 * 128 or min(queries, keys) <= 8:
+    if backend == "auto" and (queries * keys < 128 * 128 or min(queries, keys) <= 8):
         return Choice("dense", f"{queries} x {keys} scores are too few or too narrow to tile")
     return None
 

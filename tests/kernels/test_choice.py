@@ -135,6 +135,13 @@ def test_one_export_for_every_platform_and_any_batch():
         close(exported.call(params, x, cfg)[1], reference.block(params, x[1], cfg))
 
 
+@pytest.mark.parametrize("backend", ["tiled", "cudnn", "splash"])
+def test_a_named_kernel_refuses_a_symbolic_length(backend):
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("1, t, 2, 8"), jnp.bfloat16)
+    with pytest.raises(ValueError, match="cannot take a symbolic length"):
+        jax.export.export(jax.jit(lambda q: jf.attention(q, q, q, backend=backend)))(spec)
+
+
 def test_precision_set_inside_a_jit_reaches_the_kernel():
     def fn(q):
         with jax.default_matmul_precision("bfloat16"):
