@@ -50,8 +50,11 @@ def _rescale(params: Norm, h: Array, eps: float) -> Array:
     checks.instance("params", params, Norm)
     square = (h * h).mean(axis=-1, keepdims=True)
     square = square + eps if checks.number("eps", eps) else jnp.where(square == 0, 1, square)  # Padded rows are zero.
-    h = h * lax.rsqrt(square)
-    h = h if params.scale is None else h * feature_vector("scale", params.scale, h)
+    gain = lax.rsqrt(square)
+    if params.scale is not None:
+        # As an outer product, the scale's gradient is a matmul. As a broadcast it is a sum that JAX 0.10 runs slowly.
+        gain = jnp.matmul(gain, feature_vector("scale", params.scale, h).reshape(1, -1), precision="highest")
+    h = h * gain
     return h if params.bias is None else h + feature_vector("bias", params.bias, h)
 
 
