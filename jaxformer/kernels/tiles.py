@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxformer.kernels.facts import Facts
 
 # Scores per tile on a CPU: enough work for XLA to share between threads, few enough to stay in cache.
-CPU_TILE_SCORES = 2**20
+CPU_TILE_SCORES = 2**19
 
 
 class Tile(NamedTuple):
