@@ -8,6 +8,7 @@ import argparse
 import importlib.util
 import json
 import math
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ from jaxformer import training
 
 SYMBOLS = 16  # Ids 0 to 15. The separator is id 16.
 TRAINING, VALIDATION, TEST = range(3)  # Separate streams of data.
-BATCH, WARM_UP, TEST_SEQUENCES, SOLVED_LOSS = 32, 30, 1000, 6e-4
+BATCH, WARM_UP, TEST_SEQUENCES, SOLVED_LOSS = 32, 30, 1000, 4e-4
 
 
 def copy_task(seed: tuple[int, ...], count: int, length: int) -> np.ndarray:
@@ -123,6 +124,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 
 
 def main(argv: list[str] | None = None) -> None:
+    # A run this short spends more time compiling than computing. Drop this line for a long one.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
     args = parse(argv)
     cfg = jf.Config(
         d_model=64,
