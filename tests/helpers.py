@@ -65,7 +65,10 @@ class LoRA(struct.PyTreeNode):
 
 def environment(**extra):
     paths = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
-    return os.environ | {"PYTHONPATH": paths, "JAX_PLATFORMS": "cpu", "XLA_FLAGS": os.environ["USER_XLA_FLAGS"]} | extra
+    env = os.environ | {"PYTHONPATH": paths, "JAX_PLATFORMS": "cpu", "XLA_FLAGS": os.environ["USER_XLA_FLAGS"]} | extra
+    if not env["XLA_FLAGS"]:
+        del env["XLA_FLAGS"]  # Even an empty value would override train_toy.py's default.
+    return env
 
 
 def python(*args, check=True, cwd=None, **env):
