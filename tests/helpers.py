@@ -1,5 +1,6 @@
 import contextlib
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 from flax import struct
+from reference import f64
 
 import jaxformer as jf
 
@@ -36,13 +38,18 @@ def make(init, cfg, seed=0):
 
 
 def close(actual, expected, tolerance=1e-5):
-    """Every leaf is finite and within `tolerance` of the largest expected magnitude in the tree."""
-    actual, expected = ([np.asarray(x).astype(np.float64) for x in jax.tree.leaves(t)] for t in (actual, expected))
-    size = max(np.abs(x).max(initial=0) for x in expected)
-    for a, b in zip(actual, expected, strict=True):
-        assert a.shape == b.shape
-        assert np.isfinite(a).all()
-        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * size)
+    """Every leaf is finite, and within `tolerance` of that leaf's own largest expected magnitude."""
+    expected = {jax.tree_util.keystr(path): f64(x) for path, x in jax.tree.leaves_with_path(expected)}
+    for ours, (name, theirs) in zip(map(f64, jax.tree.leaves(actual)), expected.items(), strict=True):
+        size = max(np.abs(x).max(initial=0) for x in (theirs, expected.get(query_twin(name), 0)))
+        assert ours.shape == theirs.shape, name
+        assert np.isfinite(ours).all(), name
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * size, err_msg=name)
+
+
+def query_twin(name):
+    """Softmax ignores a shift of all keys, so a key bias's gradient is only rounding. The query's gives its scale."""
+    return re.sub(r"\.key(_norm)?\.bias$", r".query\1.bias", name)
 
 
 @contextlib.contextmanager

@@ -91,9 +91,17 @@ def test_masks_alone_and_in_pairs(backend, names):
 
 
 @kernels
-@pytest.mark.parametrize("length", [1, 63, 65, 100, 257, 513])
+@pytest.mark.parametrize("length", [2, 63, 65, 100, 257, 513])
 def test_awkward_lengths(backend, length):
     conforms(backend, backend.qkv(length), causal=length != 513)
+
+
+@kernels
+def test_a_single_token_gets_its_own_value(backend):
+    q, k, v = backend.qkv(1)
+    out, (dq, dk, dv) = with_gradients(backend, q, k, v)
+    close((out, dv), (v.repeat(2, axis=2), with_gradients(DENSE, *in_float32((q, k, v)))[1][2]), backend.tolerance)
+    assert max(abs(dq).max(), abs(dk).max()) < backend.tolerance
 
 
 @kernels
