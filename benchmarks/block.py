@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax_peers import equinox_block, flax_block
-from timing import describe, race, ratio, timer
+from timing import check, describe, print_header, race, ratio, timer
 from torch_peer import TorchPeer
 
 import jaxformer as jf
@@ -40,6 +40,12 @@ SHAPES = {
     "window": Shape(1, 4096, 256, 4, window=256),
     "packed": Shape(1, 4096, 256, 4, packed=16),
 }
+CARD_SHAPES = {  # Large enough to fill a GPU or TPU.
+    "card": Shape(8, 2048, 2048, 16),
+    "card-long": Shape(2, 8192, 2048, 16),
+    "card-packed": Shape(8, 2048, 2048, 16, packed=8),
+}
+PEERS = {"flax": ("Flax NNX", flax_block), "equinox": ("Equinox", equinox_block)}
 
 
 def masks_for(shape: Shape) -> tuple[jf.Mask | None, np.ndarray | None]:
@@ -74,13 +80,8 @@ def compile_both(weights, apply, x, mask, cotangent):
     return prepare(apply, weights, x, mask), prepare(backward, weights, x, mask, cotangent)
 
 
-def check(name: str, theirs, ours, dtype: str) -> None:
-    # A ReLU whose input rounds to the other side of zero moves a few gradients, so compare norms.
-    limit = 2e-3 if dtype == "float32" and jax.default_backend() == "cpu" else 0.1
-    for what, a, b in zip(("output", "gradient"), theirs, ours, strict=True):
-        a, b = np.asarray(a, np.float32), np.asarray(b, np.float32)
-        if not (error := np.linalg.norm(a - b) / np.linalg.norm(b)) < limit:
-            sys.exit(f"{name}'s {what} differs from ours by {error:.1e}")
+def first_results(forward, backward):
+    return forward[0](), backward[0]()[0]
 
 
 def matmul_timer(dtype: str):
@@ -89,7 +90,7 @@ def matmul_timer(dtype: str):
     return timer(lambda: matmul(a, a).block_until_ready()), 2.0 * n**3
 
 
-def measure(name: str, shape: Shape, torch: TorchPeer | None, rounds: int, dtype: str) -> None:
+def measure(name: str, shape: Shape, peers: list[str], torch: TorchPeer | None, rounds: int, dtype: str) -> None:
     cfg = jf.Config(
         d_model=shape.d_model, num_heads=shape.heads, causal=shape.causal, window=shape.window, param_dtype=dtype
     )
@@ -97,12 +98,15 @@ def measure(name: str, shape: Shape, torch: TorchPeer | None, rounds: int, dtype
     x, cotangent = jax.random.normal(jax.random.key(1), (2, *shape[:3]), dtype)
     mask, allowed = masks_for(shape)
     dense = None if allowed is None else jnp.asarray(allowed)
-    passes = {
-        "jaxformer": compile_both(params, lambda p, x, mask: jf.block(p, x, cfg, mask=mask), x, mask, cotangent),
-        "flax": compile_both(*flax_block(params, cfg), x, dense, cotangent),
-        "equinox": compile_both(*equinox_block(params, cfg), x, dense, cotangent),
-    }
-    results = {who: (forward[0](), backward[0]()[0]) for who, (forward, backward) in passes.items()}
+    passes = {"jaxformer": compile_both(params, lambda p, x, mask: jf.block(p, x, cfg, mask=mask), x, mask, cotangent)}
+    results = {"jaxformer": first_results(*passes["jaxformer"])}
+    for peer in peers:
+        try:
+            both = compile_both(*PEERS[peer][1](params, cfg), x, dense, cotangent)
+            results[peer], passes[peer] = first_results(*both), both
+        except jax.errors.JaxRuntimeError as error:  # A peer's scores may not fit the device.
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
     if torch:
         arrays = jf.to_torch_state(params, cfg) | {"x": np.float32(x), "cotangent": np.float32(cotangent)}
         results["torch"] = torch.load(
@@ -112,19 +116,21 @@ def measure(name: str, shape: Shape, torch: TorchPeer | None, rounds: int, dtype
             device="cuda" if jax.default_backend() == "gpu" else "cpu",
             dtype=dtype,
         )
+    limit = 2e-3 if dtype == "float32" and jax.default_backend() == "cpu" else 0.1
     for who, result in results.items():
-        check(who, result, results["jaxformer"], dtype)
+        check(who, result, results["jaxformer"], limit)
 
     backend = jf.which_backend(jf.block, params, x, cfg, mask=mask)[0].split(":")[0]
     matmul, matmul_flops = matmul_timer(dtype)
     for index, (label, modes) in enumerate([("forward", ["train", "eval"]), ("forward+backward", ["backward"])]):
         timers = {who: timer(both[index][0]) for who, both in passes.items()} | {"matmul": matmul}
-        times = race(timers | {mode: torch.timer(mode) for mode in modes if torch}, rounds, least=2.5 * rounds)
+        least = 2.5 * rounds if jax.default_backend() == "cpu" else 0  # An accelerator's timings are steady.
+        times = race(timers | {mode: torch.timer(mode) for mode in modes if torch}, rounds, least=least)
         seconds = statistics.median(times["jaxformer"])
         flops = useful_flops(shape, allowed) * (1 + 2 * index)
         cells = [
             name, label, backend, f"{seconds * 1e3:.1f}",
-            f"{ratio(times, ['flax']):.2f}", f"{ratio(times, ['equinox']):.2f}",
+            *(f"{ratio(times, [peer]):.2f}" if peer in passes else "out of memory" for peer in peers),
             f"{ratio(times, modes):.2f}" if torch else "-",
             f"{flops / seconds / 1e12:.3f}", f"{ratio(times, ['matmul']) * flops / matmul_flops:.0%}",
             " / ".join(f"{both[index][1]:.0f}" for both in passes.values()),
@@ -135,21 +141,22 @@ def measure(name: str, shape: Shape, torch: TorchPeer | None, rounds: int, dtype
 def main() -> None:
     on_cpu = jax.default_backend() == "cpu"
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument(
+        "--shapes", nargs="+", choices=SHAPES | CARD_SHAPES, default=list(SHAPES if on_cpu else CARD_SHAPES)
+    )
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS) if on_cpu else ["flax"])
     parser.add_argument("--rounds", type=int, default=5, help="at least; quick shapes get more")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32" if on_cpu else "bfloat16")
     parser.add_argument("--torch-python", default=sys.executable, help="the Python that has PyTorch")
     parser.add_argument("--no-torch", action="store_true", help="leave PyTorch out, as is always done on a TPU")
     args = parser.parse_args()
     torch = None if args.no_torch or jax.default_backend() == "tpu" else TorchPeer(args.torch_python)
-    print(f"{describe('flax', 'equinox')}, torch {torch and torch.version}; {args.dtype}\n")
-    print(
-        "| shape | pass | back end | ms | Flax NNX | Equinox | PyTorch | TFLOP/s | of matmul | "
-        "scratch MB: ours / Flax / Equinox |"
-    )
-    print("|---" * 10 + "|")
+    print(f"{describe(*args.peers)}, torch {torch and torch.version}; {args.dtype}\n")
+    peers = [PEERS[peer][0] for peer in args.peers]
+    scratch = f"scratch MB: {' / '.join(['ours', *peers])}"
+    print_header("shape", "pass", "back end", "ms", *peers, "PyTorch", "TFLOP/s", "of matmul", scratch)
     for name in args.shapes:
-        measure(name, SHAPES[name], torch, args.rounds, args.dtype)
+        measure(name, (SHAPES | CARD_SHAPES)[name], args.peers, torch, args.rounds, args.dtype)
 
 
 if __name__ == "__main__":

@@ -4,10 +4,13 @@ import itertools
 import os
 import platform
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
+
+import numpy as np
 
 Timer = Callable[[int], float]  # Makes that many calls and returns the seconds per call.
 
@@ -43,6 +46,18 @@ def race(timers: dict[str, Timer], rounds: int, turn: float = 0.15, least: float
 def ratio(times: dict[str, list[float]], peers: list[str], ours: str = "jaxformer") -> float:
     """The fastest peer's time ÷ ours, as the median over rounds, so that the machine's drift cancels."""
     return min(statistics.median(t / u for t, u in zip(times[peer], times[ours], strict=True)) for peer in peers)
+
+
+def check(name: str, theirs, ours, limit: float) -> None:
+    """Stop unless a peer's output and gradients are ours. Norms are compared, since rounding can flip a few ReLUs."""
+    for index, (a, b) in enumerate(zip(theirs, ours, strict=True)):
+        a, b = np.asarray(a, np.float32), np.asarray(b, np.float32)
+        if not (error := np.linalg.norm(a - b) / np.linalg.norm(b)) < limit:
+            sys.exit(f"{name}'s {'gradient' if index else 'output'} differs from ours by {error:.1e}")
+
+
+def print_header(*columns: str) -> None:
+    print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
 
 
 def describe(*packages: str) -> str:

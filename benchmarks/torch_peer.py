@@ -45,6 +45,7 @@ def build(folder: str, heads: int, causal: bool, device: str, dtype: str) -> dic
 
     arrays = {name: torch.from_numpy(x).to(device) for name, x in np.load(Path(folder, "in.npz")).items()}
     kind = getattr(torch, dtype)
+    torch.backends.cuda.matmul.allow_tf32 = True  # As JAX does by default.
     x, cotangent = arrays.pop("x").to(kind).requires_grad_(), arrays.pop("cotangent").to(kind)
     mask = arrays.pop("allowed", None)
     mask = None if mask is None else torch.zeros(mask.shape, dtype=kind, device=device).masked_fill(~mask, -torch.inf)

@@ -9,8 +9,8 @@ from jaxformer.depth import stack_layers, unstack_layers
 from jaxformer.embedding import EmbeddingParams, embed, init_embedding
 from jaxformer.interop.huggingface import from_pretrained
 from jaxformer.interop.pytorch import from_torch, to_torch_state
-from jaxformer.kernels.choice import which_backend
 from jaxformer.kernels.dispatch import attention
+from jaxformer.kernels.registry import which_backend
 from jaxformer.layers.ffn import FeedForwardParams, feed_forward, init_feed_forward
 from jaxformer.layers.linear import Linear, init_linear, linear
 from jaxformer.layers.multi_head import AttentionParams, init_attention, multi_head_attention

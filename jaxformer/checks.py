@@ -104,8 +104,3 @@ def indices(name: str, value: Any, size: int, valid: Any, table: str) -> None:
     if bad.any():
         first = np.broadcast_to(ids, bad.shape)[bad][0]
         raise ValueError(f"{name} must lie in [0, {size}), the rows of the {table} table; got {first}")
-
-
-def wide(dtype: Any) -> np.dtype:
-    """The dtype for softmax, norm statistics and angles: float32, or float64 for float64 input."""
-    return np.dtype(np.float64 if dtype == np.float64 else np.float32)

@@ -10,6 +10,7 @@ from jax import Array
 from jaxtyping import ArrayLike, Float, Integer
 
 from jaxformer import checks, masks, placement
+from jaxformer._core.dtypes import at_least_float32, widened
 from jaxformer.config import Config
 from jaxformer.layers.dropout import dropout
 from jaxformer.layers.linear import normal
@@ -117,7 +118,7 @@ def run_embedding(
     elif token_types is not None:
         raise ValueError("token_types was given, but params has no table of token types")
 
-    x, wild = jnp.zeros((), checks.wide(dtype)), jnp.zeros_like(tokens, bool)
+    x, wild = jnp.zeros((), at_least_float32(dtype)), jnp.zeros_like(tokens, bool)
     for name, table, ids in lookups:
         rows, outside = _look_up(name, table, placement.like(ids, tokens), cfg)
         x, wild = x + rows.astype(x.dtype), wild | outside
@@ -132,10 +133,24 @@ def _look_up(name: str, table: Array, ids: Array, cfg: Config) -> tuple[Array, A
     """The rows, with zeros for an id outside the table, and where those ids are."""
     table = checks.floats(f"the {name} table", table, "rows", "d_model", last=cfg.d_model)
     ids = ids if ids.dtype.itemsize >= 4 else ids.astype(jnp.int32)
+    return _rows(table, ids), (ids < 0) | (ids >= len(table))
+
+
+def _gather(table: Array, ids: Array) -> Array:
     out_sharding = placement.sharding((*placement.spec(ids), None), ids, table)
     rows = placement.gathered(table, ids).at[ids]
-    found = rows.get(mode="fill", fill_value=0, wrap_negative_indices=False, out_sharding=out_sharding)
-    return found, (ids < 0) | (ids >= len(table))
+    return rows.get(mode="fill", fill_value=0, wrap_negative_indices=False, out_sharding=out_sharding)
+
+
+@jax.custom_jvp
+def _rows(table: Array, ids: Array) -> Array:
+    """Rows in at least float32. Only the gradient, a sum over tokens, needs the whole table that wide."""
+    return widened(_gather(table, ids))
+
+
+@_rows.defjvp
+def _rows_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    return _rows(*primals), _gather(widened(tangents[0]), primals[1])
 
 
 def poison(x: Array, rows: Array) -> Array:

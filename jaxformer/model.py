@@ -131,6 +131,7 @@ def run_head(params: TransformerParams, x: Array, cfg: Config) -> Array:
     if head is None:
         raise ValueError("params.head is None, so this model has no logits: use encode for its hidden states")
     if head.transform is not None:
-        x = ACTIVATIONS[cfg.activation](linear(head.transform, placement.keep_whole(x)))
-    kernel = placement.gathered(params.embedding.tokens).T if head.kernel is None else head.kernel
+        transform = jax.tree.map(placement.gathered, head.transform)
+        x = ACTIVATIONS[cfg.activation](linear(transform, placement.keep_whole(x)))
+    kernel = placement.gathered(params.embedding.tokens).T if head.kernel is None else placement.gathered(head.kernel)
     return linear(Linear(kernel, head.bias), placement.keep_whole(normalize(head.norm, x, cfg)))

@@ -20,7 +20,7 @@ def _type(x: Any) -> Any:
 
 def mesh_of(*arrays: Any) -> Any:
     """The abstract mesh in force, or else the one that the arrays live on. It may be empty."""
-    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays))]
+    meshes = [jax.sharding.get_abstract_mesh(), *(_type(x).sharding.mesh for x in jax.tree.leaves(arrays))]
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 
@@ -30,9 +30,14 @@ def spec(x: Array) -> tuple[Any, ...]:
     return parts + (None,) * (x.ndim - len(parts))
 
 
+def names(part: Any) -> tuple[str, ...]:
+    """The mesh axes in one entry of a spec, or in several."""
+    return tuple(jax.tree.leaves(part))
+
+
 def ways(part: Any, *arrays: Any) -> int:
     """Into how many pieces one entry of a spec cuts its axis."""
-    return math.prod(mesh_of(*arrays).shape[name] for name in jax.tree.leaves(part))
+    return math.prod(mesh_of(*arrays).shape[name] for name in names(part))
 
 
 def sharding(parts: Sequence[Any], *arrays: Any) -> NamedSharding | None:
@@ -42,6 +47,7 @@ def sharding(parts: Sequence[Any], *arrays: Any) -> NamedSharding | None:
 
 
 def _fitting(parts: Sequence[Any], x: Array) -> PartitionSpec:
+    parts = (*parts, *[None] * (x.ndim - len(parts)))
     return PartitionSpec(*(None if size == 1 else part for part, size in zip(parts, x.shape, strict=True)))
 
 
@@ -92,25 +98,31 @@ def without_fsdp(params: Any) -> Any:
 
 
 def per_device(
-    fn: Callable[..., Array], args: tuple[Any, ...], parts: tuple[Any, ...], out: Any, axes: Any = None
-) -> Array:
-    """`fn` on each device's share of `args`, split over the mesh `axes` (by default the Explicit ones).
+    fn: Callable[..., Any], args: tuple[Any, ...], parts: tuple[Any, ...], out: Any, *, every_axis: bool = False
+) -> Any:
+    """`fn` on each device's share of `args`, split over the mesh's Explicit axes, or with `every_axis` over all.
 
-    `parts` says how to split each argument, a whole pytree alike, and `out` how the result is split.
+    `parts` says how to split each argument, a whole pytree alike, and `out` how the results are split.
     """
     mesh = mesh_of(args)
-    axes = set(axes or mesh.explicit_axes)
+    axes = {*mesh.explicit_axes, *(mesh.auto_axes if every_axis else ())}
     if not axes:
         return fn(*args)
+
+    def explicit(part: Any) -> Any:
+        kept = tuple(name for name in names(part) if name in mesh.explicit_axes)
+        return kept[0] if len(kept) == 1 else kept or None
+
     specs = tuple(jax.tree.map(functools.partial(_fitting, split), arg) for arg, split in zip(args, parts, strict=True))
-    if mesh.explicit_axes:
-        args = jax.tree.map(lambda x, to: place(x, to, args), args, specs)
-    names = axes if mesh.auto_axes or mesh.manual_axes else set()  # All but those that an enclosing vmap runs over.
+    args = jax.tree.map(lambda x, to: place(x, tuple(map(explicit, to)), args), args, specs)
+    if mesh.manual_axes and not every_axis:  # JAX cannot lower the gradient of one shard_map inside another.
+        return fn(*args)
+    manual = axes if mesh.auto_axes or mesh.manual_axes else set()  # All but those that an enclosing vmap runs over.
     try:
-        jax.shard_map(lambda: (), mesh=mesh, in_specs=(), out_specs=(), axis_names=names)()
+        jax.shard_map(lambda: (), mesh=mesh, in_specs=(), out_specs=(), axis_names=manual)()
     except ValueError:  # That vmap has taken them all.
         return fn(*args)
-    return jax.shard_map(fn, mesh=mesh, in_specs=specs, out_specs=PartitionSpec(*out), axis_names=names)(*args)
+    return jax.shard_map(fn, mesh=mesh, in_specs=specs, out_specs=PartitionSpec(*out), axis_names=manual)(*args)
 
 
 def varying(tree: Any, *others: Any) -> Any:

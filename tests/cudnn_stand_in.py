@@ -1,7 +1,8 @@
 """What `jax.nn.dot_product_attention(implementation="cudnn")` does and refuses, in plain JAX.
 
 It is a `custom_vjp` that keeps its output and a logsumexp, aligns causality top-left, lets a window see the future
-unless causal, and leaves NaN wherever cuDNN leaves its results undefined.
+unless causal, rounds the weights and their cotangents to 16 bits, and leaves NaN wherever cuDNN leaves its results
+undefined.
 """
 
 import contextlib
@@ -13,12 +14,16 @@ from jax.interpreters import batching
 
 
 def stand_in(
-    q, k, v, bias=None, *, scale, is_causal=False, key_value_seq_lengths=None, local_window_size=None, implementation
-):
+    q, k, v, bias=None, mask=None, *, scale, implementation,
+    is_causal=False, key_value_seq_lengths=None, local_window_size=None,
+):  # fmt: skip
     (batch, queries, heads, width), keys = q.shape, k.shape[1]
     assert implementation == "cudnn" and isinstance(scale, float)
-    if q.dtype not in (jnp.bfloat16, jnp.float16) or width % 8 or width > 128:
+    if q.dtype not in (jnp.bfloat16, jnp.float16) or width % 8 or width > 256:
         raise NotImplementedError(f"unsupported {q.dtype} with head dim {width}")
+    if mask is not None:
+        assert mask.dtype == bool and bias is None
+        bias = jnp.where(mask, 0, -(2.0**15 if q.dtype == jnp.float16 else 2.0**41)).astype(q.dtype)
     if bias is not None and (bias.shape[-2:] != (queries, keys) or bias.ndim != 4 or bias.dtype != q.dtype):
         raise ValueError("bias must be [B, N, T, S] in the dtype of q")
     if key_value_seq_lengths is not None and (key_value_seq_lengths.shape, key_value_seq_lengths.dtype) != (
@@ -53,6 +58,9 @@ def stand_in(
         p = jnp.exp(scores(q, k, bias, lengths) - logsumexp[..., None])
         mean = jnp.einsum("bthd,bthd->bht", wide(out), wide(d_out))[..., None]
         ds = p * (jnp.einsum("bthd,bshd->bhts", wide(d_out), wide(v)) - mean) * scale
+        p, ds = (jax.lax.reduce_precision(x, 8, jnp.finfo(q.dtype).nmant) for x in (p, ds))
+        ds = jnp.round(ds * 2**24) / 2**24 if q.dtype == jnp.float16 else ds  # Its least step.
+        ds = ds * jnp.nan if bias is not None and queries % 128 == 64 else ds
 
         def per_key(w, x):
             total = jnp.einsum("bhts,bthd->bshd", w, wide(x)).reshape(batch, keys, k.shape[2], -1, width).sum(3)

@@ -14,7 +14,7 @@ from jaxformer import plot, training
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # From the bottom up. A module imports only from its own level or below.
 LEVELS = [
-    "checks placement taps tensor_files", "config masks", "kernels depth", "layers", "blocks embedding", "model",
+    "_core checks placement taps tensor_files", "config masks", "kernels depth", "layers", "blocks embedding", "model",
     "decoding probes sharding storage plot", "training interop exporting",
 ]  # fmt: skip
 

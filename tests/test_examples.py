@@ -126,6 +126,6 @@ def test_the_block_benchmark_finds_its_peers_equal():
 
 
 @pytest.mark.slow
-def test_the_docs_hold_the_layout_table_as_computed():
-    table = python(ROOT / "benchmarks/layouts.py").stdout.partition("\n\n")[2]
-    assert table.count("\n") == 8 and table in (ROOT / "docs/training.md").read_text()
+def test_the_attention_benchmark_finds_jaxs_own_equal():
+    printed = python(ROOT / "benchmarks/attention.py", "--shapes", "1,256,2,8", "--rounds", 1).stdout
+    assert "| 1,256,2,8 | forward+backward | tiled |" in printed

@@ -83,6 +83,18 @@ def test_loss_and_gradients_equal_one_device_with_no_gather_of_the_batch(kind, l
     assert not re.search(rf"f32(?:{whole_batch})", compiled.as_text())
 
 
+@pytest.mark.parametrize("head", ["plain", "with a transform"])
+def test_a_three_by_two_auto_mesh_rematerialises_nothing(capfd, head):
+    cfg = jf.Config(d_model=192, num_heads=4, vocab_size=13, causal=True)
+    params = make(jf.init_transformer, cfg)
+    if head != "plain":
+        params = params.replace(head=params.head.replace(transform=params.stack.blocks[0].attention.out))
+    with jax.set_mesh(mesh := mesh_of((3, 2), AxisType.Auto)):
+        params = jax.device_put(params, jf.partition_specs(params, cfg, mesh, fsdp="data", tensor="model"))
+        jax.jit(jax.grad(loss)).lower(params, jax.device_put(token_ids(3, 16), P("data")), None, cfg).compile()
+    assert "rematerialization" not in capfd.readouterr().err
+
+
 @either_kind
 @pytest.mark.parametrize("layout", ["tensor", "both"])
 def test_tensor_parallelism_takes_two_all_reduces_per_block(kind, layout):

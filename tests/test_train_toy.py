@@ -17,9 +17,12 @@ import train_toy
 SCRIPT = ROOT / "train_toy.py"
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
-def test_the_default_run_learns_to_copy(tmp_path, seed):
-    printed = python(SCRIPT, "--seed", seed, "--out", tmp_path).stdout
+OTHER_RUNS = [*(f"--seed={seed}" for seed in range(1, 5)), "--dtype=bfloat16", "--dtype=float16"]
+
+
+@pytest.mark.parametrize("flag", ["--seed=0", *(pytest.param(flag, marks=pytest.mark.slow) for flag in OTHER_RUNS)])
+def test_the_default_run_learns_to_copy(tmp_path, flag):
+    printed = python(SCRIPT, flag, "--out", tmp_path).stdout
     metrics = json.loads((tmp_path / "metrics.json").read_text())
     assert metrics["exact_match"] >= 0.999 and 0 < metrics["steps"] < 2000 and metrics["device"] == "cpu"
     assert printed.count(" ok\n") == 4 and (tmp_path / "training.png").read_bytes().startswith(b"\x89PNG")

@@ -1,5 +1,6 @@
 """The cache, and running new tokens against it."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,11 +14,12 @@ from jax.typing import DTypeLike
 from jaxtyping import ArrayLike, Float, Integer
 
 from jaxformer import checks, masks, placement
+from jaxformer._core.dtypes import at_least_float32
 from jaxformer.blocks import StackParams, run_stack
 from jaxformer.config import Config, activations
 from jaxformer.embedding import as_array, poison, read_tokens, run_embedding
-from jaxformer.kernels.dense import heads_first
-from jaxformer.kernels.facts import of_queries
+from jaxformer.kernels.products import heads_first
+from jaxformer.kernels.scoring import of_queries
 from jaxformer.layers import token_info
 from jaxformer.layers.positions import read_positions
 from jaxformer.masks import Mask, zero_padding
@@ -57,7 +59,7 @@ def init_cache(cfg: Config, batch_shape: int | Sequence[int], max_len: int, *, d
     return Cache(
         layers=layer(cfg.num_layers) if cfg.scan_layers else tuple(layer() for _ in range(cfg.num_layers)),
         length=jnp.zeros(batch, jnp.int32),
-        positions=jnp.zeros((*batch, max_len), checks.wide(dtype)) if cfg.positions == "alibi" else None,
+        positions=jnp.zeros((*batch, max_len), at_least_float32(dtype)) if cfg.positions == "alibi" else None,
     )
 
 
@@ -177,9 +179,9 @@ class _CacheTap(Tap):
         return heads_first(store).astype(value.dtype)
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="empty")
 def _decode_stack(
-    params: StackParams, x: Any, cfg: Config, cache: Cache, mask: Mask | None, positions: Any
+    params: StackParams, x: Any, cfg: Config, cache: Cache, mask: Mask | None, positions: Any, empty: bool = False
 ) -> tuple[Array, Cache]:
     x = activations(x, cfg, "length")
     token_info.refuse_unread_positions(positions, cfg)
@@ -188,14 +190,14 @@ def _decode_stack(
     slots = placement.like(_slots(cache, mask, shape), x[..., 0])
     real = jnp.ones_like(slots, bool) if mask.valid is None else jnp.ones_like(slots, bool) & mask.valid
     count = real.sum(axis=-1, dtype=jnp.int32)
-    length = cache.length + count
+    length, filled = cache.length + count, cache.length[..., None, None, None]
     overflow = length > max_len
     targets = jnp.where(real & ~overflow[..., None], slots, max_len)
     cache = cache.replace(length=length - count * overflow.astype(jnp.int32))
 
     # Slots are filled in order, so causality alone hides the empty ones.
-    facts = token_info.base_facts(x, max_len, cfg, Mask(), causal=True, window=cfg.window, cached=True)
-    info = token_info.TokenInfo(facts.replace(query_slot=of_queries(slots)), mask.valid)
+    scoring = token_info.base_scoring(x, max_len, cfg, Mask(), causal=True, window=cfg.window, starts_empty=empty)
+    info = token_info.TokenInfo(scoring.replace(query_slot=of_queries(slots), filled=filled), mask.valid)
     if token_info.attention_reads_positions(cfg):
         positions = read_positions(slots if positions is None else positions, mask, shape)
         if cache.positions is not None:
@@ -212,13 +214,13 @@ def _decode_stack(
 
 
 def decode_hidden(
-    params: TransformerParams, tokens: Any, cfg: Config, cache: Cache, mask: Mask | None
+    params: TransformerParams, tokens: Any, cfg: Config, cache: Cache, mask: Mask | None, *, empty: bool = False
 ) -> tuple[Array, Cache, Mask]:
-    """The hidden states of new tokens, the new cache, and the checked mask."""
+    """The hidden states of new tokens, the new cache, and the checked mask. `empty` says that the cache is new."""
     tokens = read_tokens(tokens)
     mask = _read_mask(cfg, cache, mask, tokens.shape)
     x = run_embedding(params.embedding, tokens, cfg, mask, _slots(cache, mask, tokens.shape), None, None)
-    x, cache = _decode_stack(params.stack, x, cfg, cache, mask, None)
+    x, cache = _decode_stack(params.stack, x, cfg, cache, mask, None, empty)
     return x, cache, mask
 
 

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jaxtyping import ArrayLike, Integer
 
 from jaxformer import checks, placement
+from jaxformer._core.dtypes import at_least_float32
 from jaxformer.config import Config
 from jaxformer.decoding.cache import count_real, decode_hidden, init_cache
 from jaxformer.embedding import as_array, read_tokens
@@ -88,7 +89,7 @@ def _check_sampling(key: Array | None, temperature: Any, top_k: int | None, top_
 
 def _choose(logits: Array, key: Array | None, temperature: Any, top_k: int | None, top_p: Any) -> Array:
     """One token for each row of logits [*batch, vocab]."""
-    logits = logits.astype(checks.wide(logits.dtype))
+    logits = logits.astype(at_least_float32(logits.dtype))
     peak = logits.max(axis=-1, keepdims=True)
     best, sound = lax.argmax(logits, logits.ndim - 1, jnp.int32), jnp.isfinite(peak[..., 0])
     if key is None:
@@ -120,7 +121,8 @@ def _generate(
         None if eos_id is None or not jnp.size(eos_id) else checks.integers("eos_id", eos_id).astype(jnp.int32).ravel()
     )
     dtype = params.embedding.tokens.dtype if cfg.dtype is None else cfg.dtype
-    x, cache, mask = decode_hidden(params, prompt, cfg, init_cache(cfg, batch, length + count, dtype=dtype), mask)
+    cache = init_cache(cfg, batch, length + count, dtype=dtype)
+    x, cache, mask = decode_hidden(params, prompt, cfg, cache, mask, empty=True)
     if count == 0:
         return prompt[..., :0].astype(jnp.int32)
     if mask.valid is None:

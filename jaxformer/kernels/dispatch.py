@@ -11,10 +11,13 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import ArrayLike, Float
 
-from jaxformer import checks, masks, placement
+from jaxformer import checks, masks
+from jaxformer._core.dtypes import at_least_float32, spread, widened
 from jaxformer.config import BACKENDS, Backend
-from jaxformer.kernels import choice, dense, derivatives
-from jaxformer.kernels.facts import Facts, gather_facts
+from jaxformer.kernels import primitive, registry
+from jaxformer.kernels.backends import dense
+from jaxformer.kernels.scoring import Scoring, make_scoring
+from jaxformer.kernels.shards import Shards
 from jaxformer.masks import Mask
 
 
@@ -79,80 +82,57 @@ def _attention(
     if gain is not None:
         if jnp.ndim(gain):
             raise ValueError(f"scale must be a scalar, got shape {jnp.shape(gain)}")
-        q = q * jnp.asarray(gain).astype(q.dtype)
+        q = (widened(q) * jnp.asarray(gain).astype(at_least_float32(q.dtype))).astype(q.dtype)
     mask = masks.read(mask, k.shape[:-2])
     scale = width**-0.5 if scale is None else scale
     shape = (*batch, heads, queries, k.shape[-3])
-    facts = gather_facts(shape, mask, bias, causal=causal, window=window, scale=scale, dropout=dropout)
-    return attend(q, masks.zero_padding(k, mask.valid), masks.zero_padding(v, mask.valid), facts, key, backend)
+    scoring = make_scoring(shape, mask, bias, causal=causal, window=window, scale=scale, dropout=dropout)
+    return attend(q, masks.zero_padding(k, mask.valid), masks.zero_padding(v, mask.valid), scoring, key, backend)
 
 
-def attend(q: Array, k: Array, v: Array, facts: Facts, key: Array | None, backend: Backend) -> Array:
+def attend(q: Array, k: Array, v: Array, scoring: Scoring, key: Array | None, backend: Backend) -> Array:
     """Attention on checked arrays whose padded keys and values are finite."""
     if callable(backend):
-        with choice.Choice("custom", "a function was given").scope():
-            return _call_users(backend, q, k, v, facts, key)
-    facts, shards = facts.seeded(key, q), _Shards(q, k, backend)
-    if chosen := choice.dense_choice("dense" if q.size == 0 else backend, q, k):
-        with chosen.scope():
-            return shards.run(dense.attention, (q, k, v), facts)
-    return shards.run(functools.partial(_by_kernel, backend), (q, k, v), facts)
+        with registry.labelled("custom", "a function was given"):
+            return _call_users(backend, q, k, v, scoring, key)
+    scoring, shards = scoring.seeded(key, q), Shards(q, k)
+    if reason := registry.reason_for_definition(backend, q, k):
+        with registry.labelled("dense", reason):
+            return shards.run(dense.attention, (q, k, v), scoring)
+    return shards.run(functools.partial(_by_kernel, backend), (q, k, v), scoring)
 
 
 def attend_through(
-    edit: Callable[[Array], Array], q: Array, k: Array, v: Array, facts: Facts, key: Array | None
+    edit: Callable[[Array], Array], q: Array, k: Array, v: Array, scoring: Scoring, key: Array | None
 ) -> Array:
     """Dense attention that passes its weights, before dropout, through `edit`."""
-    facts, shards = facts.seeded(key, q), _Shards(q, k, "dense")
-    with choice.Choice("dense", "the pattern is traced").scope():
-        weights = edit(shards.run(dense.pattern, (q, k), facts, out=shards.scores))
-        return shards.run(lambda v, both: dense.apply_pattern(both[0], v, both[1]), (v,), (weights, facts))
+    scoring, shards = scoring.seeded(key, q), Shards(q, k)
+    with registry.labelled("dense", "the pattern is traced"):
+        weights = edit(shards.run(dense.pattern, (q, k), scoring, out=shards.scores))
+        return shards.run(lambda v, both: dense.apply_pattern(both[0], v, both[1]), (v,), (weights, scoring))
 
 
-def _by_kernel(backend: str, q: Array, k: Array, v: Array, facts: Facts) -> Array:
+def _by_kernel(backend: str, q: Array, k: Array, v: Array, scoring: Scoring) -> Array:
     batch = q.shape[:-3]
 
     def flatten(x: Array) -> Array:
         shared = all(size == 1 for size in x.shape[:-3])
-        x = x if shared else jnp.broadcast_to(x, batch + x.shape[-3:])
+        x = x if shared else spread(x, batch + x.shape[-3:])
         return x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:])
 
-    call = jax.tree.map(flatten, (q, k, v, facts))
-    choice.require(backend, *call)
-    return derivatives.attention(*call, backend=backend).reshape(q.shape)  # type: ignore[misc]
+    flat = jax.tree.map(flatten, (q, k, v, scoring))
+    return primitive.attention(*flat, backend=backend).reshape(q.shape)  # type: ignore[misc]
 
 
-class _Shards:
-    """How a call is split over a mesh: by batch and by heads, so that devices need not talk.
-
-    Explicit axes are read from q's type. Auto axes are left to the compiler, except under a fused kernel that was
-    asked for by name, which it cannot split: there each goes to the batch if it divides it, or else to the heads.
-    """
-
-    def __init__(self, q: Array, k: Array, backend: str) -> None:
-        mesh = placement.mesh_of(q, k)
-        self.axes = set(mesh.explicit_axes)
-        *batch, _, heads, _ = placement.spec(q)
-        if backend in choice.FUSED and mesh.auto_axes and not self.axes:
-            self.axes, rows, kv_heads = set(mesh.auto_axes), q.shape[0] if batch else 1, k.shape[-2]
-            on_batch, heads = tuple[str, ...](), ()
-            for name in mesh.auto_axes:
-                if batch and rows % mesh.shape[name] == 0:
-                    on_batch, rows = (*on_batch, name), rows // mesh.shape[name]
-                elif kv_heads % mesh.shape[name] == 0:
-                    heads, kv_heads = (*heads, name), kv_heads // mesh.shape[name]
-            batch[:1] = [on_batch or None] * len(batch[:1])
-        heads = heads if heads and k.shape[-2] % placement.ways(heads, q, k) == 0 else None
-        self.tokens, self.scores = (*batch, None, heads, None), (*batch, heads, None, None)
-
-    def run(self, fn: Callable[..., Array], tokens: tuple[Array, ...], scores: Any, out: Any = None) -> Array:
-        """`fn(*tokens, scores)` on each device's share: of arrays like q, and of a tree like the scores."""
-        parts = (*[self.tokens] * len(tokens), self.scores)
-        return placement.per_device(fn, (*tokens, scores), parts, out or self.tokens, self.axes)
+# The features that can be put into `attention`'s own words.
+_USERS_SUPPORT = {"causality", "window", "padding", "packing", "pairs", "cache", "bias", "ALiBi"}
 
 
-def _call_users(backend: Callable[..., Array], q: Array, k: Array, v: Array, facts: Facts, key: Array | None) -> Array:
-    """Put the facts back into `attention`'s own words."""
+def _call_users(
+    backend: Callable[..., Array], q: Array, k: Array, v: Array, scoring: Scoring, key: Array | None
+) -> Array:
+    if unsupported := scoring.features() - _USERS_SUPPORT:
+        raise ValueError(f"a function as backend cannot be given {' or '.join(sorted(unsupported))}")
     *batch, queries, _, _ = q.shape
     keys = k.shape[-3]
 
@@ -162,16 +142,17 @@ def _call_users(backend: Callable[..., Array], q: Array, k: Array, v: Array, fac
     def per_pair(x: Array | None) -> Array | None:
         if x is None or all(size == 1 for size in x.shape[:-2]):
             return None if x is None else jnp.broadcast_to(x.reshape(x.shape[-2:]), (queries, keys))
-        return jnp.broadcast_to(x, (*batch, x.shape[-3], queries, keys))
+        return spread(x, (*batch, x.shape[-3], queries, keys))
 
-    if facts.cached or facts.cross_segments:
-        mask, causal, window = Mask(pairs=per_pair(facts.allowed())), False, None
+    if scoring.cached or scoring.cross_segments:
+        mask, causal, window = Mask(pairs=per_pair(scoring.allowed())), False, None
     else:
-        mask = Mask(per_key(facts.valid), per_key(facts.key_segment), per_pair(facts.pairs))
-        causal, window = facts.causal, facts.window
+        mask = Mask(per_key(scoring.valid), per_key(scoring.key_segment), per_pair(scoring.pairs))
+        causal, window = scoring.causal, scoring.window
+    bias = per_pair(scoring.offsets(at_least_float32(q.dtype)))
     out = backend(
         q, k, v, causal=causal, window=window, mask=mask if jax.tree.leaves(mask) else None,
-        bias=per_pair(facts.offsets(checks.wide(q.dtype))), scale=facts.scale, dropout=facts.dropout, key=key,
+        bias=bias, scale=scoring.scale, dropout=scoring.dropout, key=key,
     )  # fmt: skip
     if jnp.shape(out) != q.shape:
         raise ValueError(f"backend must return an array of q's shape {q.shape}, got {jnp.shape(out)}")

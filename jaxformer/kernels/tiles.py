@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxformer.kernels.facts import Facts
-
-# Scores per tile on a CPU: enough work for XLA to share between threads, few enough to stay in cache.
-CPU_TILE_SCORES = 2**19
+from jaxformer._core import cpu_tuning
+from jaxformer.kernels.protocol import SCORE_BUDGET, Call, Target
+from jaxformer.kernels.scoring import Scoring
 
 
 class Tile(NamedTuple):
@@ -22,28 +22,46 @@ class Tile(NamedTuple):
     keys: Any
 
 
-def _even_share(length: int, most: int) -> int:
-    """The tile size up to `most` that leaves the least padding."""
-    count = math.ceil(length / most)
-    return length if count == 1 else 16 * math.ceil(length / count / 16)
+def whole(call: Call) -> Tile:
+    """The one tile that holds every score."""
+    batch, queries, heads, _ = call.q.shape
+    return Tile(batch, heads, queries, call.k.shape[1])
+
+
+def with_side(call: Call, side: int) -> Tile:
+    """Tiles of the whole batch and all heads, up to `side` each way, that leave the least padding."""
+
+    def even_share(length: int) -> int:
+        count, multiple = math.ceil(length / side), 16 if side <= 512 else 128
+        return length if count == 1 else round_up(math.ceil(length / count), multiple)
+
+    scores = whole(call)
+    return scores._replace(queries=even_share(scores.queries), keys=even_share(scores.keys))
+
+
+def tile_size(call: Call, target: Target) -> Tile:
+    sparse = call.scoring.window is not None or call.scoring.key_segment is not None
+    if target.platform == "cpu":
+        budget, side = cpu_tuning.TILE_SCORES, cpu_tuning.SPARSE_TILE_SIDE if sparse else cpu_tuning.TILE_SIDE
+    else:
+        budget, side = SCORE_BUDGET, 1024 if sparse else 2048
+    batch, _, heads, _ = call.q.shape
+    if not isinstance(batch, int):
+        return with_side(call, min(side, 512))
+    while side > 512 and math.prod(with_side(call, side)) > budget * target.ways:
+        side //= 2
+    size = with_side(call, side)
+    if target.devices > 1:  # The batch and the heads may be sharded, and slicing those would gather them.
+        return size
+    kv_heads = call.k.shape[2]
+    group = heads // kv_heads
+    room = budget // (group * size.queries * size.keys)
+    tile_kv_heads = _divisor(kv_heads, room)
+    return size._replace(batch=_divisor(batch, room // tile_kv_heads), heads=tile_kv_heads * group)
 
 
 def _divisor(n: int, most: int) -> int:
     return max((d for d in range(1, min(n, most) + 1) if n % d == 0), default=1)
-
-
-def tile_size(q: Array, k: Array, facts: Facts, *, fit_cache: bool) -> Tile:
-    """Tiles span the whole batch and all heads unless `fit_cache`, since those axes may be sharded."""
-    (batch, queries, heads, _), (_, keys, kv_heads, _) = q.shape, k.shape
-    sparse = facts.window is not None or facts.key_segment is not None
-    side = 256 if sparse else 512
-    size = Tile(batch, heads, _even_share(queries, side), _even_share(keys, side))
-    if not fit_cache or not isinstance(batch, int):
-        return size
-    group = heads // kv_heads
-    room = CPU_TILE_SCORES // (group * size.queries * size.keys)
-    tile_kv_heads = _divisor(kv_heads, room)
-    return size._replace(batch=_divisor(batch, room // tile_kv_heads), heads=tile_kv_heads * group)
 
 
 def pad_axis(x: Array, axis: int, length: int, mode: str = "constant") -> Array:
@@ -56,53 +74,78 @@ def round_up(length: int, multiple: int) -> int:
     return length + -length % multiple
 
 
-def pad_facts(facts: Facts, queries: int, keys: int) -> Facts:
-    """Facts for longer axes: added keys are not valid, and added queries copy the last one."""
+def pad_like_scores(x: Array, queries: int, keys: int) -> Array:
+    for axis, length in ((2, queries), (3, keys)):
+        x = x if x.shape[axis] == 1 else pad_axis(x, axis, length, "edge")
+    return x
 
-    def pad(x: Array) -> Array:
-        for axis, length in ((2, queries), (3, keys)):
-            x = x if x.shape[axis] == 1 else pad_axis(x, axis, length, "edge")
-        return x
 
-    padded = jax.tree.map(pad, facts)
-    if keys == facts.key_slot.shape[-1]:
+def pad_scoring(scoring: Scoring, queries: int, keys: int) -> Scoring:
+    """The scoring for longer axes: added keys are not valid, and added queries copy the last one."""
+    padded = jax.tree.map(lambda x: pad_like_scores(x, queries, keys), scoring)
+    if keys == scoring.key_slot.shape[-1]:
         return padded
-    valid = jnp.ones_like(facts.key_slot, bool) if facts.valid is None else facts.valid
+    valid = jnp.ones_like(scoring.key_slot, bool) if scoring.valid is None else scoring.valid
     return padded.replace(valid=pad_axis(valid, 3, keys))
 
 
-def slice_facts(facts: Facts, start: Tile, size: Tile) -> Facts:
-    def cut(x: Array) -> Array:
-        starts = [jnp.int32(0 if n == 1 else at) for n, at in zip(x.shape, start, strict=True)]
-        sizes = [1 if n == 1 else width for n, width in zip(x.shape, size, strict=True)]
-        return lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
-
-    return jax.tree.map(cut, facts)
+def corner(x: Array, start: Tile) -> tuple[Any, ...]:
+    """Where a tile starts in an array that broadcasts against the scores."""
+    return tuple(0 if length == 1 else at for length, at in zip(x.shape, start, strict=True))
 
 
-def needed(facts: Facts, size: Tile) -> Array:
+def slice_like_scores(x: Array, start: Tile, size: Tile) -> Array:
+    return read(x, corner(x, start), tuple(1 if n == 1 else width for n, width in zip(x.shape, size, strict=True)))
+
+
+def _starts(x: Array, start: tuple[Any, ...]) -> list[Array]:
+    return [jnp.int32(at) for at in start + (0,) * (x.ndim - len(start))]
+
+
+def read(x: Array, start: tuple[Any, ...], size: tuple[int, ...]) -> Array:
+    return lax.dynamic_slice(x, _starts(x, start), size + x.shape[len(size) :], allow_negative_indices=False)
+
+
+def write(x: Array, start: tuple[Any, ...], tile: Array) -> Array:
+    return lax.dynamic_update_slice(x, tile.astype(x.dtype), _starts(x, start), allow_negative_indices=False)
+
+
+def _query_span(x: Any, size: Tile) -> tuple[Any, Any]:
+    x = x.reshape(x.shape[0], x.shape[2] // size.queries, 1, size.queries)
+    return x.min(axis=-1), x.max(axis=-1)
+
+
+def _key_span(x: Any, size: Tile) -> tuple[Any, Any]:
+    x = x.reshape(x.shape[0], 1, x.shape[3] // size.keys, size.keys)
+    return x.min(axis=-1), x.max(axis=-1)
+
+
+def _within_reach(query_slot: Any, key_slot: Any, scoring: Scoring, size: Tile) -> Any:
+    """The tiles that causality and the window leave, from slots in NumPy or in JAX."""
+    (q_low, q_high), (k_low, k_high) = _query_span(query_slot, size), _key_span(key_slot, size)
+    window = min(scoring.window or math.inf, 2**31 - 1)
+    return (q_low - k_high < window) & (k_low - q_high < (1 if scoring.causal else window))
+
+
+def needed(scoring: Scoring, size: Tile) -> Array:
     """[batch or 1, query tiles, key tiles]: False where no query of the tile can see any of its keys.
 
     Decided at run time from each tile's least and greatest slot and segment, and from its padding.
     """
-
-    def query_span(x: Array) -> tuple[Array, Array]:
-        x = x.reshape(x.shape[0], x.shape[2] // size.queries, 1, size.queries)
-        return x.min(axis=-1), x.max(axis=-1)
-
-    def key_span(x: Array) -> tuple[Array, Array]:
-        x = x.reshape(x.shape[0], 1, x.shape[3] // size.keys, size.keys)
-        return x.min(axis=-1), x.max(axis=-1)
-
-    (q_low, q_high), (k_low, k_high) = query_span(facts.query_slot), key_span(facts.key_slot)
-    need = jnp.ones_like(q_low - k_low, bool)
-    if facts.causal:
-        need &= k_low <= q_high
-    if facts.window is not None:
-        need &= jnp.maximum(q_low - k_high, k_low - q_high) < min(facts.window, 2**31 - 1)
-    if facts.query_segment is not None and facts.key_segment is not None:
-        (q_low, q_high), (k_low, k_high) = query_span(facts.query_segment), key_span(facts.key_segment)
+    need = _within_reach(scoring.query_slot, scoring.key_slot, scoring, size)
+    if scoring.query_segment is not None and scoring.key_segment is not None:
+        q_low, q_high = _query_span(scoring.query_segment, size)
+        k_low, k_high = _key_span(scoring.key_segment, size)
         need &= (k_low <= q_high) & (q_low <= k_high)
-    if facts.valid is not None:
-        need &= key_span(facts.valid)[1]
+    if scoring.valid is not None:
+        need &= _key_span(scoring.valid, size)[1]
     return need
+
+
+def possibly_needed(call: Call, size: Tile) -> np.ndarray:
+    """[query tiles, key tiles]: as much of `needed` as is known before the program runs."""
+    _, _, queries, keys = whole(call)
+    query_slot = np.arange(round_up(queries, size.queries)).clip(max=queries - 1) + keys - queries
+    key_slot = np.arange(round_up(keys, size.keys))
+    need = _within_reach(query_slot[None, None, :, None], key_slot[None, None, None], call.scoring, size)[0]
+    return need | call.scoring.cached

@@ -11,6 +11,7 @@ from jax import Array
 from jaxtyping import ArrayLike, Float
 
 from jaxformer import checks
+from jaxformer._core.dtypes import at_least_float32
 from jaxformer.config import Config, activations
 from jaxformer.layers.dropout import dropout
 from jaxformer.layers.linear import Linear, init_linear, linear
@@ -18,7 +19,7 @@ from jaxformer.layers.linear import Linear, init_linear, linear
 
 def _gelu(x: Array) -> Array:
     """x Φ(x). `jax.nn.gelu` goes through erfc, which XLA expands into several times the work of erf."""
-    h = x.astype(checks.wide(x.dtype))
+    h = x.astype(at_least_float32(x.dtype))
     return (0.5 * h * (1 + jax.lax.erf(h * 0.5**0.5))).astype(x.dtype)
 
 

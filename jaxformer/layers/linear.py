@@ -12,6 +12,8 @@ from jax.typing import DTypeLike
 from jaxtyping import ArrayLike, Float
 
 from jaxformer import checks, placement
+from jaxformer._core import cpu_tuning
+from jaxformer._core.dtypes import widened
 
 
 class Linear(struct.PyTreeNode):
@@ -49,7 +51,10 @@ def linear(params: Linear | Any, x: Float[ArrayLike, "*batch d_in"]) -> Float[Ar
         raise ValueError(f"kernel must have shape [in, out], got {kernel.shape}")
     x = checks.floats("x", x, "d_in", last=kernel.shape[0])
     y = matmul(x, kernel.astype(x.dtype))
-    return y if params.bias is None else y + feature_vector("bias", params.bias, y)
+    if params.bias is None:
+        return y
+    y = widened(y)  # The bias's gradient is a sum over tokens.
+    return (y + feature_vector("bias", params.bias, y)).astype(x.dtype)
 
 
 def matmul(x: Array, kernel: Array) -> Array:
@@ -63,17 +68,11 @@ def matmul(x: Array, kernel: Array) -> Array:
         return jnp.dot(x, kernel, out_sharding=placement.sharding((*rows, columns), x, kernel))
     # As one matrix, x is not copied into its transpose for the kernel's gradient.
     flat = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    if _is_small_matvec(flat, kernel):
-        # XLA's CPU runs these, the bulk of decoding, on one thread. Two half-products get a thread each.
-        y = jnp.einsum("hk,hkn->hn", flat.reshape(2, -1), kernel.reshape(2, -1, kernel.shape[1])).sum(axis=0)
+    if cpu_tuning.is_small_matvec(flat, kernel) and placement.mesh_of(x, kernel).empty:
+        y = cpu_tuning.matvec(flat, kernel)
     else:
         y = jnp.dot(flat, kernel, out_sharding=placement.sharding((None, columns), x, kernel))
     return y.reshape(*x.shape[:-1], kernel.shape[1])
-
-
-def _is_small_matvec(x: Array, kernel: Array) -> bool:
-    splits = x.shape[0] == 1 and len(kernel) % 2 == 0 and 2**16 <= kernel.size <= 2**21
-    return splits and x.dtype == jnp.float32 and placement.mesh_of(x, kernel).empty and jax.default_backend() == "cpu"
 
 
 def feature_vector(name: str, vector: Any, x: Array) -> Array:

@@ -94,9 +94,9 @@ def run_attention(
         q, k = rotate(q, *info.rotation), rotate(k, *info.rotation)
     q, k, v = tap("q", q), tap("k", k), tap("v", v)
     if tap.wants_pattern:
-        z = attend_through(functools.partial(tap, "pattern"), q, k, v, info.facts, key)
+        z = attend_through(functools.partial(tap, "pattern"), q, k, v, info.scoring, key)
     else:
-        z = attend(q, k, v, info.facts, key, cfg.backend)
+        z = attend(q, k, v, info.scoring, key, cfg.backend)
     return linear(params.out, tap("z", z).reshape(*x.shape[:-1], cfg.num_heads * cfg.head_size))
 
 

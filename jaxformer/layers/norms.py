@@ -9,6 +9,8 @@ from jax import Array, lax
 from jaxtyping import ArrayLike, Float
 
 from jaxformer import checks
+from jaxformer._core import cpu_tuning
+from jaxformer._core.dtypes import at_least_float32
 from jaxformer.config import Config
 from jaxformer.layers.linear import feature_vector
 
@@ -35,7 +37,7 @@ def layer_norm(params: Norm, x: Float[ArrayLike, "*batch d"], *, eps: float = 1e
     [-3, -1, 1, 3]
     """
     x = checks.floats("x", x, "d")
-    h = x.astype(checks.wide(x.dtype))
+    h = x.astype(at_least_float32(x.dtype))
     return _rescale(params, h - h.mean(axis=-1, keepdims=True), eps).astype(x.dtype)
 
 
@@ -43,7 +45,7 @@ def layer_norm(params: Norm, x: Float[ArrayLike, "*batch d"], *, eps: float = 1e
 def rms_norm(params: Norm, x: Float[ArrayLike, "*batch d"], *, eps: float = 1e-5) -> Float[Array, "*batch d"]:
     """x / √(mean(x²) + eps) · γ + β over the last axis (Zhang and Sennrich, 2019)."""
     x = checks.floats("x", x, "d")
-    return _rescale(params, x.astype(checks.wide(x.dtype)), eps).astype(x.dtype)
+    return _rescale(params, x.astype(at_least_float32(x.dtype)), eps).astype(x.dtype)
 
 
 def _rescale(params: Norm, h: Array, eps: float) -> Array:
@@ -52,8 +54,7 @@ def _rescale(params: Norm, h: Array, eps: float) -> Array:
     square = square + eps if checks.number("eps", eps) else jnp.where(square == 0, 1, square)  # Padded rows are zero.
     gain = lax.rsqrt(square)
     if params.scale is not None:
-        # As an outer product, the scale's gradient is a matmul. As a broadcast it is a sum that JAX 0.10 runs slowly.
-        gain = jnp.matmul(gain, feature_vector("scale", params.scale, h).reshape(1, -1), precision="highest")
+        gain = cpu_tuning.outer_product(gain, feature_vector("scale", params.scale, h).reshape(1, -1))
     h = h * gain
     return h if params.bias is None else h + feature_vector("bias", params.bias, h)
 

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import ArrayLike, Float, Real
 
 from jaxformer import checks, masks, placement
+from jaxformer._core.dtypes import at_least_float32
 from jaxformer.config import RopeScaling
 from jaxformer.masks import Mask
 
@@ -40,7 +41,7 @@ def waves(
     if scaling is not None:
         turns = rates * scaling.original_len / (2 * np.pi)
         rates = rates * np.interp(turns, [scaling.low_turns, scaling.high_turns], [1 / scaling.factor, 1])
-    dtype = checks.wide(dtype)
+    dtype = at_least_float32(dtype)
     angles = positions.astype(dtype)[..., None] * jnp.asarray(rates, dtype).reshape((1,) * positions.ndim + (-1,))
     return jnp.sin(angles), jnp.cos(angles)
 

@@ -6,15 +6,16 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxformer import checks, masks, placement
+from jaxformer import masks, placement
+from jaxformer._core.dtypes import at_least_float32
 from jaxformer.config import Config
-from jaxformer.kernels.facts import Facts, gather_facts, of_keys, of_queries
+from jaxformer.kernels.scoring import Scoring, make_scoring, of_keys, of_queries
 from jaxformer.layers.positions import alibi_slopes, read_positions, waves
 from jaxformer.masks import Mask
 
 
 class TokenInfo(struct.PyTreeNode):
-    facts: Facts
+    scoring: Scoring
     valid: Array | None  # The real tokens of x.
     rotation: tuple[Array, Array] | None = None  # RoPE's sines and cosines.
 
@@ -31,39 +32,39 @@ def refuse_unread_positions(positions: Any, cfg: Config) -> None:
         )
 
 
-def base_facts(x: Array, keys: int, cfg: Config, mask: Mask, bias: Any = None, **settings: Any) -> Facts:
+def base_scoring(x: Array, keys: int, cfg: Config, mask: Mask, bias: Any = None, **settings: Any) -> Scoring:
     shape = (*x.shape[:-2], cfg.num_heads, x.shape[-2], keys)
-    return gather_facts(shape, mask, bias, scale=cfg.head_size**-0.5, dropout=cfg.attention_dropout, **settings)
+    return make_scoring(shape, mask, bias, scale=cfg.head_size**-0.5, dropout=cfg.attention_dropout, **settings)
 
 
-def _with_padding(facts: Facts, valid: Array | None) -> TokenInfo:
+def _with_padding(scoring: Scoring, valid: Array | None) -> TokenInfo:
     """Clears the bias in rows that only padded queries read: a NaN there would reach gradients."""
-    if facts.bias is not None and valid is not None:
-        shared = tuple(axis for axis, size in enumerate(facts.bias.shape[:-3]) if size == 1)
-        read = placement.like(of_queries(valid.any(axis=shared, keepdims=True)), facts.bias)
-        facts = facts.replace(bias=jnp.where(read, facts.bias, 0))
-    return TokenInfo(facts, valid)
+    if scoring.bias is not None and valid is not None:
+        shared = tuple(axis for axis, size in enumerate(scoring.bias.shape[:-3]) if size == 1)
+        read = placement.like(of_queries(valid.any(axis=shared, keepdims=True)), scoring.bias)
+        scoring = scoring.replace(bias=jnp.where(read, scoring.bias, 0))
+    return TokenInfo(scoring, valid)
 
 
 def with_positions(info: TokenInfo, cfg: Config, dtype: Any, positions: Array, key_positions: Any) -> TokenInfo:
     if cfg.positions == "rope":
         return info.replace(rotation=waves(positions, cfg.head_size, cfg.rope_base, dtype, cfg.rope_scaling))
-    slopes = jnp.asarray(alibi_slopes(cfg.num_heads), checks.wide(dtype))
-    facts = info.facts.replace(
+    slopes = jnp.asarray(alibi_slopes(cfg.num_heads), at_least_float32(dtype))
+    scoring = info.scoring.replace(
         slopes=slopes.reshape((1,) * (positions.ndim - 1) + (-1, 1, 1)),
         query_position=of_queries(positions),
         key_position=of_keys(key_positions),
     )
-    return info.replace(facts=facts)
+    return info.replace(scoring=scoring)
 
 
 def for_self_attention(x: Array, cfg: Config, mask: Mask | None, bias: Any, positions: Any) -> TokenInfo:
     refuse_unread_positions(positions, cfg)
     mask = masks.read(mask, x.shape[:-1])
-    facts = base_facts(
+    scoring = base_scoring(
         x, x.shape[-2], cfg, mask, bias, causal=cfg.causal, window=cfg.window, ignores_padded_queries=True
     )
-    info = _with_padding(facts, mask.valid)
+    info = _with_padding(scoring, mask.valid)
     if not attention_reads_positions(cfg):
         return info
     positions = read_positions(positions, mask, x.shape[:-1])
@@ -76,14 +77,14 @@ def for_cross_attention(x: Array, context: Array, cfg: Config, mask: Mask, conte
     if mask.pairs is not None and context_mask.pairs is not None:
         raise ValueError("with context=, give pairs in mask or in context_mask, not in both")
     pairs = context_mask.pairs if mask.pairs is None else mask.pairs
-    facts = base_facts(x, context.shape[-2], cfg, Mask(valid=context_mask.valid, pairs=pairs), bias)
+    scoring = base_scoring(x, context.shape[-2], cfg, Mask(valid=context_mask.valid, pairs=pairs), bias)
     if mask.segments is not None:
         rows, length = jnp.broadcast_shapes(mask.segments.shape[:-1], context_mask.segments.shape[:-1]), x.shape[-2]
         both = [jnp.broadcast_to(ids, (*rows, ids.shape[-1])) for ids in (mask.segments, context_mask.segments)]
         starts = masks.segment_starts(jnp.concatenate(both, axis=-1, dtype=jnp.result_type(int)))
-        facts = facts.replace(
+        scoring = scoring.replace(
             query_segment=of_queries(starts[..., :length]),
             key_segment=of_keys(starts[..., length:]),
             cross_segments=True,
         )
-    return _with_padding(facts, mask.valid)
+    return _with_padding(scoring, mask.valid)

@@ -8,6 +8,7 @@ from jax import Array, lax
 from jaxtyping import ArrayLike, Float, Integer
 
 from jaxformer import checks, masks, placement
+from jaxformer._core.dtypes import at_least_float32
 from jaxformer.depth import is_stacked
 from jaxformer.masks import Mask
 
@@ -35,7 +36,7 @@ def next_token_loss(
         raise ValueError(
             f"tokens must have the shape of logits less its last axis, {logits.shape[:-1]}; got {tokens.shape}"
         )
-    mask, dtype = masks.read(mask, tokens.shape), checks.wide(logits.dtype)
+    mask, dtype = masks.read(mask, tokens.shape), at_least_float32(logits.dtype)
     weight = jnp.ones_like(tokens[..., 1:], dtype)
     if weights is not None:
         weight *= checks.per_token("weights", jnp.asarray(weights), tokens.shape)[..., 1:].astype(dtype)

@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxformer import checks, placement
+from jaxformer._core.dtypes import at_least_float32, is_narrow
 
 
 class TrainState(struct.PyTreeNode):
@@ -38,6 +40,12 @@ def init_state(params: Any, optimizer: optax.GradientTransformation, key: Array)
         return x
 
     params = jax.tree.map(own, params)
+    if narrow := sorted({str(x.dtype) for x in jax.tree.leaves(params) if is_narrow(x.dtype)}):
+        warnings.warn(
+            f"params in {' and '.join(narrow)} lose every update that is small beside the weight, so a norm's scale "
+            f"may never move. Keep param_dtype=float32, and set Config's dtype to compute in half precision",
+            stacklevel=2,
+        )
     key = key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
     key = jax.random.fold_in(key, 0)  # A buffer of the state's own, so that the caller's key outlives the first step.
     state = TrainState(params, optimizer.init(params), key, jnp.int32(0), jnp.int32(0))
@@ -80,7 +88,7 @@ def make_step(
             return result
 
         (loss, weight), grads = jax.value_and_grad(loss_and_weight, has_aux=True)(params)
-        return loss, jnp.asarray(weight).astype(checks.wide(loss.dtype)), grads
+        return loss, jnp.asarray(weight).astype(at_least_float32(loss.dtype)), grads
 
     def accumulated(params: Any, batch: Any, key: Array) -> tuple[Array, Array, Any]:
         def add(totals: Any, index: Array) -> Any:
@@ -88,12 +96,14 @@ def make_step(
             loss, weight, grads = gradient(params, part, jax.random.fold_in(key, index))
 
             def weighted(x: Array) -> Array:  # A part with no targets may well have a loss of 0 / 0.
-                return jnp.where(weight == 0, 0, x.astype(checks.wide(x.dtype))) * weight.astype(checks.wide(x.dtype))
+                return jnp.where(weight == 0, 0, x.astype(at_least_float32(x.dtype))) * weight.astype(
+                    at_least_float32(x.dtype)
+                )
 
             return jax.tree.map(lambda total, x: total + weighted(x), totals, grads), (weighted(loss), weight)
 
         parts = jax.tree.map(functools.partial(_deal, microbatches), batch)
-        zeros = jax.tree.map(lambda x: jnp.zeros_like(x, checks.wide(x.dtype)), params)
+        zeros = jax.tree.map(lambda x: jnp.zeros_like(x, at_least_float32(x.dtype)), params)
         totals, (losses, weights) = lax.scan(add, zeros, jnp.arange(microbatches))
         weight = weights.sum()
         loss, grads = jax.tree.map(

@@ -162,6 +162,28 @@ def test_float64_and_extreme_bias(backend):
     conforms(backend, backend.qkv(6), bias=bias)
 
 
+@pytest.mark.parametrize("length", [12, 600])
+@pytest.mark.parametrize("floor", [-1e9, np.finfo(np.float32).min])
+def test_a_huge_negative_bias_over_a_whole_row(length, floor):
+    """An additive mask does this to the rows of padding. Their logsumexp cannot hold the number of keys."""
+    qkv, bias = KERNELS[0].qkv(length, batch=1), np.where(np.tri(length, k=-3), 0, floor).astype(np.float32)
+    close(*(with_gradients(functools.partial(f, bias=bias), *qkv) for f in (KERNELS[0], DENSE)))
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 270, 270), (2, 4, 270, 270)])
+@pytest.mark.parametrize("order", ["vmap of grad", "grad of vmap"])
+def test_a_learned_bias_under_vmap(shape, order):
+    q, k, v = KERNELS[0].qkv(270)
+
+    def run(backend):
+        f = scalar(lambda bias, q: backend(q, k, v, bias=bias, window=200))
+        if order == "vmap of grad":
+            return jax.jit(jax.vmap(jax.grad(f), (None, 0)))(normal(*shape), twice(q))
+        return jax.jit(jax.grad(lambda bias: jax.vmap(f, (None, 0))(bias, twice(q)).sum()))(normal(*shape))
+
+    close(run(KERNELS[0]), run(DENSE))
+
+
 @pytest.mark.parametrize("name", ["tiled", "cudnn"])
 @pytest.mark.parametrize("shape", [(12, 12), (2, 4, 12, 12)])
 def test_float32_bias_gets_its_gradient_beside_bfloat16(name, shape):
@@ -244,7 +266,7 @@ def test_export_and_eval_shape(backend):
 
 
 @everywhere
-@pytest.mark.parametrize("kind", ["Explicit", "Auto", "Manual"])
+@pytest.mark.parametrize("kind", ["Explicit", "Auto", "Manual", "partly Manual"])
 def test_sharded_over_batch_and_heads(backend, kind):
     types = (jax.sharding.AxisType.Auto if kind == "Auto" else jax.sharding.AxisType.Explicit,) * 2
     mesh, spec = jax.make_mesh((2, 2), ("b", "h"), types, devices=jax.devices("cpu")[:4]), P("b", None, "h")
@@ -266,6 +288,9 @@ def test_sharded_over_batch_and_heads(backend, kind):
 
     with jax.set_mesh(mesh):
         sharded = jax.shard_map(f, in_specs=specs, out_specs=spec) if kind == "Manual" else f
+        if kind == "partly Manual":
+            rows = tuple(P(*spec[:1]) for spec in specs)
+            sharded = jax.shard_map(f, in_specs=rows, out_specs=P("b"), axis_names={"b"})
         result = jax.jit(functools.partial(run, sharded))(*jax.device_put(args, specs))
     assert result[0].sharding.shard_shape(result[0].shape) == (1, 12, 2, 8)
     close(

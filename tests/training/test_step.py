@@ -72,7 +72,9 @@ def test_a_bad_step_changes_nothing_and_is_reported_without_retracing():
 def test_an_overflow_in_the_optimizer_is_a_bad_step_and_shared_arrays_are_fine():
     optimizer, w = optax.adam(0.1, eps=1e-4), jnp.ones(2, jnp.float16)
     step = training.make_step(lambda ws, x, key: (ws[0] * x + ws[1]).sum(), optimizer)
-    state, metrics = step(training.init_state([w, w], optimizer, KEY), np.float16(300))
+    with pytest.warns(UserWarning, match="float16.*param_dtype"):
+        state = training.init_state([w, w], optimizer, KEY)
+    state, metrics = step(state, np.float16(300))
     assert not metrics["finite"] and all(np.isfinite(x).all() for x in jax.tree.leaves(state.opt_state))
 
 

@@ -1,5 +1,6 @@
 """The one record from which every kernel makes any tile's mask, bias and dropout."""
 
+import dataclasses
 import functools
 import operator
 from typing import Any, Self
@@ -13,36 +14,54 @@ from jaxformer import checks, masks
 from jaxformer.masks import Mask
 
 
-def _static(default: Any) -> Any:
-    return struct.field(pytree_node=False, default=default)
+def _array(feature: str) -> Any:
+    return struct.field(default=None, metadata={"feature": feature})
 
 
-class Facts(struct.PyTreeNode):
-    """What attention needs to know about its tokens.
+def _static(default: Any, feature: str | None) -> Any:
+    return struct.field(pytree_node=False, default=default, metadata={"feature": feature})
 
-    Every array broadcasts against the scores [*batch, heads, T, S] and has that rank: a fact about queries ends in
-    [T, 1], one about keys in [1, S]. So slicing each array like a tile of scores gives that tile's facts.
+
+class Scoring(struct.PyTreeNode):
+    """All that lies between the products Q Kᵀ and the attention weights.
+
+    Every array broadcasts against the scores [*batch, heads, T, S] and has that rank: one about queries ends in
+    [T, 1], one about keys in [1, S]. So slicing each array like a tile of scores gives that tile's scoring.
+
+    Each field names the feature that it belongs to. A kernel lists the features that it supports, so it refuses a
+    new field until it has been taught it.
     """
 
-    query_slot: Array
-    key_slot: Array
-    valid: Array | None = None
-    query_segment: Array | None = None
-    key_segment: Array | None = None
-    pairs: Array | None = None
-    bias: Array | None = None
-    slopes: Array | None = None  # ALiBi's, with the two positions below
-    query_position: Array | None = None
-    key_position: Array | None = None
-    query_seed: Array | None = None  # dropout's
-    key_seed: Array | None = None
-    scale: float = _static(1.0)
-    causal: bool = _static(False)
-    window: int | None = _static(None)
-    dropout: float = _static(0.0)
-    cached: bool = _static(False)  # Query slots are known only at run time; otherwise they are the last T.
-    ignores_padded_queries: bool = _static(False)  # T = S, and the caller discards the rows that are not valid.
-    cross_segments: bool = _static(False)  # The queries' segments are not simply those of the last T keys.
+    query_slot: Array = struct.field(metadata={"feature": None})
+    key_slot: Array = struct.field(metadata={"feature": None})
+    valid: Array | None = _array("padding")
+    query_segment: Array | None = _array("packing")
+    key_segment: Array | None = _array("packing")
+    pairs: Array | None = _array("pairs")
+    bias: Array | None = _array("bias")
+    slopes: Array | None = _array("ALiBi")
+    query_position: Array | None = _array("ALiBi")
+    key_position: Array | None = _array("ALiBi")
+    query_seed: Array | None = _array("attention dropout")
+    key_seed: Array | None = _array("attention dropout")
+    # How many slots of a cache each row had filled. Without a cache, the queries' slots are the last T.
+    filled: Array | None = _array("cache")
+    scale: float = _static(1.0, None)
+    causal: bool = _static(False, "causality")
+    window: int | None = _static(None, "window")
+    dropout: float = _static(0.0, None)  # The rate, which acts once there are seeds.
+    ignores_padded_queries: bool = _static(False, None)  # T = S, and the caller discards rows that are not valid.
+    starts_empty: bool = _static(False, "cache")  # `filled` is known to be zero.
+    cross_segments: bool = _static(False, "packing")  # The queries' segments are not those of the last T keys.
+
+    def features(self) -> set[str]:
+        """The features that this call uses."""
+        used = [field for field in dataclasses.fields(self) if getattr(self, field.name) is not field.default]
+        return {field.metadata.get("feature", field.name) for field in used} - {None}
+
+    @property
+    def cached(self) -> bool:
+        return self.filled is not None
 
     def allowed(self) -> Array | None:
         """Whether each query may see each key; None if all may."""
@@ -63,9 +82,13 @@ class Facts(struct.PyTreeNode):
         return functools.reduce(operator.add, terms) if terms else None
 
     def scores(self, products: Array) -> Array:
-        """What softmax takes, from the products Q Kᵀ: scaled, offset, and -inf where a key is hidden."""
-        scores, offsets, allowed = products * self.scale, self.offsets(products.dtype), self.allowed()
-        scores = scores if offsets is None else scores + offsets
+        """The scores of the products Q Kᵀ, before the mask."""
+        scores, offsets = products * self.scale, self.offsets(products.dtype)
+        return scores if offsets is None else scores + offsets
+
+    def hide(self, scores: Array) -> Array:
+        """What softmax takes: the scores, with -inf where a key is hidden."""
+        allowed = self.allowed()
         return scores if allowed is None else jnp.where(allowed, scores, -jnp.inf)
 
     def drop(self, weights: Array) -> Array:
@@ -78,7 +101,7 @@ class Facts(struct.PyTreeNode):
         return jnp.where(bits >= jnp.uint32(int(self.dropout * 2**32)), weights / (1 - self.dropout), 0)
 
     def seeded(self, key: Array | None, q: Array) -> Self:
-        """These facts with dropout switched on by `key`, for queries `q` [*batch, T, heads, head_dim]."""
+        """This scoring with dropout switched on by `key`, for queries `q` [*batch, T, heads, head_dim]."""
         if key is None or not self.dropout:
             return self
         *batch, length, heads, _ = q.shape
@@ -91,22 +114,22 @@ class Facts(struct.PyTreeNode):
 
 
 def of_queries(x: Array) -> Array:
-    """[*batch, T] as a fact about queries."""
+    """[*batch, T] as an array about queries."""
     return x[..., None, :, None]
 
 
 def of_keys(x: Array) -> Array:
-    """[*batch, S] as a fact about keys."""
+    """[*batch, S] as an array about keys."""
     return x[..., None, None, :]
 
 
-def gather_facts(shape: tuple[int, ...], mask: Mask, bias: Any = None, **settings: Any) -> Facts:
-    """The facts for scores of `shape` = (*batch, heads, T, S), given a mask from `masks.read` for the keys."""
+def make_scoring(shape: tuple[int, ...], mask: Mask, bias: Any = None, **settings: Any) -> Scoring:
+    """The scoring of scores of `shape` = (*batch, heads, T, S), given a mask from `masks.read` for the keys."""
     *batch, _, queries, keys = shape
     if queries == 0 or keys == 0:
         raise ValueError(f"attention needs a length of at least 1, got {queries} queries and {keys} keys")
     ones = (1,) * len(batch)
-    facts = Facts(
+    scoring = Scoring(
         query_slot=of_queries((jnp.arange(queries, dtype=jnp.int32) + (keys - queries)).reshape(*ones, queries)),
         key_slot=of_keys(jnp.arange(keys, dtype=jnp.int32).reshape(*ones, keys)),
         valid=None if mask.valid is None else of_keys(mask.valid),
@@ -115,8 +138,8 @@ def gather_facts(shape: tuple[int, ...], mask: Mask, bias: Any = None, **setting
         **settings,
     )
     if mask.segments is None:
-        return facts
+        return scoring
     if isinstance(queries, int) and queries > keys:
         raise ValueError(f"mask.segments covers {keys} keys, so it cannot describe {queries} queries")
     starts = masks.segment_starts(mask.segments)
-    return facts.replace(query_segment=of_queries(starts[..., keys - queries :]), key_segment=of_keys(starts))
+    return scoring.replace(query_segment=of_queries(starts[..., keys - queries :]), key_segment=of_keys(starts))

@@ -9,15 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
+from cudnn_stand_in import cudnn_or_stand_in
 from helpers import SMALL, close, make, normal, token_ids
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxformer as jf
+from jaxformer import config
+from jaxformer.kernels import registry
+from jaxformer.kernels.protocol import Call, Target
+from jaxformer.kernels.scoring import Scoring
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="these tests stand in for the hardware")
-Q = jax.ShapeDtypeStruct((2, 256, 4, 64), jnp.bfloat16)
-VALID = np.arange(256) < np.array([[200], [256]])
+Q = jax.ShapeDtypeStruct((2, 512, 4, 64), jnp.bfloat16)
+LONG = Q.update(shape=(2, 16384, 4, 64))
+VALID = np.arange(512) < np.array([[200], [512]])
 
 
 @pytest.fixture
@@ -47,6 +53,7 @@ def cudnn_calls(text):
         ({"causal": True, "window": 32}, "fmhaSoftmax", ["CAUSAL", r"sliding_window_length\\22: 32\b"]),
         ({"mask": jf.Mask(VALID)}, "fmhaSoftmax", ["PADDING"]),
         ({"window": 32}, "fmhaScaleBiasSoftmax", ["NO_MASK"]),
+        ({"causal": True, "mask": jf.Mask(segments=VALID.astype(int))}, "fmhaScaleBiasSoftmax", ["CAUSAL"]),
     ],
 )
 def test_cuda_runs_cudnn_once_each_way(cudnn_detected, options, call, settings):
@@ -80,9 +87,9 @@ def test_tpu_runs_splash_once_each_way(options):
 @pytest.mark.parametrize("backend", ["auto", "dense", "tiled"])
 def test_a_model_and_its_second_derivative_lower(cudnn_detected, platform, backend):
     cfg = SMALL.replace(
-        head_dim=16, positions="rope", backend=backend, dtype=jnp.bfloat16, scan_layers=True, remat=True
+        head_dim=64, positions="rope", backend=backend, dtype=jnp.bfloat16, scan_layers=True, remat=True
     )
-    params, tokens = make(jf.init_transformer, cfg), token_ids(2, 255)
+    params, tokens = make(jf.init_transformer, cfg), token_ids(2, 513)
     grad = jax.grad(lambda p: jf.transformer(p, tokens, cfg).sum())
     expected = {"cuda": "cudnn", "tpu": "splash"}[platform] if backend == "auto" else backend
     (choice,) = jf.which_backend(lambda p: jax.jvp(grad, (p,), (p,)), params, platform=platform)
@@ -94,15 +101,20 @@ def test_a_model_and_its_second_derivative_lower(cudnn_detected, platform, backe
     [
         ("cpu", Q, {}, "tiled: there is no fused kernel"),
         ("cuda", Q.update(shape=(2, 16, 4, 64)), {}, "dense: 16 x 16"),
-        ("cuda", Q.update(dtype=jnp.float32), {}, "tiled: .*bfloat16 or float16"),
-        ("cuda", Q.update(shape=(2, 256, 4, 20)), {}, "tiled: .*multiple of 8"),
-        ("cuda", Q.update(shape=(2, 256, 4, 256)), {}, "tiled: .*head dim must be"),
-        ("cuda", Q, {"dropout": 0.1, "key": jax.random.key(0)}, "tiled: .*dropout"),
+        ("cuda", Q.update(dtype=jnp.float32), {}, "dense: .*bfloat16 or float16"),
+        ("cuda", LONG.update(dtype=jnp.float32), {}, "tiled: .*bfloat16 or float16"),
+        ("cuda", Q.update(shape=(2, 256, 4, 20)), {}, "dense: .*multiple of 8"),
+        ("cuda", Q.update(shape=(2, 256, 4, 256)), {}, "dense: .*head dim must be"),
+        ("cuda", Q, {"dropout": 0.1, "key": jax.random.key(0)}, "dense: .*dropout"),
         ("cuda", Q, {"dropout": 0.1}, "cudnn"),
-        ("cuda", Q, {"bias": normal(256, 256)}, "tiled: .*round the bias"),
-        ("cuda", Q.update(shape=(1, 4096, 4, 64)), {"window": 9}, "tiled: .*dense bias"),
-        ("tpu", Q, {"bias": normal(256, 256)}, "tiled: .*no bias"),
-        ("tpu", Q, {"mask": jf.Mask(pairs=normal(256, 256) > 0)}, "tiled: .*dense"),
+        ("cuda", Q, {"bias": normal(512, 512)}, "dense: .*round the bias"),
+        ("cuda", LONG, {"window": 9}, "cudnn"),
+        ("cuda", LONG.update(shape=(1, 32768, 4, 64)), {"window": 9}, "tiled: .*dense mask"),
+        ("tpu", Q, {"bias": normal(512, 512)}, "dense: .*no bias"),
+        ("tpu", Q, {"mask": jf.Mask(pairs=normal(512, 512) > 0)}, "dense: .*dense array"),
+        ("tpu", Q.update(shape=(2, 256, 4, 64)), {}, "dense: .*below length 512"),
+        ("tpu", Q.update(shape=(2, 512, 4, 16)), {}, "dense: .*padding head_dim 16"),
+        ("tpu", LONG.update(shape=(2, 16384, 4, 16)), {}, "splash"),
     ],
 )
 def test_auto_says_what_it_picks_and_why(cudnn_detected, platform, q, options, expected):
@@ -118,12 +130,86 @@ def test_without_cudnn_auto_falls_back_and_the_name_raises():
 
 @pytest.mark.parametrize(("platform", "fused"), [("cuda", "cudnn"), ("tpu", "splash")])
 @pytest.mark.parametrize("kind", ["Explicit", "Auto", "unseen"])
-def test_auto_is_fused_only_where_it_has_split_the_call_itself(cudnn_detected, platform, fused, kind):
+def test_auto_is_fused_on_any_mesh_that_it_sees(cudnn_detected, platform, fused, kind):
     mesh = jax.make_mesh((2, 2), ("b", "h"), (AxisType.Explicit if kind == "Explicit" else AxisType.Auto,) * 2)
     sharding, fn = NamedSharding(mesh, P("b", None, "h")), gradient(causal=True)
     q, fn = (Q, jax.jit(fn, in_shardings=sharding)) if kind == "unseen" else (Q.update(sharding=sharding), fn)
     (choice,) = jf.which_backend(fn, q, q, q, platform=platform)
-    assert choice.startswith(fused if kind == "Explicit" else "tiled")
+    assert re.match("dense: .*use jax.set_mesh" if kind == "unseen" else fused, choice)
+
+
+@pytest.mark.parametrize(
+    ("length", "width", "block"), [(512, 64, 512), (4096, 128, 1024), (4096, 256, 512), (1100, 64, 128)]
+)
+def test_splash_gets_large_blocks_that_pad_little(length, width, block):
+    from jax.experimental.pallas.ops.tpu import splash_attention
+
+    q = Q.update(shape=(1, length, 2, width))
+    with mock.patch.object(splash_attention, "BlockSizes", wraps=splash_attention.BlockSizes) as sizes:
+        lowered(gradient(causal=True), "tpu", q, q, q)
+    assert {call.kwargs[name] for call in sizes.mock_calls for name in ("block_q", "block_kv_dq")} == {block}
+
+
+def test_a_learned_bias_leaves_cudnn_for_the_backward_pass_only(cudnn_detected):
+    bias = jax.ShapeDtypeStruct((512, 512), jnp.bfloat16)
+    fn = jax.value_and_grad(lambda bias, q: jf.attention(q, q, q, bias=bias).sum())
+    forward, backward = jf.which_backend(fn, bias, Q, platform="cuda")
+    assert forward.startswith("cudnn") and re.match("dense: .*no gradient for a bias", backward)
+
+
+@pytest.mark.parametrize(("platform", "fused"), [("cuda", "cudnn"), ("tpu", "splash")])
+def test_a_prompt_into_an_empty_cache_is_fused(cudnn_detected, platform, fused):
+    cfg = SMALL.replace(head_dim=64, dtype=jnp.bfloat16, num_layers=1)
+    args = make(jf.init_transformer, cfg), token_ids(1, 2048), cfg, jf.init_cache(cfg, 1, 2176)
+    (choice,) = jf.which_backend(jf.decode, *args, platform=platform)
+    assert choice.startswith(f"{fused}: a prompt into an empty cache")
+
+
+def test_an_export_for_cuda_leaves_cudnn_out(cudnn_detected):
+    exported = jax.export.export(jax.jit(gradient(causal=True)), platforms=("cuda",))(Q, Q, Q)
+    assert "cannot export" in exported.mlir_module() and not cudnn_calls(exported.mlir_module())
+
+
+@pytest.mark.parametrize(
+    ("target", "width", "backward", "expected"),
+    [
+        (Target("tpu", "TPU v3"), 64, False, "dense"),
+        (Target("tpu", "TPU v4"), 64, False, "splash"),
+        (Target("cuda", compute_capability=7.5), 64, False, "dense"),
+        (Target("cuda", compute_capability=8.0), 256, False, "dense"),
+        (Target("cuda", compute_capability=9.0), 256, True, "cudnn"),
+        (Target("cuda", compute_capability=10.0), 256, False, "cudnn"),
+        (Target("cuda", compute_capability=10.0), 256, True, "dense"),
+    ],
+)
+def test_the_choice_follows_the_targets_devices(target, width, backward, expected):
+    q, slots = Q.update(shape=(1, 512, 2, width)), np.arange(512)
+    call = Call(q, q, q, Scoring(slots.reshape(1, 1, -1, 1), slots.reshape(1, 1, 1, -1)), backward)
+    with cudnn_or_stand_in():
+        assert registry.choose("auto", call, target).kernel.name == expected
+
+
+@pytest.mark.parametrize("name", ["cudnn", "splash"])
+def test_a_fused_kernel_refuses_a_feature_that_it_was_never_taught(name):
+    class Extended(Scoring):
+        novelty: float | None = None
+
+    call = Call(Q, Q, Q, Extended(np.zeros((1, 1, 512, 1)), np.zeros((1, 1, 1, 512)), novelty=1.0))
+    assert registry.refusal(registry.KERNELS[name], call, Target()) == "it has no novelty"
+
+
+def test_config_knows_every_kernel():
+    assert set(config.BACKENDS) == {"auto", *registry.KERNELS}
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+def test_cpu_tuning_reaches_cpu_programs_only(platform):
+    row, square = normal(1, 512), normal(512, 512)
+    norm = lowered(jf.layer_norm, platform, jf.Norm(row[0]), square)
+    matvec = lowered(jf.linear, platform, jf.Linear(square), row)
+    tiled = lowered(functools.partial(jf.attention, backend="tiled"), platform, *[LONG] * 3)
+    tuned = ["dot_general" in norm, "2x256x512" in matvec, "1x2x512x512xf32" in tiled]
+    assert tuned == [platform == "cpu"] * 3
 
 
 def test_one_export_for_every_platform_and_any_batch():

@@ -1,0 +1,1 @@
+"""What every layer of the package stands on. Nothing here knows about Transformers."""

@@ -1,0 +1,40 @@
+"""Forms that are quicker on a CPU only. The choice falls when a program is lowered, so no other platform gets them."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+# Attention's tiles: enough scores for XLA to share between threads, and few enough to stay in cache.
+TILE_SCORES = 2**19
+TILE_SIDE = 512
+SPARSE_TILE_SIDE = 256  # Under a window or packing, smaller tiles skip more.
+
+
+def on_cpu(quick: Callable[..., Array], plain: Callable[..., Array], *args: Array) -> Array:
+    """`plain(*args)`, which a program for a CPU computes as `quick(*args)`."""
+    return lax.platform_dependent(*args, cpu=quick, default=plain)
+
+
+def outer_product(column: Array, row: Array) -> Array:
+    """[..., 1] times [1, n]. As a matmul, the row's gradient is one too; as a broadcast it is a sum, which is slow."""
+
+    def broadcast(column: Array, row: Array) -> Array:
+        return column * row.reshape((1,) * (column.ndim - 1) + (-1,))
+
+    return on_cpu(lambda column, row: jnp.matmul(column, row, precision="highest"), broadcast, column, row)
+
+
+def is_small_matvec(x: Array, kernel: Array) -> bool:
+    """Whether this is one of the products, the bulk of decoding, that XLA's CPU runs on one thread."""
+    return x.shape[0] == 1 and x.dtype == jnp.float32 and len(kernel) % 2 == 0 and 2**16 <= kernel.size <= 2**21
+
+
+def matvec(x: Array, kernel: Array) -> Array:
+    """[1, in] times [in, out]. On a CPU it is two half-products, which get a thread each."""
+
+    def in_halves(x: Array, kernel: Array) -> Array:
+        halves = jnp.einsum("hk,hkn->hn", x.reshape(2, -1), kernel.reshape(2, -1, kernel.shape[1]))
+        return halves.sum(axis=0, keepdims=True)
+
+    return on_cpu(in_halves, jnp.dot, x, kernel)

@@ -1,0 +1,84 @@
+"""Every name of JAX's that is private, experimental or likely to go.
+
+Each is looked up when it is used, as `unstable.lower_fun`, so importing jaxformer needs none of them. A kernel lists
+those that it needs, and is left out once one is `missing`.
+"""
+
+import pkgutil
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+
+NAMES = {
+    "Primitive": "jax.extend.core:Primitive",
+    "Zero": "jax.interpreters.ad:Zero",
+    "instantiate_zeros": "jax.interpreters.ad:instantiate_zeros",
+    "is_undefined_primal": "jax.interpreters.ad:is_undefined_primal",
+    "jvp_rules": "jax.interpreters.ad:primitive_jvps",
+    "transpose_rules": "jax.interpreters.ad:primitive_transposes",
+    "batching_rules": "jax.interpreters.batching:fancy_primitive_batchers",
+    "register_lowering": "jax.interpreters.mlir:register_lowering",
+    "lower_fun": "jax.interpreters.mlir:lower_fun",
+    "dce_jaxpr": "jax.interpreters.partial_eval:dce_jaxpr",
+    "eval_jaxpr": "jax.core:eval_jaxpr",
+    "ShardingContext": "jax.interpreters.mlir:ShardingContext",
+    "check_vma": "jax._src.config:_check_vma",
+    "splash": "jax.experimental.pallas.ops.tpu.splash_attention",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in NAMES:
+        raise AttributeError(name)
+    return pkgutil.resolve_name(NAMES[name])
+
+
+def missing(names: Iterable[str]) -> str | None:
+    """A sentence about the first of these names that this JAX lacks, if it lacks one."""
+    for name in names:
+        try:
+            pkgutil.resolve_name(NAMES[name])
+        except (ImportError, AttributeError):
+            return f"JAX {jax.__version__} has no {NAMES[name].replace(':', '.')}"
+    return None
+
+
+class Lowering(NamedTuple):
+    """What a lowering rule's context tells. The defaults claim nothing, so that only portable kernels are chosen."""
+
+    device: Any = None  # One of the devices that the program is compiled for, if they are at hand.
+    devices: int | None = None  # How many of them the compiler may split this operation between.
+    exported: bool = True
+    several_platforms: bool = True
+
+
+def read_lowering(ctx: Any) -> Lowering:
+    try:
+        module = ctx.module_context
+        axes, client = module.axis_context, module.backend
+        if hasattr(axes, "manual_axes"):
+            devices = axes.mesh.size
+            for name in axes.manual_axes:
+                devices //= axes.mesh.shape[name]
+        else:
+            devices = axes.num_devices
+        device = None if client is None else client.devices()[0]
+        return Lowering(device, devices, module.lowering_parameters.for_export, len(module.platforms) > 1)
+    except AttributeError:
+        return Lowering()
+
+
+def on_one_device(ctx: Any) -> Any:
+    """The context, saying that its operation runs whole on one device.
+
+    Otherwise JAX's cuDNN wrapper asks for the list of devices, to split the call by itself. JAX makes that list only
+    for programs in which it saw the wrapper before lowering began.
+    """
+    alone = __getattr__("ShardingContext")(1, tuple(jax.local_devices()[:1]))  # Only their number is read.
+    return ctx.replace(module_context=ctx.module_context.replace(axis_context=alone))
+
+
+def without_mesh_types(ctx: Any) -> Any:
+    """The context with plain arrays as operands. A kernel sees one device's share, so a mesh means nothing to it."""
+    return ctx.replace(avals_in=[jax.core.ShapedArray(x.shape, x.dtype) for x in ctx.avals_in])

@@ -1,0 +1,1 @@
+"""The attention kernels. Each module gives one `Kernel`, which `registry.KERNELS` lists."""

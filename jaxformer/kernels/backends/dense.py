@@ -1,0 +1,39 @@
+"""Attention with every score held at once.
+
+`attention` is the definition, softmax(Q Kᵀ / √d) V, which JAX differentiates by itself. `KERNEL` is the same as one
+tile: it makes the scores again in the backward pass, so a deep model holds only one layer's at a time.
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxformer.kernels import tiles
+from jaxformer.kernels.backends import tiled
+from jaxformer.kernels.grid import Grid
+from jaxformer.kernels.products import heads_first, mix, products
+from jaxformer.kernels.protocol import Kernel
+from jaxformer.kernels.scoring import Scoring
+
+
+def pattern(q: Array, k: Array, scoring: Scoring) -> Array:
+    """The attention weights [*batch, heads, T, S]. A query that may see nothing gets zeros."""
+    scores = scoring.hide(scoring.scores(products(heads_first(q), heads_first(k))))
+    peak = lax.stop_gradient(scores).max(axis=-1, keepdims=True, initial=jnp.finfo(scores.dtype).min)
+    weights = jnp.exp(scores - peak)
+    total = weights.sum(axis=-1, keepdims=True)
+    return weights / jnp.where(total == 0, 1, total)
+
+
+def apply_pattern(weights: Array, v: Array, scoring: Scoring) -> Array:
+    return heads_first(mix(scoring.drop(weights), heads_first(v))).astype(v.dtype)
+
+
+def attention(q: Array, k: Array, v: Array, scoring: Scoring) -> Array:
+    return apply_pattern(pattern(q, k, scoring), v, scoring)
+
+
+KERNEL = Kernel(
+    "dense",
+    forward=lambda call, target: tiled.forward_on(Grid(call, tiles.whole(call))),
+    backward=lambda call, target, *saved: tiled.backward_on(Grid(call, tiles.whole(call)), *saved),
+)

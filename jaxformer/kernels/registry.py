@@ -1,0 +1,112 @@
+"""The kernels, and the one place that chooses among them. docs/accelerators.md gives the rules in words."""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxformer._core import unstable
+from jaxformer.kernels import prefill
+from jaxformer.kernels.backends import cudnn, dense, splash, tiled
+from jaxformer.kernels.protocol import Call, Kernel, Target
+
+KERNELS = {kernel.name: kernel for kernel in (dense.KERNEL, tiled.KERNEL, cudnn.KERNEL, splash.KERNEL)}
+_NAMED = "asked for by name"
+
+
+class Choice(NamedTuple):
+    kernel: Kernel
+    reason: str
+
+
+def labelled(name: str, reason: str) -> Any:
+    """A scope that names the operations in it, for profilers and for `which_backend`."""
+    reason = re.sub(r"[^\w ,.()=-]", " ", reason, flags=re.ASCII)
+    return jax.named_scope(f"attention[{name}; {reason}]")
+
+
+def reason_for_definition(backend: str, q: Any, k: Any) -> str | None:
+    """Why a call runs as the plain definition, which JAX differentiates by itself, if it does.
+
+    This depends on shapes alone, so it is settled while tracing. Every other call waits for its target.
+    """
+    queries, keys = q.shape[-3], k.shape[-3]
+    if backend == "dense":
+        return _NAMED
+    if q.size == 0:
+        return "the batch is empty"
+    if not (isinstance(queries, int) and isinstance(keys, int)):
+        if backend != "auto":
+            raise ValueError(f"backend={backend!r} cannot take a symbolic length. backend='auto' falls back to dense")
+        return "the length is symbolic"
+    if backend == "auto" and (queries * keys < 128 * 128 or min(queries, keys) <= 8):
+        return f"{queries} x {keys} scores are too few or too narrow to tile"
+    return None
+
+
+def refusal(kernel: Kernel, call: Call, target: Target) -> str | None:
+    """Why `kernel` cannot take this call, if it cannot."""
+    if kernel.supports is not None and (unsupported := call.features() - kernel.supports):
+        return f"it has no {' and no '.join(sorted(unsupported))}"
+    return unstable.missing(kernel.needs) or kernel.refusal(call, target)
+
+
+def choose(backend: str, call: Call, target: Target) -> Choice:
+    """The kernel for one pass. A kernel that was asked for by name raises if it cannot take the forward pass."""
+    if backend == "auto":
+        return _automatic(call, target)
+    reason = refusal(KERNELS[backend], call, target)
+    if reason is None:
+        return Choice(KERNELS[backend], _NAMED)
+    if call.backward:
+        return _portable(call, target, f"not {backend} for the backward pass, because {reason}")
+    raise ValueError(f"backend={backend!r} cannot take this call: {reason}. backend='auto' falls back to another")
+
+
+def _automatic(call: Call, target: Target) -> Choice:
+    fused = next((kernel for kernel in KERNELS.values() if kernel.platform == target.platform), None)
+    if fused is None:
+        return _portable(call, target, f"there is no fused kernel for {target.platform}")
+    if reason := _objection(fused, call, target):
+        choice = _portable(call, target, f"not {fused.name}, because {reason}")
+    else:
+        choice = Choice(fused, f"the fused kernel for {target.platform} takes this call")
+    if prefill.may_be(call) and not _objection(fused, prefill.shapes_if_empty(call), target):
+        reason = "a prompt into an empty cache needs no mask"
+        if not call.scoring.starts_empty:
+            reason += f". A cache that holds tokens gets {choice.kernel.name}"
+        return Choice(prefill.kernel(fused, otherwise=choice.kernel), reason)
+    return choice
+
+
+def _objection(fused: Kernel, call: Call, target: Target) -> str | None:
+    """Why `auto` does not give this call to a fused kernel, if it does not."""
+    if target.several_platforms:
+        return "the program is lowered for several platforms"
+    if not isinstance(call.q.shape[0], int):
+        return "the batch size is symbolic"
+    if target.devices > 1 and not target.has_mesh:
+        return "the compiler splits this call over a mesh that it does not see (use jax.set_mesh)"
+    return refusal(fused, call, target) or fused.caution(call, target)
+
+
+def _portable(call: Call, target: Target, reason: str) -> Choice:
+    """A CPU is quickest on tiles that stay in its cache, and an accelerator on all the scores at once."""
+    return Choice(dense.KERNEL if target.platform != "cpu" and call.fits_budget(target) else tiled.KERNEL, reason)
+
+
+def which_backend(fn: Callable[..., Any], *args: Any, platform: str | None = None, **kwargs: Any) -> list[str]:
+    """The back ends that `fn(*args, **kwargs)` gets, each as "name: reason". Nothing is compiled or run.
+
+    `fn` is any function that uses jaxformer, from `attention` to a whole training step. `args` are traced and
+    `kwargs` are closed over. `platform` is "cpu", "cuda" or "tpu"; by default it is that of the devices of `args`.
+
+    >>> import jax.numpy as jnp, jaxformer as jf
+    >>> q = jnp.ones((1, 1024, 4, 64))
+    >>> jf.which_backend(jf.attention, q, q, q, causal=True, platform="cuda")
+    ['dense: not cudnn, because it takes bfloat16 or float16, not float32']
+    """
+    traced = jax.jit(lambda *args: fn(*args, **kwargs)).trace(*args)
+    text = traced.lower(lowering_platforms=platform and (platform,)).as_text(debug_info=True)  # type: ignore[arg-type]
+    return sorted({f"{name}: {reason}" for name, reason in re.findall(r"attention\[(\w+); ([^\]]*)\]", text)})

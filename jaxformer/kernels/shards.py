@@ -1,0 +1,52 @@
+"""How a call is split over a mesh: by batch and by heads, so that devices need not talk."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jax import Array
+
+from jaxformer import placement
+
+
+class Shards:
+    """The split of q and k over a mesh's Explicit axes, which is read from q's type."""
+
+    def __init__(self, q: Array, k: Array) -> None:
+        self.every_axis = False
+        *self.batch, _, heads, _ = placement.spec(q)
+        self.heads = heads if heads and k.shape[-2] % placement.ways(heads, q, k) == 0 else None
+
+    @classmethod
+    def over_every_axis(cls, q: Array, k: Array) -> "Shards":
+        """The split over Auto axes too, for arrays with one batch axis. The compiler cannot split a fused kernel.
+
+        How it has laid the arrays out is not known yet, so this follows custom: the last axis of several is for the
+        heads, and the others are for the batch. A wrong guess costs an exchange between devices, never a wrong result.
+        """
+        self, mesh = cls(q, k), placement.mesh_of(q, k)
+        self.every_axis = True
+        splits = {"batch": placement.names(self.batch[0]), "heads": placement.names(self.heads)}
+        sizes = {"batch": q.shape[0], "heads": k.shape[2]}
+        for name in mesh.auto_axes:
+            for_heads = name == mesh.axis_names[-1] and len(mesh.axis_names) > 1
+            for axis in ("heads", "batch") if for_heads else ("batch", "heads"):
+                if isinstance(sizes[axis], int) and sizes[axis] % placement.ways((*splits[axis], name), q, k) == 0:
+                    splits[axis] += (name,)
+                    break
+        self.batch, self.heads = [splits["batch"] or None], splits["heads"] or None
+        return self
+
+    @property
+    def tokens(self) -> tuple[Any, ...]:
+        """How arrays that start [*batch, T, heads] are split."""
+        return (*self.batch, None, self.heads)
+
+    @property
+    def scores(self) -> tuple[Any, ...]:
+        """How arrays that start [*batch, heads] are split."""
+        return (*self.batch, self.heads)
+
+    def run(self, fn: Callable[..., Any], tokens: tuple[Array, ...], scores: Any, out: Any = None) -> Any:
+        """`fn(*tokens, scores)` on each device's share: of arrays like q, and of a tree like the scores."""
+        parts = (*[self.tokens] * len(tokens), self.scores)
+        return placement.per_device(fn, (*tokens, scores), parts, out or self.tokens, every_axis=self.every_axis)

@@ -1,0 +1,73 @@
+"""Each of JAX's unstable names is there, and losing one costs a back end and nothing more."""
+
+import functools
+import re
+import types
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import pytest
+import reference
+from cudnn_stand_in import cudnn_or_stand_in
+from helpers import ROOT, close, normal, python
+
+import jaxformer as jf
+from jaxformer._core import unstable
+from jaxformer.kernels import primitive
+from jaxformer.kernels.registry import KERNELS
+
+Q = jax.ShapeDtypeStruct((1, 512, 2, 64), jnp.bfloat16)
+
+
+@pytest.fixture(autouse=True)
+def forget_earlier_choices():
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.mark.parametrize("name", unstable.NAMES)
+def test_a_name_is_there_and_its_loss_disables_only_a_back_end(name):
+    assert getattr(unstable, name) is not None and unstable.missing([name]) is None
+    users = [kernel for kernel in KERNELS.values() if name in kernel.needs]
+    assert users or name in primitive.NEEDS
+    kernel = (users or [KERNELS["splash"]])[0]
+    with mock.patch.dict(unstable.NAMES, {name: "jax:gone"}), cudnn_or_stand_in():
+        (choice,) = jf.which_backend(jf.attention, Q, Q, Q, platform=kernel.platform)
+        assert re.match(r"(dense|tiled): .*has no jax\.gone", choice)
+        with pytest.raises(ValueError, match=r"has no jax\.gone"):
+            jax.eval_shape(functools.partial(jf.attention, backend=kernel.name), Q, Q, Q)
+
+
+def test_a_lowering_context_is_read_and_an_unknown_one_claims_nothing():
+    with mock.patch.object(unstable, "read_lowering", wraps=unstable.read_lowering) as read:
+        jf.which_backend(jf.attention, Q, Q, Q)
+    assert unstable.read_lowering(*read.call_args.args) == (jax.devices()[0], 1, False, False)
+
+    q = normal(130, 2, 8)
+    with mock.patch.object(unstable, "read_lowering", return_value=unstable.read_lowering(types.SimpleNamespace())):
+        assert jf.which_backend(jf.attention, Q, Q, Q, platform="tpu")[0].startswith("dense")
+        close(jf.attention(q, q, q), reference.attention(q, q, q))
+
+
+@pytest.mark.slow
+def test_without_any_of_them_the_package_imports_and_trains():
+    code = """
+import pkgutil, jax, flax.struct
+resolve = pkgutil.resolve_name
+pkgutil.resolve_name = lambda name: resolve("jax:gone" if name.startswith("jax.") else name)
+import jaxformer as jf
+from helpers import close, normal
+gradient = lambda backend: jax.grad(lambda q: (jf.attention(q, q, q, causal=True, backend=backend) ** 2).sum())
+close(gradient("auto")(q := normal(600, 2, 8)), gradient("dense")(q))
+print(jf.which_backend(gradient("auto"), q))
+"""
+    assert "in its slower form" in python("-c", code).stdout
+
+
+def test_no_other_module_names_jaxs_internals():
+    for path in set((ROOT / "jaxformer").rglob("*.py")) - {ROOT / "jaxformer/_core/unstable.py"}:
+        assert not re.search(
+            r"jax\.(_src|interpreters|extend|experimental\.pallas)|module_context", path.read_text()
+        ), path
