@@ -62,7 +62,9 @@ def read_config(text: str | None) -> jf.Config:
 
 
 def make_mesh(name: str, ways: str | None) -> jax.sharding.Mesh:
-    topology = topologies.get_topology_desc(name, "tpu")
+    # A rented v4 shows each chip's two cores as one device, but the compiler's default is one for each core.
+    options = {"chip_config_name": "megacore"} if name.startswith("v4") else {}
+    topology = topologies.get_topology_desc(name, "tpu", **options)
     chips = len(topology.devices)
     shape = tuple(int(n) for n in (ways or f"{chips},1").split(","))
     if len(shape) != 2 or shape[0] * shape[1] != chips:

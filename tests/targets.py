@@ -33,7 +33,8 @@ def devices(chip):
         os.environ["ALLOW_MULTIPLE_LIBTPU_LOAD"] = "1"
         os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
         os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-4")
-        return topologies.get_topology_desc(SLICES[chip], "tpu").devices
+        options = {"chip_config_name": "megacore"} if chip == "v4" else {}  # One device for each chip, as rented.
+        return topologies.get_topology_desc(SLICES[chip], "tpu", **options).devices
     card = Path(__file__).with_name("data").joinpath("h100.txtpb").read_text()
     card = card.replace("major: 9 ", f"major: {CAPABILITIES[chip]} ")
     return topologies.get_topology_desc(platform="cuda", topology="1x1x8", target_config=card).devices

@@ -89,10 +89,10 @@ def test_meshes_that_are_partly_manual(shape, kinds, manual):
     assert program.kernels == {"splash"} and not program.count(r" all-gather(-start)?\(")
 
 
-@pytest.mark.parametrize(("d_ff", "fits"), [(128, True), (2**23, False)])
-def test_the_script_tells_whether_a_model_fits(d_ff, fits):
+@pytest.mark.parametrize(("chips", "d_ff", "fits"), [("v4:2x2x1", 128, True), ("v5e:2x2", 2**23, False)])
+def test_the_script_tells_whether_a_model_fits(chips, d_ff, fits):
     config = f'{{"d_model": 128, "num_heads": 2, "vocab_size": 128, "d_ff": {d_ff}}}'
-    flags = ["--config", config, "--slice", "v5e:2x2", "--mesh", "4,1", "--batch", 4, "--length", 512]
+    flags = ["--config", config, "--slice", chips, "--mesh", "4,1", "--batch", 4, "--length", 512]
     result = python(ROOT / "examples/will_it_fit.py", *flags, check=False)
     assert result.returncode == (not fits), result.stderr[-2000:]
     assert re.search("It fits" if fits else r"does not fit.*\n.*hbm", result.stdout, re.IGNORECASE)
