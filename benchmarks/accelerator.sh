@@ -5,6 +5,10 @@ set -uo pipefail
 cd "$(dirname "$0")/.."
 export PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1 XLA_PYTHON_CLIENT_PREALLOCATE=false
 platform=$(python -c 'import jax; print(jax.default_backend())') || exit
+if [ "$platform" = cpu ] && [ "${JAX_PLATFORMS:-}" != cpu ]; then
+  echo 'JAX finds no accelerator: install "jax[cuda13]" or "jax[tpu]". Set JAX_PLATFORMS=cpu to run on the CPU.' >&2
+  exit 2
+fi
 out=$(mktemp -d)
 trap 'rm -rf "$out"' EXIT
 failed=()

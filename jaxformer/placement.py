@@ -62,6 +62,19 @@ def like(x: Array, other: Array) -> Array:
     return place(x.reshape((1,) * (other.ndim - x.ndim) + x.shape), spec(other), other)
 
 
+def merge_leading(x: Array, count: int) -> Array:
+    """`x` with its first `count` axes as one, which is split over all the mesh axes that they were."""
+    parts = spec(x)
+    layout = sharding((names(parts[:count]) or None, *parts[count:]), x) if any(parts[1:count]) else None
+    return jax.numpy.reshape(x, (math.prod(x.shape[:count]), *x.shape[count:]), out_sharding=layout)
+
+
+def split_leading(x: Array, shape: tuple[int, ...], parts: Sequence[Any]) -> Array:
+    """The inverse of `merge_leading`, for axes that had this shape and were split as `parts`."""
+    layout = sharding((*parts, *spec(x)[1:]), x) if any(parts[1:]) else None
+    return jax.numpy.reshape(x, (*shape, *x.shape[1:]), out_sharding=layout)
+
+
 @functools.partial(jax.jit, static_argnums=1, inline=True)
 def keep_whole(x: Array, axes: tuple[int, ...] = (-1,)) -> Array:
     """Under Auto axes, tell the compiler not to split these axes of `x`, counted from the end.

@@ -172,6 +172,16 @@ def test_vmap_over_a_sharded_axis_and_a_sharded_length(shape, backend):
         close(jf.block(jax.device_get(params), x, cfg, mask=mask), expected[1])
 
 
+@pytest.mark.parametrize("how", [lambda fn: fn, jax.vmap], ids=["batched", "vmapped"])
+def test_two_sharded_batch_axes_inside_a_partial_shard_map(how):
+    q = normal(4, 2, 16, 4, 8)
+    with jax.set_mesh(mesh_of((2, 2))):
+        attend = how(lambda q: jf.attention(q, q, q, causal=True, backend="tiled"))
+        sharded = jax.shard_map(attend, in_specs=P("data"), out_specs=P("data"), axis_names={"data"})
+        out = jax.jit(sharded)(jax.device_put(q, P("data", "model")))
+    close(out, jf.attention(q, q, q, causal=True, backend="dense"))
+
+
 def test_stacked_blocks_on_their_own():
     cfg = CFG.replace(scan_layers=True)
     specs = jf.partition_specs(make(jf.init_stack, cfg).blocks, cfg, mesh_of((4, 2)), fsdp="data", tensor="model")

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import ArrayLike, Float
 
-from jaxformer import checks, masks
+from jaxformer import checks, masks, placement
 from jaxformer._core.dtypes import at_least_float32, spread, widened
 from jaxformer.config import BACKENDS, Backend
 from jaxformer.kernels import primitive, registry
@@ -118,10 +118,11 @@ def _by_kernel(backend: str, q: Array, k: Array, v: Array, scoring: Scoring) -> 
     def flatten(x: Array) -> Array:
         shared = all(size == 1 for size in x.shape[:-3])
         x = x if shared else spread(x, batch + x.shape[-3:])
-        return x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:])
+        return placement.merge_leading(x, len(batch))
 
     flat = jax.tree.map(flatten, (q, k, v, scoring))
-    return primitive.attention(*flat, backend=backend).reshape(q.shape)  # type: ignore[misc]
+    out = primitive.attention(*flat, backend=backend)  # type: ignore[misc]
+    return placement.split_leading(out, batch, placement.spec(q)[:-3])
 
 
 # The features that can be put into `attention`'s own words.

@@ -144,15 +144,15 @@ def _fold_into_batch(name: str, _: Any, args: Sequence[Array], axes: Sequence[An
         return results, [None] * len(results)
     size = next(x.shape[axis] for x, axis in zip(args, axes, strict=True) if axis is not None)
     args = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(args, axes, strict=True)]
-    batch = args[0].shape[1]
+    batch, parts = args[0].shape[1], placement.spec(args[0])[:2]
 
     def fold(index: int, x: Array) -> Array:
         if x.shape[:2] == (1, 1) and index < static.tree.num_leaves and index not in static.moving:
             return x[0]  # All rows share it.
-        return spread(x, (size, batch, *x.shape[2:])).reshape(size * batch, *x.shape[2:])
+        return placement.merge_leading(spread(x, (size, batch, *x.shape[2:])), 2)
 
     results = _bind(name, *map(fold, range(len(args)), args), static=static)
-    results = [x.reshape(size, batch, *x.shape[1:]) for x in results]
+    results = [placement.split_leading(x, (size, batch), parts) for x in results]
     if name == "pullback":  # An array that the batch shared gets the sum of its rows' cotangents.
         pairs = zip(results, static.moving, strict=True)
         results = [x if args[i].shape[1] == batch else x.sum(axis=1, keepdims=True) for x, i in pairs]

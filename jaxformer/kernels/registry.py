@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxformer import checks
 from jaxformer._core import unstable
 from jaxformer.kernels import prefill
 from jaxformer.kernels.backends import cudnn, dense, splash, tiled
@@ -107,6 +108,9 @@ def which_backend(fn: Callable[..., Any], *args: Any, platform: str | None = Non
     >>> jf.which_backend(jf.attention, q, q, q, causal=True, platform="cuda")
     ['dense: not cudnn, because it takes bfloat16 or float16, not float32']
     """
+    if platform is not None:
+        platform = "cuda" if platform == "gpu" else platform
+        checks.one_of("platform", platform, ("cpu", "cuda", "rocm", "tpu"))
     traced = jax.jit(lambda *args: fn(*args, **kwargs)).trace(*args)
     text = traced.lower(lowering_platforms=platform and (platform,)).as_text(debug_info=True)  # type: ignore[arg-type]
     return sorted({f"{name}: {reason}" for name, reason in re.findall(r"attention\[(\w+); ([^\]]*)\]", text)})

@@ -77,6 +77,7 @@ def test_cudnn_really_is_asked(chip):
     ("dtype", "precision", "shape", "features", "kernel", "scratch"),
     [
         (F32, "highest", (1, 2048, 16, 64), "causal", "dense", 1000),
+        (F32, None, (1, 1024, 16, 64), "bias", "dense", 1000),
         (F32, None, (8, 2048, 16, 64), "causal", "tiled", 2000),
         (BF16, None, (8, 2048, 16, 64), "causal dropout", "tiled", 2000),
         (F16, None, (1, 32768, 16, 64), "causal packed", "tiled", 2000),  # Against 68,719 MB of scores.
@@ -87,6 +88,7 @@ def test_where_cudnn_does_not_apply(chip, dtype, precision, shape, features, ker
         program = build(*attention(shape, dtype, features), chip=chip)
     assert program.kernels == {kernel} and program.scratch < scratch
     assert program.count(r" while\(") == (2 if kernel == "tiled" else 0) and not waits_for_the_host(program)
+    assert bool(program.count(r" conditional\(")) == ("packed" in features)
 
 
 def test_alibi_has_loops_of_known_length(chip):

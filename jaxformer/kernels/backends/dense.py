@@ -11,7 +11,7 @@ from jaxformer.kernels import tiles
 from jaxformer.kernels.backends import tiled
 from jaxformer.kernels.grid import Grid
 from jaxformer.kernels.products import heads_first, mix, products
-from jaxformer.kernels.protocol import Kernel
+from jaxformer.kernels.protocol import Call, Kernel
 from jaxformer.kernels.scoring import Scoring
 
 
@@ -32,8 +32,12 @@ def attention(q: Array, k: Array, v: Array, scoring: Scoring) -> Array:
     return apply_pattern(pattern(q, k, scoring), v, scoring)
 
 
+def _one_tile(call: Call) -> Grid:
+    return Grid(call, tiles.whole(call), fixed_loops=True)
+
+
 KERNEL = Kernel(
     "dense",
-    forward=lambda call, target: tiled.forward_on(Grid(call, tiles.whole(call))),
-    backward=lambda call, target, *saved: tiled.backward_on(Grid(call, tiles.whole(call)), *saved),
+    forward=lambda call, target: tiled.forward_on(_one_tile(call)),
+    backward=lambda call, target, *saved: tiled.backward_on(_one_tile(call), *saved),
 )

@@ -143,7 +143,8 @@ def backward_on(grid: Grid, out: Array, logsumexp: Array, d_out: Array) -> Array
     elif grid.call.scoring.bias is not None:
         # Where a bias such as -1e9 covers a whole row, the logsumexp is too coarse to tell how many keys share it.
         saved = widened(out), peak, jnp.ones_like(peak)
-        out, peak, share = lax.cond(jnp.abs(peak).max() > 256, summed_again, lambda: saved)
+        is_coarse = jnp.abs(peak).max() > 256
+        out, peak, share = summed_again() if grid.fixed_loops else lax.cond(is_coarse, summed_again, lambda: saved)
     return _Backward(grid, out, d_out, peak, share).run()
 
 
