@@ -10,13 +10,13 @@ import json
 import math
 import os
 import sys
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from etils import epath
 from jax import Array
 from tqdm import tqdm
 
@@ -26,6 +26,7 @@ from jaxformer import training
 SYMBOLS = 16  # Ids 0 to 15. The separator is id 16.
 TRAINING, VALIDATION, TEST = range(3)  # Separate streams of data.
 BATCH, WARM_UP, TEST_SEQUENCES, SOLVED_LOSS = 32, 30, 1000, 4e-4
+TOKENS_AT_ONCE, LAYERS_DRAWN = 2**16, 4  # They bound the memory that evaluation and the picture take.
 
 
 def copy_task(seed: tuple[int, ...], count: int, length: int) -> np.ndarray:
@@ -73,7 +74,8 @@ def train(args: argparse.Namespace, cfg: jf.Config) -> tuple[training.TrainState
 
 def evaluate(params: jf.TransformerParams, tokens: np.ndarray, cfg: jf.Config, length: int) -> float:
     """The share of sequences that greedy decoding copies without a mistake."""
-    copies = jf.generate(params, tokens[:, : length + 1], cfg, max_new_tokens=length).tolist()
+    batches = np.array_split(tokens[:, : length + 1], math.ceil(tokens.size * cfg.num_layers / TOKENS_AT_ONCE))
+    copies = [row for batch in batches for row in jf.generate(params, batch, cfg, max_new_tokens=length).tolist()]
     inputs = tokens[:, :length].tolist()
     for symbols, copy in zip(inputs[:4], copies, strict=False):
         print(f"{''.join(spell(symbols))} -> {''.join(spell(copy))}  {'ok' if copy == symbols else 'wrong'}")
@@ -85,20 +87,23 @@ def spell(ids: list[int]) -> list[str]:
 
 
 def draw(
-    path: Path, params: jf.TransformerParams, tokens: np.ndarray, cfg: jf.Config, losses: dict[int, float]
+    path: epath.Path, params: jf.TransformerParams, tokens: np.ndarray, cfg: jf.Config, losses: dict[int, float]
 ) -> None:
-    """The loss, above each head's attention on one sequence."""
+    """The loss, above each head's attention on one sequence in the first layers."""
     from matplotlib.figure import Figure
 
     from jaxformer import plot
 
+    cfg = cfg.replace(num_layers=min(cfg.num_layers, LAYERS_DRAWN))
+    params = params.replace(stack=params.stack.replace(blocks=params.stack.blocks[: cfg.num_layers]))
     _, captured = jf.trace(jf.transformer, params, tokens, cfg, capture=["pattern"])
     figure = Figure(figsize=(15, 4 + 4 * cfg.num_layers), layout="constrained")
     top, *rows = figure.subfigures(1 + cfg.num_layers, squeeze=False).flat
     top.subplots(subplot_kw={"xlabel": "step", "ylabel": "loss"}).semilogy(list(losses), list(losses.values()))
     for layer, row in enumerate(rows):
         plot.attention(captured["pattern"][layer], spell(tokens.tolist()), title=f"layer {layer}", figure=row)
-    figure.savefig(path)
+    with path.open("wb") as file:
+        figure.savefig(file, format="png")
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -112,9 +117,12 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--positions", choices=["sinusoidal", "learned", "rope", "alibi", "none"], default="sinusoidal", help="scheme")
     add("--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="of the activations")
     add("--learning-rate", type=float, default=1e-2, help="Adam's, at its peak")
-    add("--out", type=Path, default=Path("runs/toy"), metavar="DIR", help="for metrics, model, picture and checkpoints")
+    add("--out", default="runs/toy", metavar="DIR", help="a folder or gs:// URL, for the results and checkpoints")
     add("--resume", action="store_true", help="go on from the last checkpoint in --out, if there is one")
     args = parser.parse_args(argv)
+    if "://" in args.out and not args.out.startswith("gs://"):
+        parser.error(f"--out must be a local folder or a gs:// URL, got {args.out}")
+    args.out = epath.Path(args.out).expanduser()
     for name, least, most in [("seed", 0, 2**32 - 1), ("steps", 1, 10**9), ("length", 1, 1024), ("layers", 1, 96)]:
         if not least <= getattr(args, name) <= most:
             parser.error(f"--{name} must be from {least} to {most}, got {getattr(args, name)}")
@@ -153,6 +161,8 @@ def main(argv: list[str] | None = None) -> None:
     print(f"Exact match {exact_match:.1%} on {TEST_SEQUENCES} fresh sequences after {state.step} steps. See {args.out}")
     if exact_match < 0.99:
         print("The model did not learn the task. Try more --steps, other --positions or a lower --learning-rate.")
+        if args.layers > 1 and args.norm_placement == "post":
+            print("A deep post-norm stack is hard to train at this rate: try pre-norm, with --norm-placement pre.")
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ def compile_ratio(small, large) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lengths", type=int, nargs="+", default=[512, 1024, 2048, 4096, 8192, 16384, 32768])
-    parser.add_argument("--out", type=Path, default=Path("runs/scaling.png"))
+    parser.add_argument("--out", type=lambda name: Path(name).expanduser(), default="runs/scaling.png")
     args = parser.parse_args()
     params, auto = jf.init_block(jax.random.key(0), CFG), gradient(jf.block, CFG)
 

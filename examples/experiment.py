@@ -1,11 +1,11 @@
 """What the experiments share: their flags, a small copy task, and a training run that is one pure function."""
 
 import argparse
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import optax
+from etils import epath
 
 import jaxformer as jf
 from jaxformer import training
@@ -21,10 +21,13 @@ def parse(description: str, **defaults: int | list[int]) -> argparse.Namespace:
         parser.add_argument(
             f"--{name}", type=int, default=default, nargs="+" if isinstance(default, list) else None, help=name
         )
-    parser.add_argument("--out", type=Path, default=Path("runs/experiments"), help="the folder for the figure")
+    parser.add_argument("--out", default="runs/experiments", help="the folder for the figure")
     args = parser.parse_args()
     if min(jax.tree.leaves([getattr(args, name) for name in defaults])) < 1:
         parser.error(f"--{', --'.join(defaults)} must be at least 1")
+    if "://" in args.out:
+        parser.error(f"--out must be a local folder, got {args.out}")
+    args.out = epath.Path(args.out).expanduser()
     args.out.mkdir(parents=True, exist_ok=True)
     return args
 

@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import os
 import sys
 import time
 from pathlib import Path
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from byte_corpus import START, VOCAB, Corpus, spread
+from etils import epath
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 from tqdm import tqdm
@@ -25,14 +27,9 @@ VALIDATION_WINDOWS = 512
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
-    add("files", type=Path, nargs="+", help="text files in any encoding, or folders of them")
+    add("files", type=os.path.expanduser, nargs="+", help="text files in any encoding, or folders of them")
     add("--glob", default="*", help="which files to take from a folder")
-    add(
-        "--out",
-        type=Path,
-        default=Path("runs/text"),
-        help="for checkpoints, the model and metrics; shared by all hosts",
-    )
+    add("--out", default="runs/text", help="for checkpoints and results: a folder that all hosts share, or on gs://")
     add("--exclude", metavar="NAME", help="leave out files and folders of this name")
     add("--resume", action="store_true", help="go on from the last checkpoint, if there is one")
     sizes = {
@@ -52,6 +49,9 @@ def parse() -> argparse.Namespace:
     add("--processes", type=int, help="with --coordinator: how many")
     add("--process-id", type=int, help="with --coordinator: which this is")
     args = parser.parse_args()
+    if "://" in args.out and not args.out.startswith("gs://"):
+        parser.error(f"--out must be a local folder or a gs:// URL, got {args.out}")
+    args.files, args.out = [Path(name) for name in args.files], epath.Path(args.out).expanduser()
     for name, least in (dict.fromkeys(sizes, 1) | {"length": 2, "seed": 0}).items():
         if getattr(args, name.replace("-", "_")) < least:
             parser.error(f"--{name} must be at least {least}")
@@ -179,7 +179,7 @@ if __name__ == "__main__":
     args = parse()
     sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        corpus, mesh = Corpus(args.files, args.glob, args.length, args.exclude, args.out), make_mesh(args)
+        corpus, mesh = Corpus(args.files, args.glob, args.length, args.exclude, Path(args.out)), make_mesh(args)
         with jax.set_mesh(mesh):
             train(args, corpus, mesh)
     except (ValueError, OSError) as error:

@@ -8,7 +8,6 @@ import argparse
 import json
 import os
 import sys
-from pathlib import Path
 
 # The compiler is loaded without a TPU, and must not ask a cloud metadata server where it is.
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
@@ -18,6 +17,7 @@ os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-4")
 import jax
 import jax.numpy as jnp
 import optax
+from etils import epath
 from jax.experimental import topologies
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
@@ -55,7 +55,7 @@ def lower_step(cfg: jf.Config, mesh: jax.sharding.Mesh, batch: int, length: int)
 def read_config(text: str | None) -> jf.Config:
     if text is None:
         return LLAMA_2_7B
-    fields = json.loads(text if text.lstrip().startswith("{") else Path(text).read_bytes())
+    fields = json.loads(text if text.lstrip().startswith("{") else epath.Path(text).expanduser().read_bytes())
     if fields.get("rope_scaling"):
         fields["rope_scaling"] = jf.RopeScaling(**fields["rope_scaling"])
     return jf.Config(**fields)

@@ -14,6 +14,7 @@ from jax import Array
 from jaxtyping import ArrayLike, Float
 
 from jaxformer import checks, masks, placement
+from jaxformer._core import parts
 from jaxformer.config import Config, activations
 from jaxformer.depth import run_layers
 from jaxformer.layers.dropout import dropout, split_key
@@ -27,20 +28,22 @@ from jaxformer.taps import MakeTap, Tap
 Sublayer = Callable[[Array], Array]
 
 
+@parts.part
 class BlockParams(struct.PyTreeNode):
     """The two sublayers, each with its norm."""
 
-    attention: AttentionParams
-    attention_norm: Norm | None
-    ffn: FeedForwardParams
-    ffn_norm: Norm | None
+    attention: AttentionParams = parts.slot(AttentionParams)
+    attention_norm: Norm | None = parts.slot(Norm, "embed")
+    ffn: FeedForwardParams = parts.slot(FeedForwardParams)
+    ffn_norm: Norm | None = parts.slot(Norm, "embed")
 
 
+@parts.part
 class StackParams(struct.PyTreeNode):
     """`blocks` is a tuple of `BlockParams`, or with `scan_layers=True` one `BlockParams` with a leading layer axis."""
 
-    blocks: Any
-    final_norm: Norm | None = None
+    blocks: Any = parts.layers(BlockParams)
+    final_norm: Norm | None = parts.slot(Norm, "embed", default=None)
 
 
 def add_and_norm(

@@ -10,12 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+# Limits, far above real use. Past them XLA aborts or Python hangs, with no word of the cause.
+MOST_LAYERS = 10_000
+MOST_WIDTH = 2**20  # d_model, heads, head_dim, and heads · head_dim
+MOST_UNITS = 2**26  # d_ff, the rows of a table, and the sides of a linear map
+MOST_TOKENS = 2**26  # A cache's slots, and new tokens
 
-def positive_int(name: str, value: Any) -> int:
+
+def positive_int(name: str, value: Any, most: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if int(value) < 1:
         raise ValueError(f"{name} must be at least 1, got {value}")
+    if int(value) > most:
+        raise ValueError(f"{name} must be at most {most:,}, which is jaxformer's limit; got {value}")
     return int(value)
 
 
@@ -104,3 +112,26 @@ def indices(name: str, value: Any, size: int, valid: Any, table: str) -> None:
     if bad.any():
         first = np.broadcast_to(ids, bad.shape)[bad][0]
         raise ValueError(f"{name} must lie in [0, {size}), the rows of the {table} table; got {first}")
+
+
+def positions(value: Any, valid: Any = None) -> None:
+    """Raise if a real token's position would not survive the 32 bits that JAX is about to give it."""
+    given, real = concrete(value), concrete(True if valid is None else valid)
+    if given is None or real is None or given.dtype.kind not in "iuf":
+        return
+    if jax.dtypes.canonicalize_dtype(given.dtype).itemsize == 8:
+        return
+    with np.errstate(all="ignore"):
+        size = np.abs(given.astype(np.float64))
+        lost = size >= 2**31
+        if given.dtype == np.float64:
+            lost |= (size > 2**24) & (given.astype(np.float32) != given)
+    try:
+        lost = lost & (real != 0)
+    except ValueError:  # The shape checks give the better message.
+        return
+    if lost.any():
+        raise ValueError(
+            f"positions must be integers under 2³¹, or floats that float32 holds to the unit; got "
+            f"{np.broadcast_to(given, lost.shape)[lost][0]}. Count from a recent origin, or enable x64"
+        )

@@ -1,6 +1,7 @@
 """The model's settings."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -82,6 +83,7 @@ class Config:
     scan_layers: bool = False
     remat: bool = False
     backend: Backend = "auto"
+    head_activation: str | None = None
 
     def __post_init__(self) -> None:
         def settle(check: Callable[[str, Any], Any], *names: str, optional: bool = False) -> None:
@@ -93,10 +95,14 @@ class Config:
         def rate(name: str, value: Any) -> float:
             return checks.number(name, value, below=1.0)
 
-        settle(checks.positive_int, "d_model", "num_heads", "num_layers")
-        settle(
-            checks.positive_int, "d_ff", "num_kv_heads", "head_dim", "window", "vocab_size", "max_len", optional=True
-        )
+        def up_to(most: int) -> Callable[[str, Any], int]:
+            return functools.partial(checks.positive_int, most=most)
+
+        settle(up_to(checks.MOST_LAYERS), "num_layers")
+        settle(up_to(checks.MOST_WIDTH), "d_model", "num_heads")
+        settle(up_to(checks.MOST_WIDTH), "num_kv_heads", "head_dim", optional=True)
+        settle(up_to(checks.MOST_UNITS), "d_ff", "vocab_size", optional=True)
+        settle(checks.positive_int, "window", "max_len", optional=True)
         settle(checks.flag, "qk_norm", "gated", "use_bias", "causal", "tie_embeddings", "scan_layers", "remat")
         settle(checks.number, "norm_eps")
         settle(lambda name, value: checks.number(name, value, least=1.0), "rope_base")
@@ -106,6 +112,8 @@ class Config:
         settle(checks.float_dtype, "dtype", optional=True)
         for name, choices in _CHOICES.items():
             checks.one_of(name, getattr(self, name), choices)
+        if self.head_activation is not None:
+            checks.one_of("head_activation", self.head_activation, _CHOICES["activation"])
         if not callable(self.backend):
             checks.one_of("backend", self.backend, BACKENDS)
         if self.rope_scaling is not None:
@@ -115,6 +123,9 @@ class Config:
             raise ValueError(
                 f"d_model={self.d_model} must be a multiple of num_heads={self.num_heads}, or set head_dim"
             )
+        checks.positive_int("num_heads · head_dim", self.num_heads * self.head_size, checks.MOST_WIDTH)
+        if self.positions == "learned" and self.max_len is not None:
+            checks.positive_int("max_len", self.max_len, checks.MOST_UNITS)
         if self.num_heads % self.kv_heads:
             raise ValueError(f"num_heads={self.num_heads} must be a multiple of num_kv_heads={self.kv_heads}")
         if self.positions == "rope" and self.head_size % 2:

@@ -1,7 +1,6 @@
 """Running one layer after another: by a Python loop over a tuple, or by `lax.scan` over stacked weights."""
 
 from collections.abc import Callable, Sequence
-from itertools import pairwise
 from typing import Any, TypeVar
 
 import jax
@@ -40,12 +39,6 @@ def _stacked_depth(blocks: Any) -> int:
     if len({shape[:1] for shape in shapes}) != 1 or max(map(len, shapes)) < 3:
         raise ValueError(f"stacked blocks must all lead with one layer axis, got shapes {sorted(set(shapes))}")
     return shapes[0][0]
-
-
-def is_stacked(path: Sequence[Any]) -> bool:
-    """Whether the leaf at this pytree path has a leading layer axis: a field follows `blocks`, not a tuple's index."""
-    names = [getattr(key, "name", None) for key in path]
-    return any(a == "blocks" and b in ("attention", "attention_norm", "ffn", "ffn_norm") for a, b in pairwise(names))
 
 
 def check_layers(blocks: Any, cfg: Config) -> None:

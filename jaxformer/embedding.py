@@ -4,12 +4,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 from jax import Array
 from jaxtyping import ArrayLike, Float, Integer
 
 from jaxformer import checks, masks, placement
+from jaxformer._core import parts
 from jaxformer._core.dtypes import at_least_float32, widened
 from jaxformer.config import Config
 from jaxformer.layers.dropout import dropout
@@ -19,13 +19,14 @@ from jaxformer.layers.positions import read_positions, sinusoidal_encoding
 from jaxformer.masks import Mask, zero_padding
 
 
+@parts.part
 class EmbeddingParams(struct.PyTreeNode):
     """Tables [rows, d_model] of tokens, of learned positions and of BERT's token types, and a norm on their sum."""
 
-    tokens: Array
-    positions: Array | None = None
-    token_types: Array | None = None
-    norm: Norm | None = None
+    tokens: Array = parts.array("vocab", "embed")
+    positions: Array | None = parts.array("positions", "embed", default=None)
+    token_types: Array | None = parts.array("types", "embed", default=None)
+    norm: Norm | None = parts.slot(Norm, "embed", default=None)
 
 
 @jax.jit
@@ -79,6 +80,7 @@ def check_ids(params: EmbeddingParams, tokens: Any, mask: Any, positions: Any = 
     checks.instance("params", params, EmbeddingParams)
     masks.check_concrete("mask", mask)
     mask = Mask() if mask is None else mask
+    checks.positions(positions, mask.valid)
     checks.indices("tokens", tokens, len(params.tokens), mask.valid, "token")
     if params.token_types is not None:
         checks.indices("token_types", token_types, len(params.token_types), mask.valid, "token type")
@@ -113,7 +115,7 @@ def run_embedding(
     if params.positions is not None:
         lookups.append(("positions", params.positions, checks.integers("positions for a learned table", positions)))
     if params.token_types is not None:
-        types = checks.integers("token_types", np.zeros(tokens.shape[-1], int) if token_types is None else token_types)
+        types = checks.integers("token_types", jnp.zeros_like(tokens) if token_types is None else token_types)
         lookups.append(("token_types", params.token_types, checks.per_token("token_types", types, tokens.shape)))
     elif token_types is not None:
         raise ValueError("token_types was given, but params has no table of token types")

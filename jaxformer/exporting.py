@@ -10,12 +10,17 @@ from jaxformer.masks import Mask
 from jaxformer.storage import PARTS, config_from_json, config_to_json
 
 
-def _register(kind: type, serialize: Any, deserialize: Any) -> None:
+def _register(kind: type, serialize: Any, deserialize: Any, from_children: Any = None) -> None:
     export.register_pytree_node_serialization(
-        kind, serialized_name=f"jaxformer.{kind.__name__}", serialize_auxdata=serialize, deserialize_auxdata=deserialize
+        kind,
+        serialized_name=f"jaxformer.{kind.__name__}",
+        serialize_auxdata=serialize,
+        deserialize_auxdata=deserialize,
+        from_children=from_children,
     )
 
 
 _register(Config, lambda cfg: config_to_json(cfg).encode(), config_from_json)
 for _kind in (*PARTS.values(), Mask, Cache):
-    _register(_kind, lambda _: b"", lambda _: ())
+    # The constructor fills in the fields that a class has gained since the program was exported.
+    _register(_kind, lambda _: b"", lambda _: (), lambda _, children, kind=_kind: kind(*children))

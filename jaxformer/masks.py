@@ -6,6 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array, lax
 
@@ -42,16 +43,41 @@ def check_concrete(name: str, mask: Any) -> None:
             f"{name}.valid must hold only 0 and 1, got values from {valid.min()} to {valid.max()}. "
             f"Ids of packed sequences go in Mask(segments=ids)"
         )
+    _check_segments(name, mask)
+
+
+def _check_segments(name: str, mask: Mask) -> None:
+    """Raise if two runs of real tokens would be taken for one sequence."""
+    ids = checks.concrete(mask.segments)
+    if ids is None or not ids.ndim or not ids.size or ids.dtype.kind not in "iu":
+        return
+    real = checks.concrete(True if mask.valid is None else mask.valid)
+    if real is None:
+        return
+    try:
+        ids, real = (x.reshape(-1, x.shape[-1]) for x in np.broadcast_arrays(ids, real != 0))
+    except ValueError:  # The shape checks give the better message.
+        return
+    for row, is_real in zip(ids, real, strict=True):
+        row = row[is_real]
+        runs = np.concatenate([row[:1], row[1:][row[1:] != row[:-1]]])
+        if len(np.unique(runs.astype(jax.dtypes.canonicalize_dtype(runs.dtype)))) < len(runs):
+            fault = "an id comes back after another" if len(np.unique(runs)) < len(runs) else "two agree in 32 bits"
+            raise ValueError(
+                f"{name}.segments must give each contiguous sequence an id of its own, but in a row with the runs "
+                f"{runs[:8].tolist()} {fault}. Number the sequences 0, 1, 2, …"
+            )
 
 
 def jit_with_masks(fn: Callable[P, R]) -> Callable[P, R]:
-    """`jax.jit(fn)`, behind a check of its masks' values while they are still concrete."""
+    """`jax.jit(fn)`, behind a check of its masks' and positions' values while they are still concrete."""
     compiled = jax.jit(fn)
 
     @functools.wraps(fn)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
         for name in ("mask", "context_mask"):
             check_concrete(name, kwargs.get(name))
+        checks.positions(kwargs.get("positions"), getattr(kwargs.get("mask"), "valid", None))
         return compiled(*args, **kwargs)
 
     return wrapper

@@ -9,6 +9,7 @@ from jax import Array
 from jaxtyping import ArrayLike, Float, Integer
 
 from jaxformer import checks, placement
+from jaxformer._core import parts
 from jaxformer.blocks import StackParams, init_stack, run_stack
 from jaxformer.config import Config
 from jaxformer.embedding import (
@@ -28,21 +29,23 @@ from jaxformer.masks import Mask, zero_padding
 from jaxformer.taps import MakeTap, Tap
 
 
+@parts.part
 class HeadParams(struct.PyTreeNode):
     """`kernel` [d_model, vocab], None when tied to the token table, and `bias`. `transform` and `norm` are BERT's."""
 
-    transform: Linear | None = None
-    norm: Norm | None = None
-    kernel: Array | None = None
-    bias: Array | None = None
+    transform: Linear | None = parts.slot(Linear, "embed", "embed", default=None)
+    norm: Norm | None = parts.slot(Norm, "embed", default=None)
+    kernel: Array | None = parts.array("embed", "vocab", default=None)
+    bias: Array | None = parts.array("vocab", default=None)
 
 
+@parts.part
 class TransformerParams(struct.PyTreeNode):
     """A model over tokens. `head` is None in an encoder that has no logits."""
 
-    embedding: EmbeddingParams
-    stack: StackParams
-    head: HeadParams | None
+    embedding: EmbeddingParams = parts.slot(EmbeddingParams)
+    stack: StackParams = parts.slot(StackParams)
+    head: HeadParams | None = parts.slot(HeadParams)
 
 
 def init_transformer(key: Array, cfg: Config) -> TransformerParams:
@@ -130,8 +133,9 @@ def run_head(params: TransformerParams, x: Array, cfg: Config) -> Array:
     head = params.head
     if head is None:
         raise ValueError("params.head is None, so this model has no logits: use encode for its hidden states")
+    checks.instance("params.head", head, HeadParams)
     if head.transform is not None:
         transform = jax.tree.map(placement.gathered, head.transform)
-        x = ACTIVATIONS[cfg.activation](linear(transform, placement.keep_whole(x)))
+        x = ACTIVATIONS[cfg.head_activation or cfg.activation](linear(transform, placement.keep_whole(x)))
     kernel = placement.gathered(params.embedding.tokens).T if head.kernel is None else placement.gathered(head.kernel)
     return linear(Linear(kernel, head.bias), placement.keep_whole(normalize(head.norm, x, cfg)))

@@ -9,9 +9,7 @@ import jax
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-# How tensor parallelism splits each of a block's kernels. FSDP takes the other axis.
-SPLIT_BY_COLUMN = ("query", "key", "value", "up", "gate")
-SPLIT_BY_ROW = ("out", "down")
+from jaxformer._core.parts import axes_of
 
 
 def _type(x: Any) -> Any:
@@ -102,10 +100,8 @@ def without_fsdp(params: Any) -> Any:
     """Under Auto axes, a block's kernels gathered along their FSDP axis. `linear` sees to Explicit axes."""
 
     def gather(path: Any, x: Array) -> Array:
-        part, name = ["", "", *(getattr(key, "name", "") for key in path)][-2:]
-        if name != "kernel" or part not in SPLIT_BY_COLUMN + SPLIT_BY_ROW:
-            return x
-        return keep_whole(x, (-2,) if part in SPLIT_BY_COLUMN else (-1,))
+        meanings = axes_of(path, jax.numpy.ndim(x)).meanings or ()
+        return keep_whole(x, (meanings.index("embed") - 2,)) if len(meanings) == 2 and "embed" in meanings else x
 
     return jax.tree.map_with_path(gather, params) if mesh_of(params).auto_axes else params
 

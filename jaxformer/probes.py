@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxformer import blocks, masks, model, placement
+from jaxformer import blocks, checks, masks, model, placement
 from jaxformer.config import Config, activations
 from jaxformer.embedding import as_array, read_tokens
 from jaxformer.layers.token_info import for_self_attention
@@ -83,6 +83,7 @@ def trace(
     if callable(cfg.backend) and "pattern" in (*capture, *edit):
         raise ValueError("'pattern' runs dense attention, which would replace the function in cfg.backend")
     masks.check_concrete("mask", kwargs.get("mask"))
+    checks.positions(kwargs.get("positions"), getattr(kwargs.get("mask"), "valid", None))
     if fn in (model.encode, model.transformer):
         model.check_tokens(params, x, kwargs.get("mask"), kwargs.get("positions"), kwargs.get("token_types"))
     if edit:

@@ -9,25 +9,24 @@ from jax import Array
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxformer import checks
-from jaxformer.blocks import BlockParams
+from jaxformer._core import parts
 from jaxformer.config import Config
-from jaxformer.depth import is_stacked
-from jaxformer.placement import SPLIT_BY_COLUMN, SPLIT_BY_ROW
 
 Axes = str | Sequence[str] | None
-
-_TABLES = ("tokens", "positions", "token_types")
 
 
 def partition_specs(params: Any, cfg: Config, mesh: Any, *, fsdp: Axes = None, tensor: Axes = None) -> Any:
     """A `PartitionSpec` for each leaf of `params`: arrays or their shapes, or an optimizer state that mirrors them.
+
+    `params` may be plain, Linen's variables or an NNX state.
 
     Args:
         fsdp: the mesh axis or axes over which weights are stored in pieces, to be gathered for each use.
         tensor: the mesh axis or axes over which heads and the FFN's hidden units are split (Shoeybi et al., 2019).
 
     With neither, everything is replicated, which is data parallelism once the batch is sharded. A matrix that does
-    not divide the mesh raises; a vector that does not, or a leaf of your own layer, is replicated.
+    not divide the mesh raises; a vector that does not, or a leaf of your own layer, is replicated. Key and value
+    heads that do not divide over `tensor` are replicated over it.
 
     >>> import jaxformer as jf
     >>> cfg, mesh = jf.Config(d_model=8, num_heads=2), jax.sharding.AbstractMesh((4, 2), ("data", "model"))
@@ -43,39 +42,42 @@ def partition_specs(params: Any, cfg: Config, mesh: Any, *, fsdp: Axes = None, t
     def ways(axes: tuple[str, ...]) -> int:
         return math.prod(mesh.shape[name] for name in axes)
 
-    for name, size in (("num_heads", cfg.num_heads), ("num_kv_heads", cfg.kv_heads), ("d_ff", cfg.ffn_size)):
+    for name, size in (("num_heads", cfg.num_heads), ("d_ff", cfg.ffn_size)):
         if size % ways(tensor_axes):
             raise ValueError(f"{name}={size} does not divide over the {ways(tensor_axes)} devices of tensor={tensor!r}")
 
+    # Tensor parallelism splits heads and hidden units, and FSDP takes each matrix's other axis.
+    by_tensor = {
+        "heads": tensor_axes,
+        "ffn": tensor_axes,
+        "kv_heads": () if cfg.kv_heads % ways(tensor_axes) else tensor_axes,
+    }
+
+    def split(meanings: tuple[str, ...] | None, shape: tuple[int, ...]) -> list[tuple[str, ...]]:
+        if meanings is None:
+            return [()] * len(shape)
+        if "embed" not in meanings or len(meanings) == 1:  # A vector, or a matrix of which nothing more is known.
+            return [() if shape[0] % ways(fsdp_axes) else fsdp_axes, ()][: len(shape)]
+        if by_tensor.keys() & set(meanings):
+            return [by_tensor.get(meaning, fsdp_axes) for meaning in meanings]
+        # A table or the head. Its other axis is a vocabulary or a length, which seldom divides anything.
+        return [tensor_axes + fsdp_axes if axis == meanings.index("embed") else () for axis in range(2)]
+
     def spec(path: Any, leaf: Any) -> PartitionSpec:
-        keys = ["", "", *(getattr(key, "name", "") for key in path)]
-        stacked = is_stacked(path) or (cfg.scan_layers and _is_stacked_block(params))
-        shape, (part, name) = jax.numpy.shape(leaf)[stacked:], keys[-2:]
-        if len(shape) == 1:
-            axes = [fsdp_axes if shape[0] % ways(fsdp_axes) == 0 else ()]
-        elif len(shape) != 2 or name not in ("kernel", *_TABLES):
-            axes = [()] * len(shape)
-        elif name in _TABLES:  # Rows are a vocabulary or a length, which seldom divide anything.
-            axes = [(), tensor_axes + fsdp_axes]
-        elif part in SPLIT_BY_COLUMN:
-            axes = [fsdp_axes, tensor_axes]
-        elif part in SPLIT_BY_ROW:
-            axes = [tensor_axes, fsdp_axes]
-        else:
-            axes = [tensor_axes + fsdp_axes if part in ("head", "transform") else fsdp_axes, ()]
+        leading, meanings = parts.axes_of(path, len(jax.numpy.shape(leaf)))
+        shape = jax.numpy.shape(leaf)[leading:]
+        if leading and meanings and "embed" in meanings and shape[meanings.index("embed")] != cfg.d_model:
+            meanings = None  # Another library's part with the same names, such as Flax's own attention.
+        axes = split(meanings, shape)
         for size, names in zip(shape, axes, strict=True):
             if size % ways(names):
                 raise ValueError(
                     f"params{jax.tree_util.keystr(path)} has shape {shape}, and its axis of {size} "
                     f"does not divide over the {ways(names)} devices of mesh axes {names}"
                 )
-        return PartitionSpec(*[None] * stacked, *(names[0] if len(names) == 1 else names or None for names in axes))
+        return PartitionSpec(*[None] * leading, *(names[0] if len(names) == 1 else names or None for names in axes))
 
     return jax.tree.map_with_path(spec, params)
-
-
-def _is_stacked_block(params: Any) -> bool:
-    return isinstance(params, BlockParams) and any(len(x.shape) == 3 for x in jax.tree.leaves(params.attention))
 
 
 def _names(argument: str, axes: Axes, mesh: Any) -> tuple[str, ...]:

@@ -2,8 +2,6 @@
 
 import dataclasses
 import json
-import os
-import uuid
 import zlib
 from pathlib import Path
 from typing import Any
@@ -14,6 +12,7 @@ import safetensors
 import safetensors.numpy
 
 from jaxformer import checks
+from jaxformer._core import paths
 from jaxformer.blocks import BlockParams, StackParams
 from jaxformer.config import Config, RopeScaling
 from jaxformer.depth import check_layers
@@ -25,7 +24,9 @@ from jaxformer.layers.norms import Norm
 from jaxformer.model import HeadParams, TransformerParams
 from jaxformer.tensor_files import DTYPES, read_header
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# Fields of Config that format 1 lacks. They are written only where they differ from their defaults.
+_NEWER_FIELDS = ("head_activation",)
 
 PARTS: dict[str, type] = {
     part.__name__: part
@@ -40,7 +41,11 @@ def config_to_json(cfg: Config) -> str:
     checks.instance("cfg", cfg, Config)
     if callable(cfg.backend):
         raise ValueError("cfg.backend is a function, which cannot be saved: save cfg.replace(backend='auto')")
-    return json.dumps(dataclasses.asdict(cfg), default=str)
+    fields = dataclasses.asdict(cfg)
+    for name in _NEWER_FIELDS:
+        if fields[name] == getattr(Config, name):
+            del fields[name]
+    return json.dumps(fields, default=str)
 
 
 def config_from_json(text: str | bytes) -> Config:
@@ -86,12 +91,13 @@ def _checksum(previous: int, x: np.ndarray) -> int:
     )
 
 
-def save(path: str | os.PathLike[str], params: Any, cfg: Config) -> None:
+def save(path: paths.PathLike, params: Any, cfg: Config) -> None:
     """Write `params` (any of jaxformer's parameter classes) and `cfg` to one safetensors file, exactly.
 
-    The file is replaced in one step, so a save that fails or is killed leaves the old one whole.
+    The file is replaced in one step, so a save that fails or is killed leaves the old one whole. `path` may be
+    a bucket's URL.
     """
-    config = config_to_json(cfg)
+    target, config = paths.resolve(path), config_to_json(cfg)
     if type(params) not in PARTS.values():
         raise TypeError(f"params must be one of {', '.join(PARTS)}; got {type(params).__name__}")
     if isinstance(stack := getattr(params, "stack", params), StackParams):
@@ -101,36 +107,30 @@ def save(path: str | os.PathLike[str], params: Any, cfg: Config) -> None:
     checksum = zlib.crc32((config + tree).encode())
     for name in sorted(tensors):
         checksum = _checksum(checksum, tensors[name])
-    header = {"format": "jaxformer", "format_version": str(FORMAT_VERSION), "config": config, "tree": tree}
-
-    target = Path(path).resolve()
-    draft = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.tmp")
+    version = 2 if set(_NEWER_FIELDS) & set(json.loads(config)) else 1
+    header = {"format": "jaxformer", "format_version": str(version), "config": config, "tree": tree}
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft.touch()
-        mode = (target if target.exists() else draft).stat().st_mode  # safetensors alone would make it private.
-        safetensors.numpy.save_file(tensors, draft, metadata=header | {"crc32": str(checksum)})
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.chmod(mode)
-        os.replace(draft, target)
+        with paths.replacing(target) as draft:
+            safetensors.numpy.save_file(tensors, draft, metadata=header | {"crc32": str(checksum)})
     except (OSError, safetensors.SafetensorError) as error:
         raise OSError(f"could not save {path}, and what was there is unchanged: {error}") from error
-    finally:
-        if draft.exists():
-            draft.unlink()
 
 
-def load(path: str | os.PathLike[str]) -> tuple[Any, Config]:
+def load(path: paths.PathLike) -> tuple[Any, Config]:
     """The params and the `Config` that `save` wrote. With x64 off, float64 weights stay NumPy arrays, unrounded."""
-    header, stored = read_header(path)
+    with paths.readable(paths.resolve(path)) as file:
+        return _read(file, str(path))
+
+
+def _read(file: Path, path: str) -> tuple[Any, Config]:
+    header, stored = read_header(file, path)
     if header.get("format") != "jaxformer":
         raise ValueError(f"{path} was not written by jaxformer.save. For a published model, use from_pretrained")
     version = header.get("format_version", "")
     if version.isdecimal() and int(version) > FORMAT_VERSION:
         raise ValueError(f"{path} has format version {version}, newer than {FORMAT_VERSION}: upgrade jaxformer")
     try:
-        if version != str(FORMAT_VERSION):
+        if version not in ("1", "2"):
             raise ValueError(f"its format version is {version!r}")
         tensors, checksum = {}, zlib.crc32((header["config"] + header["tree"]).encode())
         for name in sorted(stored):

@@ -46,16 +46,17 @@ class Stored(NamedTuple):
         return np.fromfile(self.path, DTYPES[self.dtype], math.prod(self.shape), offset=self.offset).reshape(self.shape)
 
 
-def read_header(path: str | os.PathLike[str]) -> tuple[dict[str, str], dict[str, Stored]]:
-    """A file's metadata and tensors. The header is checked against the file's length before anything is allocated."""
-    if not (path := Path(path)).is_file():
-        raise FileNotFoundError(f"{path} is not a file")
+def read_header(path: Path, name: str | None = None) -> tuple[dict[str, str], dict[str, Stored]]:
+    """A file's metadata and tensors. The header is checked against the file's length before anything is allocated.
+
+    Errors call the file `name`, if it is a copy of one elsewhere.
+    """
     try:
         with path.open("rb") as file, safetensors.safe_open(os.fspath(path), framework="numpy"):
             size = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(size))
     except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is cut off, damaged or not a safetensors file: {error}") from error
+        raise ValueError(f"{name or path} is cut off, damaged or not a safetensors file: {error}") from error
     metadata = header.pop("__metadata__", None) or {}
     return metadata, {
         name: Stored(path, name, 8 + size + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))

@@ -17,13 +17,19 @@ X, Q, TOKENS, ONES = normal(4, 4, 16), normal(4, 4, 4, 8), token_ids(4, 4), np.o
         {"d_model": 0}, {"d_model": 16.0}, {"num_heads": 6}, {"num_kv_heads": 3}, {"num_layers": True}, {"window": 0},
         {"dropout": -0.1}, {"attention_dropout": float("nan")}, {"ffn_dropout": 1}, {"norm": "batch"}, {"causal": "no"},
         {"activation": "swish"}, {"backend": "flash"}, {"dtype": "int32"}, {"param_dtype": None}, {"norm_eps": -1},
-        {"head_dim": 5, "positions": "rope"}, {"rope_scaling": {}},
+        {"head_dim": 5, "positions": "rope"}, {"rope_scaling": {}}, {"head_activation": "swish"},
     ],
     ids=str,
 )  # fmt: skip
 def test_config_names_the_bad_field(changes):
     with pytest.raises((ValueError, TypeError), match=next(iter(changes))):
         SMALL.replace(**changes)
+
+
+@pytest.mark.parametrize("name", ["d_model", "num_layers", "num_heads", "head_dim", "d_ff", "vocab_size", "max_len"])
+def test_a_size_past_its_limit(name):
+    with pytest.raises(ValueError, match=rf"{name} must be at most [\d,]+, which is jaxformer's limit"):
+        CFG.replace(**{name: 10**9})
 
 
 def test_equal_settings_hash_alike():
@@ -42,6 +48,14 @@ def block(p, x=X, **options):
         (lambda p: block(p, mask=jf.Mask(pairs=np.where(np.tri(4), 0, -np.inf))), r"Mask\(pairs=m == 0\)"),
         (lambda p: block(p, mask=jf.Mask(TOKENS)), "only 0 and 1"),
         (lambda p: block(p, mask=jf.Mask(np.ones((4, 5), bool))), r"mask.valid.*\(4, 4\), got \(4, 5\)"),
+        (lambda p: block(p, mask=jf.Mask(segments=[0, 1, 0, 1])), "an id comes back"),
+        (lambda p: block(p, mask=jf.Mask(segments=np.array([1, 1, 2, 2]) << 32)), "two agree in 32 bits"),
+        (lambda p: jf.rope(Q, np.arange(4) + 2**40), "positions must be.*got 1099511627776"),
+        (lambda p: jf.sinusoidal_encoding(np.arange(4) + 1.7e9, 4), "positions must be.*recent origin"),
+        (lambda p: block(p, positions=np.arange(4) + 2**40), "positions must be"),
+        (lambda p: jf.init_cache(CFG, 1, 2**31), "max_len must be at most"),
+        (lambda p: jf.init_linear(jax.random.key(0), 10**10, 10**10), "d_in must be at most"),
+        (lambda p: jf.which_backend(jf.attention, Q, Q, Q, platform="TPU"), "platform must be one of"),
         (lambda p: block(p, mask=jf.Mask(segments=ONES)), "segments must be an integer"),
         (lambda p: block(p, mask=jf.Mask(pairs=np.ones((4, 4, 4), bool))), "pairs.*ambiguous"),
         (lambda p: block(p, bias=normal(4, 4, 4)), "bias.*ambiguous"),

@@ -71,12 +71,22 @@ def test_a_patching_sweep_is_one_vmap_and_has_a_gradient(scan):
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="reads the CPU's program")
 def test_the_seam_costs_nothing():
-    params, tokens = make(jf.init_transformer, CFG), token_ids(2, 5)
-    plain, traced = (
-        jax.jit(fn).lower(params, tokens, CFG).compile().cost_analysis()
-        for fn in (jf.encode, lambda *args: jf.trace(jf.encode, *args)[0])
-    )
-    assert plain == traced
+    def by_hand(p, x, cfg):
+        """The block from functions that have no seam."""
+        h = jf.layer_norm(p.attention_norm, x)
+        q, k, v = (
+            jf.linear(part, h).reshape(5, -1, 4) for part in (p.attention.query, p.attention.key, p.attention.value)
+        )
+        x = x + jf.linear(p.attention.out, jf.attention(q, k, v, causal=True).reshape(5, 16))
+        return x + jf.linear(p.ffn.down, jax.nn.relu(jf.linear(p.ffn.up, jf.layer_norm(p.ffn_norm, x))))
+
+    def cost(fn):
+        counts = jax.jit(fn).lower(make(jf.init_block, cfg), normal(5, 16), cfg).compile().cost_analysis()
+        return counts["flops"], counts["bytes accessed"]
+
+    cfg = CFG.replace(positions="none")
+    assert cost(by_hand) == cost(jf.block) == cost(lambda *args: jf.trace(jf.block, *args))
+    assert cost(by_hand) < cost(lambda *args: jf.trace(jf.block, *args, edit={"z": lambda z, _: z * z}))
 
 
 @pytest.mark.parametrize(

@@ -33,11 +33,12 @@ def pack(layout, rng):
     return valid, segments, spans
 
 
+@pytest.mark.parametrize("window", [None, 3])
 @pytest.mark.parametrize("backend", ["dense", "tiled"])
 @pytest.mark.parametrize("positions", SCHEMES)
 @given(rows=st.tuples(layouts, layouts), seed=seeds)
-def test_one_answer_per_token(positions, backend, rows, seed):
-    cfg = SMALL.replace(positions=positions, backend=backend, causal=positions != "alibi", window=4, max_len=5)
+def test_one_answer_per_token(positions, backend, window, rows, seed):
+    cfg = SMALL.replace(positions=positions, backend=backend, causal=positions != "alibi", window=window, max_len=5)
     params, rng = make(jf.init_transformer, cfg, seed), np.random.default_rng(seed)
     valid, segments, spans = zip(*(pack(row, rng) for row in rows), strict=True)
     mask = jf.Mask(np.stack(valid), np.stack(segments))
@@ -141,6 +142,25 @@ def test_a_bias_made_from_padded_rubbish_reaches_no_gradient(backend):
         )
 
     close(gradient(np.nan), gradient(0))
+
+
+@pytest.mark.parametrize("backend", ["dense", "tiled"])
+def test_a_vmap_of_size_zero(backend):
+    cfg, x = SMALL.replace(backend=backend, positions="rope"), normal(0, 2, 5, 16)
+    params, mask = make(jf.init_stack, cfg), jf.Mask(np.ones((0, 2, 5), bool))
+    each = jax.vmap(jax.value_and_grad(loss, 1), (None, 0, None, 0))
+    assert [y.shape for y in each(params, x, cfg, mask)] == [(0,), x.shape]
+    total = jax.grad(lambda params: jax.vmap(loss, (None, 0, None, 0))(params, x, cfg, mask).sum())(params)
+    assert not any(leaf.any() for leaf in jax.tree.leaves(total))
+
+
+def test_a_model_with_token_types_exports_at_a_symbolic_length():
+    cfg = SMALL.replace(positions="learned", causal=False, num_layers=1)
+    params, tokens = make(jf.init_transformer, cfg), token_ids(2, 5)
+    params = params.replace(embedding=params.embedding.replace(token_types=normal(2, 16)))
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, t"), np.int32)
+    exported = jax.export.export(jax.jit(jf.encode))(params, shape, cfg)
+    close(exported.call(params, tokens, cfg), jf.encode(params, tokens, cfg, token_types=0 * tokens))
 
 
 def test_op_by_op_under_debug_nans():

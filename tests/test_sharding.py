@@ -61,6 +61,7 @@ def collectives(text, name):
         *((name, {}) for name in LAYOUTS),
         ("both", {"scan_layers": True, "remat": True, "positions": "alibi", "backend": "dense"}),
         ("fsdp", {"scan_layers": True, "positions": "learned", "tie_embeddings": True, "norm_placement": "post"}),
+        ("both", {"num_kv_heads": 1, "num_layers": 1}),
         ("both", {"backend": "splash", "num_layers": 1}),
     ],
     ids=str,
@@ -182,6 +183,21 @@ def test_two_sharded_batch_axes_inside_a_partial_shard_map(how):
     close(out, jf.attention(q, q, q, causal=True, backend="dense"))
 
 
+def test_vmap_over_the_fsdp_axis_with_one_key_head():
+    cfg = CFG.replace(num_layers=1, num_kv_heads=1)
+    params, tokens = make(jf.init_transformer, cfg), token_ids(4, 6)
+
+    def run(params, tokens):
+        total = jax.value_and_grad(lambda p: jax.vmap(lambda row: loss(p, row, None, cfg))(tokens).sum())
+        return total(params), jf.generate(params, tokens, cfg, max_new_tokens=2)
+
+    expected = jax.jit(run)(params, tokens)
+    with jax.set_mesh(mesh := mesh_of((4, 2))):
+        specs = jf.partition_specs(params, cfg, mesh, fsdp="data", tensor="model")
+        close(jax.jit(run)(jax.device_put(params, specs), jax.device_put(tokens, P("data"))), expected)
+    assert specs.stack.blocks[0].attention.key.kernel == P("data", None)
+
+
 def test_stacked_blocks_on_their_own():
     cfg = CFG.replace(scan_layers=True)
     specs = jf.partition_specs(make(jf.init_stack, cfg).blocks, cfg, mesh_of((4, 2)), fsdp="data", tensor="model")
@@ -191,7 +207,7 @@ def test_stacked_blocks_on_their_own():
 @pytest.mark.parametrize(
     ("changes", "axes", "message"),
     [
-        ({}, {"tensor": "data"}, "num_kv_heads=2 does not divide over the 4 devices"),
+        ({"num_heads": 2}, {"tensor": "data"}, "num_heads=2 does not divide over the 4 devices"),
         ({"d_model": 18, "head_dim": 8}, {"fsdp": "data"}, r"tokens has shape \(13, 18\).*4 devices"),
         ({}, {"fsdp": "batch"}, "must name axes of the mesh"),
         ({}, {"fsdp": "model", "tensor": "model"}, "different mesh axes"),

@@ -1,5 +1,6 @@
 import json
 import signal
+from pathlib import Path
 from unittest import mock
 
 import chex
@@ -12,6 +13,7 @@ import safetensors.numpy
 from helpers import ROOT, SMALL, LoRA, close, make, normal, python
 
 import jaxformer as jf
+from jaxformer._core import paths
 
 
 @pytest.fixture
@@ -62,6 +64,43 @@ jf.save({str(saved)!r}, params.stack, cfg)
     assert saved.read_bytes() == before
 
 
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("~/m.safetensors", "home/m.safetensors"),
+        ("~/" + "模" * 80 + ".safetensors", "home/" + "模" * 80 + ".safetensors"),
+        ("~/a [1]/b:c", "home/a [1]/b:c"),
+        ("gs://bucket/run/m.safetensors", "gs/bucket/run/m.safetensors"),
+        (Path("gs://bucket/m.safetensors"), "gs/bucket/m.safetensors"),
+    ],
+    ids=["home", "80 characters", "brackets", "bucket", "bucket through pathlib"],
+)
+def test_a_file_lands_where_its_path_says(tmp_path, bucket, monkeypatch, given, expected):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for seed in range(2):
+        jf.save(given, params := make(jf.init_block, SMALL, seed), SMALL)
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == [tmp_path / expected]
+    chex.assert_trees_all_equal(jf.load(given)[0], jf.load(tmp_path / expected)[0], params)
+
+
+def test_paths_that_are_not_what_they_seem(bucket):
+    with pytest.raises(ValueError, match="hdfs://a/m must be a local path or start with one of gs://"):
+        jf.save("hdfs://a/m", make(jf.init_block, SMALL), SMALL)
+    assert Path(paths.resolve("/hf/models")).resolve() == Path("/hf/models").resolve()
+    (bucket / "m").write_bytes(b"half")
+    with pytest.raises(ValueError, match="gs://bucket/m is cut off"):
+        jf.load("gs://bucket/m")
+
+
+@pytest.mark.parametrize(("changes", "version"), [({}, "1"), ({"head_activation": "gelu"}, "2")])
+def test_only_a_file_that_needs_it_has_a_newer_format(saved, changes, version):
+    jf.save(saved, jf.load(saved)[0], SMALL.replace(**changes))
+    with safetensors.safe_open(saved, "numpy") as file:
+        assert file.metadata()["format_version"] == version
+        assert ("head_activation" in file.metadata()["config"]) == bool(changes)
+    assert jf.load(saved)[1] == SMALL.replace(**changes)
+
+
 def test_saving_again_keeps_links_and_permissions(saved):
     saved.chmod(0o640)
     (link := saved.with_name("link")).symlink_to(saved)
@@ -91,7 +130,7 @@ def with_header(change):
         (with_header(lambda h: h["head.kernel"].update(shape=[2**20, 2**20], data_offsets=[0, 2**42])), "damaged"),
         (with_header(lambda h: h.pop("__metadata__")), "not written by jaxformer"),
         (with_header(lambda h: h["__metadata__"].pop("tree")), "damaged"),
-        (with_header(lambda h: h["__metadata__"].update(format_version="2")), "version 2, newer"),
+        (with_header(lambda h: h["__metadata__"].update(format_version="3")), "version 3, newer"),
     ],
 )
 def test_a_bad_file_is_named(saved, damage, message):

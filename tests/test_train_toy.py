@@ -42,8 +42,28 @@ def test_a_run_that_does_not_learn_says_so_and_can_be_run_again(tmp_path, capsys
     assert (tmp_path / "checkpoints.1/2").is_dir()
 
 
+@pytest.mark.slow
+def test_a_deep_run_in_a_bucket_is_told_of_pre_norm(bucket, capsys):
+    train_toy.main(["--steps", "1", "--length", "2", "--layers", "5", "--out", "gs://bucket/toy"])
+    assert "--norm-placement pre" in capsys.readouterr().out
+    assert {path.name for path in (bucket / "toy").iterdir()} == {
+        "checkpoints", "metrics.json", "model.safetensors", "training.png",
+    }  # fmt: skip
+
+
+def test_evaluation_takes_a_bounded_number_of_tokens_at_once(monkeypatch):
+    tokens, sizes = train_toy.copy_task((0,), 1000, 1024), []
+
+    def copy(params, prompts, cfg, max_new_tokens):
+        sizes.append(len(prompts))
+        return prompts[:, :-1]
+
+    monkeypatch.setattr(jf, "generate", copy)
+    assert train_toy.evaluate(None, tokens, jf.Config(d_model=4, num_heads=1), 1024) == 1 and max(sizes) <= 32
+
+
 @pytest.mark.parametrize(
-    "flag", ["--steps=0", "--length=-1", "--layers=1000", "--positions=magic", "--learning-rate=nan"]
+    "flag", ["--out=hdfs://a", "--steps=0", "--length=-1", "--layers=1000", "--positions=magic", "--learning-rate=nan"]
 )
 def test_a_bad_flag(flag, capsys):
     with pytest.raises(SystemExit, match="2"):

@@ -23,6 +23,7 @@ NAMES = {
     "dce_jaxpr": "jax.interpreters.partial_eval:dce_jaxpr",
     "eval_jaxpr": "jax.core:eval_jaxpr",
     "ShardingContext": "jax.interpreters.mlir:ShardingContext",
+    "axis_env": "jax._src.core:get_axis_env",
     "check_vma": "jax._src.config:_check_vma",
     "splash": "jax.experimental.pallas.ops.tpu.splash_attention",
 }
@@ -42,6 +43,14 @@ def missing(names: Iterable[str]) -> str | None:
         except (ImportError, AttributeError):
             return f"JAX {jax.__version__} has no {NAMES[name].replace(':', '.')}"
     return None
+
+
+def vmapped_mesh_axes() -> frozenset[str]:
+    """The Explicit mesh axes that an enclosing `vmap` runs over. They are hidden from the types of its arrays."""
+    try:
+        return __getattr__("axis_env")().explicit_mesh_axis_names
+    except AttributeError:
+        return frozenset()
 
 
 class Lowering(NamedTuple):

@@ -14,12 +14,13 @@ from jax.typing import DTypeLike
 from jaxtyping import ArrayLike, Float, Integer
 
 from jaxformer import checks, masks, placement
+from jaxformer._core import parts
 from jaxformer._core.dtypes import at_least_float32
 from jaxformer.blocks import StackParams, run_stack
 from jaxformer.config import Config, activations
 from jaxformer.embedding import as_array, poison, read_tokens, run_embedding
 from jaxformer.kernels.products import heads_first
-from jaxformer.kernels.scoring import of_queries
+from jaxformer.kernels.scoring import of_keys, of_queries
 from jaxformer.layers import token_info
 from jaxformer.layers.positions import read_positions
 from jaxformer.masks import Mask, zero_padding
@@ -27,6 +28,7 @@ from jaxformer.model import TransformerParams, check_tokens, run_head
 from jaxformer.taps import Tap
 
 
+@parts.grown("remainders")
 class Cache(struct.PyTreeNode):
     """The keys and values of each row's real tokens, from slot 0 on. Every leaf leads with the batch axes.
 
@@ -35,11 +37,13 @@ class Cache(struct.PyTreeNode):
             one such dict whose arrays have a layer axis after the batch axes.
         length: [*batch], how many slots of each row are filled.
         positions: [*batch, max_len], kept for ALiBi only.
+        remainders: like `positions`, and to be added to them: what float32 cannot hold of an integer past 2²⁴.
     """
 
     layers: Any
     length: Array
     positions: Array | None = None
+    remainders: Array | None = None
 
     @property
     def max_len(self) -> int:
@@ -51,15 +55,19 @@ def init_cache(cfg: Config, batch_shape: int | Sequence[int], max_len: int, *, d
     checks.instance("cfg", cfg, Config)
     batch = tuple(batch_shape) if isinstance(batch_shape, Sequence) else (batch_shape,)
     dtype = checks.float_dtype("dtype", next(x for x in (dtype, cfg.dtype, cfg.param_dtype) if x is not None))
-    max_len = checks.positive_int("max_len", max_len)
+    max_len = checks.positive_int("max_len", max_len, checks.MOST_TOKENS)
 
     def layer(*stacked: int) -> dict[str, Array]:
         return {name: jnp.zeros((*batch, *stacked, cfg.kv_heads, max_len, cfg.head_size), dtype) for name in "kv"}
 
+    def for_alibi() -> Array | None:
+        return jnp.zeros((*batch, max_len), at_least_float32(dtype)) if cfg.positions == "alibi" else None
+
     return Cache(
         layers=layer(cfg.num_layers) if cfg.scan_layers else tuple(layer() for _ in range(cfg.num_layers)),
         length=jnp.zeros(batch, jnp.int32),
-        positions=jnp.zeros((*batch, max_len), at_least_float32(dtype)) if cfg.positions == "alibi" else None,
+        positions=for_alibi(),
+        remainders=for_alibi(),
     )
 
 
@@ -78,6 +86,7 @@ def decode_stack(
     out NaN and its cache is left as it was.
     """
     _check_room(cache, np.shape(x)[:-1], mask, "the cache")
+    checks.positions(positions, getattr(mask, "valid", None))
     return _decode_stack(params, x, cfg, cache, mask, positions)
 
 
@@ -125,7 +134,7 @@ def _read_mask(cfg: Config, cache: Cache, mask: Mask | None, shape: tuple[int, .
         raise ValueError("decoding needs cfg.causal=True: otherwise earlier tokens would depend on later ones")
 
     def layout(cache: Cache) -> list[tuple[int, ...]]:
-        return [x.shape for x in jax.tree.leaves(cache)]
+        return [x.shape for x in jax.tree.leaves(cache.replace(remainders=None))]
 
     expected = layout(jax.eval_shape(lambda: init_cache(cfg, shape[:-1], cache.max_len)))
     if layout(cache) != expected:
@@ -147,7 +156,7 @@ def _slots(cache: Cache, mask: Mask, shape: tuple[int, ...]) -> Array:
 def _scatter(store: Array, slots: Array, values: Array, *layer: Array) -> Array:
     """Write values [*batch, T, heads, d] to store [*batch, (layers,) heads, max_len, d], except past its end."""
     *batch, _, heads, _ = placement.spec(values)
-    parts = (*batch, *[None] * len(layer), heads, None, None)
+    layout = (*batch, *[None] * len(layer), heads, None, None)
 
     def write(store: Array, slots: Array, values: Array, *layer: Array) -> Array:
         rows = math.prod(slots.shape[:-1])
@@ -156,11 +165,13 @@ def _scatter(store: Array, slots: Array, values: Array, *layer: Array) -> Array:
             # every token. A second entry, which is dropped, keeps the write in place.
             slots, values = jnp.concatenate([slots, slots + store.shape[-2]], axis=-1), jnp.repeat(values, 2, axis=-3)
         flat = store.reshape(rows, *store.shape[len(batch) :])
-        at = flat.at[(jnp.arange(rows, dtype=jnp.int32)[:, None], *layer, slice(None), slots.reshape(rows, -1))]
+        at = flat.at[
+            (jnp.arange(rows, dtype=jnp.int32)[:, None], *layer, slice(None), slots.reshape(rows, slots.shape[-1]))
+        ]
         return at.set(values.reshape(rows, *values.shape[-3:]), mode="drop").reshape(store.shape)
 
-    specs = (parts, (*batch, None), (*batch, None, heads, None), *[()] * len(layer))
-    return placement.per_device(write, (store, slots, values.astype(store.dtype), *layer), specs, parts)
+    specs = (layout, (*batch, None), (*batch, None, heads, None), *[()] * len(layer))
+    return placement.per_device(write, (store, slots, values.astype(store.dtype), *layer), specs, layout)
 
 
 class _CacheTap(Tap):
@@ -177,6 +188,33 @@ class _CacheTap(Tap):
         if self.stacked:
             store = jax.lax.dynamic_index_in_dim(store, self.layer, store.ndim - 4, keepdims=False)
         return heads_first(store).astype(value.dtype)
+
+
+def _with_alibi(
+    info: token_info.TokenInfo, cfg: Config, cache: Cache, positions: Array, targets: Array
+) -> tuple[token_info.TokenInfo, Cache]:
+    """ALiBi's distances to the cached tokens, and the cache with the new positions in it."""
+
+    def stored(store: Any, values: Array) -> Array:
+        return _scatter(store[..., None, :, None], targets, values[..., None, None])[..., 0, :, 0]
+
+    assert cache.positions is not None
+    dtype = cache.positions.dtype
+    rounded = positions.astype(dtype)
+    if cache.remainders is not None:
+        remainders = jnp.zeros_like(positions)
+        if jnp.issubdtype(positions.dtype, jnp.integer):
+            # Its top 24 bits always fit. Rounding them up could overflow, so they are cut instead.
+            spare_bits = jnp.maximum(jnp.iinfo(positions.dtype).bits - 24 - jax.lax.clz(abs(positions)), 0)
+            remainders = positions & ((1 << spare_bits) - 1)
+            rounded = (positions - remainders).astype(dtype)
+        cache = cache.replace(remainders=(kept := stored(cache.remainders, remainders)))
+        scoring = info.scoring.replace(
+            query_remainder=of_queries(remainders.astype(dtype)), key_remainder=of_keys(kept)
+        )
+        info = info.replace(scoring=scoring)
+    cache = cache.replace(positions=stored(cache.positions, rounded))
+    return token_info.with_positions(info, cfg, dtype, rounded, cache.positions), cache
 
 
 @functools.partial(jax.jit, static_argnames="empty")
@@ -200,11 +238,10 @@ def _decode_stack(
     info = token_info.TokenInfo(scoring.replace(query_slot=of_queries(slots), filled=filled), mask.valid)
     if token_info.attention_reads_positions(cfg):
         positions = read_positions(slots if positions is None else positions, mask, shape)
-        if cache.positions is not None:
-            positions = jnp.zeros_like(slots, cache.positions.dtype) + positions.astype(cache.positions.dtype)
-            stored = _scatter(cache.positions[..., None, :, None], targets, positions[..., None, None])
-            cache = cache.replace(positions=stored[..., 0, :, 0])
-        info = token_info.with_positions(info, cfg, x.dtype, positions, cache.positions)
+        if cache.positions is None:
+            info = token_info.with_positions(info, cfg, x.dtype, positions, None)
+        else:
+            info, cache = _with_alibi(info, cfg, cache, positions + jnp.zeros_like(slots, positions.dtype), targets)
 
     def make_tap(layer: Array, memory: Any) -> Tap:
         return _CacheTap(targets, cfg.scan_layers, layer, memory)

@@ -55,7 +55,7 @@ def generate(
     check_tokens(params, prompt, mask)
     prompt = as_array(prompt)
     if isinstance(max_new_tokens, bool) or max_new_tokens != 0:
-        max_new_tokens = checks.positive_int("max_new_tokens", max_new_tokens)
+        max_new_tokens = checks.positive_int("max_new_tokens", max_new_tokens, checks.MOST_TOKENS)
     top_k = None if top_k is None else checks.positive_int("top_k", top_k)
     _check_sampling(key, temperature, top_k, top_p)
     checks.indices("eos_id", eos_id, len(params.embedding.tokens), None, "token")

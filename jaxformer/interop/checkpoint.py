@@ -14,6 +14,8 @@ from jaxformer.tensor_files import Stored, read_header
 
 _DTYPES = ("F64", "F32", "F16", "BF16")
 _BUFFERS = re.compile(r"(position_ids|token_type_ids|\battn\.bias|\.masked_bias|\.inv_freq)$")
+# What torch.compile, DistributedDataParallel, FSDP and activation checkpointing leave in names.
+_WRAPPERS = re.compile(r"^(_orig_mod\.)?module\.|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +35,8 @@ class Checkpoint:
         self.problems: list[str] = []
         for path in paths:
             for name, stored in read_header(path)[1].items():
-                plain = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", name.removeprefix(prefix)))
+                plain = _WRAPPERS.sub("", name).removeprefix(prefix)
+                plain = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", plain))
                 if not _BUFFERS.search(plain):
                     self.tensors[plain] = stored
 

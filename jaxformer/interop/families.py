@@ -5,6 +5,7 @@ those of Transformers, for fields that a config.json leaves out.
 """
 
 import dataclasses
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -92,8 +93,15 @@ BERT = Family(
     },
 )  # fmt: skip
 
+
+def _roberta_config(s: Settings) -> Config:
+    cfg = _bert_config(s)
+    return cfg if cfg.activation == "gelu" else cfg.replace(head_activation="gelu")  # Its head always uses GELU.
+
+
 ROBERTA = dataclasses.replace(
     BERT,
+    config=_roberta_config,
     prefix="roberta.",
     defaults=BERT.defaults | {"vocab_size": 50265, "pad_token_id": 1},
     parts=BERT.parts
@@ -151,6 +159,11 @@ GPT2 = Family(
 def _rope(s: Settings) -> Settings:
     """Older configs have rope_theta and rope_scaling; newer ones have rope_parameters."""
     rope = s.get("rope_scaling") or s.get("rope_parameters") or {}
+    if any(isinstance(value, dict) for value in rope.values()):  # One set for each type of layer.
+        used = [rope[kind] for kind in s.get("layer_types") or rope]
+        if any(settings != used[0] for settings in used):
+            raise ValueError("rope_parameters that differ between layer_types are not implemented")
+        rope = used[0] or {}
     _require(s | rope, partial_rotary_factor=1, rope_interleaved=False)
     kind, scaling = rope.get("rope_type") or rope.get("type") or "default", None
     if kind == "llama3":
@@ -258,6 +271,7 @@ def recognise(published: Settings) -> tuple[Family, Settings, Config]:
     _require(published, quantization_config=None, pruned_heads={})
     family = FAMILIES[kind]
     settings = family.defaults | published | {"model_type": kind}
+    settings |= {name: 0.0 for name, rate in settings.items() if rate is None and re.search("dropout|pdrop", name)}
     cfg = family.config(settings)
     _require(published, is_causal=cfg.causal)
     return family, settings, cfg.replace(max_len=(cfg.max_len or 0) - family.unused_positions(settings))

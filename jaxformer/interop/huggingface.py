@@ -25,13 +25,17 @@ from jaxformer.model import HeadParams, TransformerParams
 def from_pretrained(
     name_or_folder: str | os.PathLike[str], *, dtype: DTypeLike = jnp.float32, revision: str | None = None
 ) -> tuple[TransformerParams, Config]:
-    """A BERT, RoBERTa, GPT-2, Llama, Mistral, Qwen2 or Qwen3 model, from a Hugging Face name or a local folder.
+    """A BERT, RoBERTa, GPT-2, Llama, Mistral, Qwen2 or Qwen3 model, from a Hugging Face name or a folder.
 
     Only safetensors weights are read. A checkpoint with another task's head loads without it, and a warning names
     what was left out. `revision` is a branch, tag or commit on the Hub.
     """
     dtype = checks.float_dtype("dtype", dtype)
-    repository = Repository(name_or_folder, revision)
+    with Repository(name_or_folder, revision) as repository:
+        return _import(repository, dtype)
+
+
+def _import(repository: Repository, dtype: Any) -> tuple[TransformerParams, Config]:
     published = repository.settings()
     try:
         family, settings, cfg = recognise(published)
@@ -43,7 +47,7 @@ def from_pretrained(
         warnings.warn(
             f"{repository.name} ships code of its own (auto_map), which is ignored: "
             f"it loads as plain {settings['model_type']}",
-            stacklevel=2,
+            stacklevel=3,
         )
     checkpoint = Checkpoint(repository.weight_files(), family.prefix)
     if cfg.num_layers > len(checkpoint.tensors):
@@ -58,7 +62,9 @@ def from_pretrained(
     if checkpoint.problems:
         raise ValueError(f"cannot import {repository.name}: {_listed(checkpoint.problems, '; ')}")
     if not all(name.startswith("pooler.") for name in unused):
-        warnings.warn(f"{repository.name}: left out {_listed(sorted(unused.values()), ', ')}", stacklevel=2)
+        warnings.warn(f"{repository.name}: left out {_listed(sorted(unused.values()), ', ')}", stacklevel=3)
+    if extras := repository.extras():
+        warnings.warn(f"{repository.name}: left out {' and '.join(extras)}", stacklevel=3)
     params = jax.tree.map(lambda wanted: checkpoint.read(wanted, dtype), params)
     return params, cfg.replace(param_dtype=dtype, tie_embeddings=plan.tied)
 

@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxformer import blocks, checks, model
 from jaxformer.config import Config
-from jaxformer.interop.nested import from_dict, has_dropout, to_dict
+from jaxformer.interop.nested import check_sizes, from_dict, has_dropout, to_dict
 
 __all__ = ["Block", "Stack", "Transformer"]
 
@@ -36,12 +36,14 @@ class _Module(nn.Module):
         key = None
         if has_dropout(self.cfg) and not nn.merge_param("deterministic", self.deterministic, deterministic):
             key = self.make_rng("dropout")
-        return type(self)._apply(self.to_params(self.variables), x, self.cfg, key=key, **kwargs)
+        params = self.to_params(self.variables)
+        check_sizes(params, self.cfg)
+        return type(self)._apply(params, x, self.cfg, key=key, **kwargs)
 
     @classmethod
     def to_params(cls, variables: Mapping[str, Any]) -> Any:
         """Plain params from this module's variables, or from its part of a larger model's "params" collection."""
-        return from_dict(cls._kind, variables.get("params", variables))
+        return from_dict(cls._kind, nn.meta.unbox(variables.get("params", variables)))
 
     @classmethod
     def from_params(cls, params: Any) -> dict[str, Any]:

@@ -1,42 +1,60 @@
 """Params as nested dicts of arrays, which is how Flax modules hold them."""
 
-import dataclasses
-import typing
+from collections.abc import Mapping
 from typing import Any
 
-from jaxformer.blocks import BlockParams, StackParams
+import jax
+import jax.numpy as jnp
+
+from jaxformer._core import parts
 from jaxformer.config import Config
 
 
 def to_dict(node: Any) -> Any:
     """Fields and layer numbers become keys. An absent part has no key; a norm with no weights is an empty dict."""
     if callable(node):
-        raise TypeError(f"a Flax module holds plain weights only, not a custom {type(node).__name__}")
+        raise TypeError(f"a Linen module holds plain weights only, not a custom {type(node).__name__}")
     if isinstance(node, tuple | list):
         return {str(index): to_dict(child) for index, child in enumerate(node)}
-    if dataclasses.is_dataclass(node):
-        return {name: to_dict(child) for name, child in vars(node).items() if child is not None}
+    if parts.is_part(node):
+        return {name: to_dict(child) for name, child in parts.children(node).items() if child is not None}
     return node
 
 
-def from_dict(kind: Any, tree: Any) -> Any:
-    """The inverse of `to_dict`, for params of class `kind`."""
-    if tree is None or not dataclasses.is_dataclass(kind):
+def from_dict(kind: type, tree: Any) -> Any:
+    """The inverse of `to_dict`, for params of class `kind`. What is not a dict is a user's own part, and is kept."""
+    if not isinstance(tree, Mapping):
         return tree
-    fields, hints = {}, typing.get_type_hints(kind)
-    if unknown := sorted(set(tree) - set(hints)):
-        raise ValueError(
-            f"{typing.cast(Any, kind).__name__} has no part named {', '.join(unknown)}; it has {', '.join(hints)}"
-        )
-    for name, hint in hints.items():
+    declared, fields = parts.declared(kind), dict[str, Any]()
+    if unknown := sorted(set(tree) - set(declared)):
+        raise ValueError(f"{kind.__name__} has no part named {', '.join(unknown)}; it has {', '.join(declared)}")
+    for name, field in declared.items():
         child = tree.get(name)
-        if kind is StackParams and name == "blocks":
-            looped = "0" in child
-            layers = [from_dict(BlockParams, child[str(i)]) for i in range(len(child))] if looped else None
-            fields[name] = tuple(layers) if layers else from_dict(BlockParams, child)
+        if field.get("layers") and isinstance(child, Mapping) and "0" in child:
+            fields[name] = tuple(from_dict(field["kind"], child[str(index)]) for index in range(len(child)))
+        elif "kind" in field:
+            fields[name] = from_dict(field["kind"], child)
+        elif callable(child) or isinstance(child, Mapping):
+            raise TypeError(f"{kind.__name__}.{name} must be an array, and cannot be replaced by a module")
         else:
-            fields[name] = from_dict((typing.get_args(hint) or (hint,))[0], child)  # `Norm | None` is a Norm.
-    return typing.cast(Any, kind)(**fields)
+            fields[name] = child
+    return kind(**fields)
+
+
+def check_sizes(params: Any, cfg: Config) -> None:
+    """Raise if a weight has other sizes than `cfg` gives it."""
+    sizes = {
+        "embed": cfg.d_model, "heads": cfg.num_heads * cfg.head_size, "kv_heads": cfg.kv_heads * cfg.head_size,
+        "head_dim": cfg.head_size, "ffn": cfg.ffn_size, "vocab": cfg.vocab_size, "positions": cfg.max_len,
+    }  # fmt: skip
+    for path, x in jax.tree.leaves_with_path(params):
+        leading, meanings = parts.axes_of(path, jnp.ndim(x))
+        shape = jnp.shape(x)[leading:]
+        expected = tuple(sizes.get(meaning) or size for meaning, size in zip(meanings or (), shape, strict=False))
+        if meanings and shape != expected:
+            raise ValueError(
+                f"{'.'.join(parts.names(path))} has shape {shape}, but the module's config gives {expected}"
+            )
 
 
 def has_dropout(cfg: Config) -> bool:

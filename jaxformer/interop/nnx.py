@@ -1,40 +1,88 @@
 """Flax NNX modules over jaxformer's functions."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from flax import nnx
+import jax
+from flax import nnx, struct
 from jax import Array
 
 from jaxformer import blocks, checks, model
+from jaxformer._core import parts
 from jaxformer.config import Config
-from jaxformer.interop.nested import from_dict, has_dropout, to_dict
+from jaxformer.interop.nested import from_dict, has_dropout
+from jaxformer.layers.linear import Linear, linear
 
 __all__ = ["Block", "Stack", "Transformer"]
 
 
 class _Part(nnx.Module):
-    """A level of the parameter tree, whose attributes are further parts or `nnx.Param`s."""
+    """A level of the parameter tree. Its attributes are further parts, Variables, or the user's own modules."""
 
-    def __init__(self, tree: dict[str, Any]) -> None:
-        for name, child in tree.items():
-            setattr(self, name, _wrap(child))
+    def __init__(self, params: Any) -> None:
+        for name, child in parts.children(params).items():
+            if child is not None:
+                setattr(self, name, _wrap(child))
 
-    def _tree(self) -> dict[str, Any]:
-        kinds = nnx.Param | nnx.List | _Part
-        return {name: _unwrap(child) for name, child in vars(self).items() if isinstance(child, kinds)}
+
+class _Linear(_Part):
+    """It can be called, as `nnx.LoRA` asks of the module that it wraps."""
+
+    def __call__(self, x: Array) -> Array:
+        return linear(from_dict(Linear, _unwrap(self, Linear)), x)
+
+
+class _Frozen(struct.PyTreeNode):
+    """A user's NNX module as a callable pytree."""
+
+    graph: Any = struct.field(pytree_node=False)
+    state: Any
+
+    def __call__(self, h: Array) -> Array:
+        module = nnx.merge(self.graph, self.state, copy=True)
+        before = dict(jax.tree.leaves_with_path(nnx.state(module)))
+        out = module(h)
+        for path, value in jax.tree.leaves_with_path(nnx.state(module)):
+            if before.get(path) is not value:
+                raise ValueError(
+                    f"{type(module).__name__} changed its {'.'.join(parts.names(path))} inside a jaxformer module, "
+                    f"where the change would be lost. A part must be pure: put it in eval mode, or apply it outside"
+                )
+        return out
 
 
 def _wrap(node: Any) -> Any:
-    if not isinstance(node, dict):
-        return nnx.Param(node)
-    return nnx.List(map(_Part, node.values())) if "0" in node else _Part(node)
+    if isinstance(node, tuple | list):
+        return nnx.List(map(_wrap, node))
+    if isinstance(node, _Frozen):
+        return nnx.merge(node.graph, node.state, copy=True)
+    if callable(node):
+        raise TypeError(f"an NNX module cannot hold a custom {type(node).__name__}: put an nnx.Module in its place")
+    if parts.is_part(node):
+        return _Linear(node) if isinstance(node, Linear) else _Part(node)
+    return nnx.Param(node)
 
 
-def _unwrap(node: Any) -> Any:
+def _unwrap(node: Any, kind: type | None) -> Any:
+    """What is in a slot for `kind`, in the form that `from_dict` takes."""
+    if isinstance(node, nnx.Variable):
+        return node.get_value()
     if isinstance(node, nnx.List):
-        return {str(index): _unwrap(child) for index, child in enumerate(node)}
-    return node._tree() if isinstance(node, _Part) else node.get_value()
+        return {str(index): _unwrap(child, kind) for index, child in enumerate(node)}
+    if not isinstance(node, _Part):
+        if isinstance(node, nnx.Module):
+            return _Frozen(*nnx.split(node))
+        is_function = callable(node) and jax.tree_util.all_leaves([node])
+        return jax.tree_util.Partial(node) if is_function else node
+
+    tree, declared = {}, parts.declared(kind) if kind else {}
+    for name, child in vars(node).items():
+        if name in declared or isinstance(child, nnx.Param | nnx.List | _Part):  # `from_dict` refuses the misnamed.
+            tree[name] = _unwrap(child, declared.get(name, {}).get("kind"))
+        elif isinstance(child, nnx.Module) and type(node).__module__ == __name__:
+            warnings.warn(f"{name} is never applied, since the parts there are {', '.join(declared)}", stacklevel=1)
+    return tree
 
 
 class _Module(_Part):
@@ -50,13 +98,13 @@ class _Module(_Part):
                 raise TypeError(f"{type(self).__name__} needs rngs= to make new weights, or params= to hold given ones")
             params = type(self)._init(rngs.params(), cfg)
         checks.instance("params", params, self._kind)
-        super().__init__(to_dict(params))
+        super().__init__(params)
         self.cfg, self.deterministic = cfg, False
         self.rngs: Any = nnx.data(rngs["dropout"].fork() if rngs is not None and has_dropout(cfg) else None)
 
     def to_params(self) -> Any:
         """The current weights as plain params."""
-        return from_dict(self._kind, self._tree())
+        return from_dict(self._kind, _unwrap(self, self._kind))
 
     def set_view(self, deterministic: bool | None = None, **kwargs: Any) -> dict[str, Any]:
         """Used by `nnx.view`.

@@ -1,21 +1,30 @@
-"""The files of a published model, in a local folder or on the Hugging Face Hub. Nothing is ever unpickled."""
+"""The files of a published model, in a folder, in a bucket or on the Hugging Face Hub. Nothing is ever unpickled."""
 
+import contextlib
 import json
 import os
 import re
 from pathlib import Path
 from typing import Any
 
+from etils import epath
+
+from jaxformer._core import paths
+
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_ADAPTER = "adapter_config.json"
 
 
-class Repository:
-    def __init__(self, name_or_folder: str | os.PathLike[str], revision: str | None) -> None:
+class Repository(contextlib.ExitStack):
+    """A context manager, since files from a bucket are kept on disk only while it is open."""
+
+    def __init__(self, name_or_folder: paths.PathLike, revision: str | None) -> None:
+        super().__init__()
         self.name, self.revision = os.fspath(name_or_folder), revision
-        self.folder: Path | None = Path(self.name).expanduser()
+        self.folder: epath.Path | None = paths.resolve(self.name)
         if self.folder.is_dir():
             if revision is not None:
-                raise ValueError(f"revision={revision!r} applies to a Hub name, but {self.name} is a local folder")
+                raise ValueError(f"revision={revision!r} applies to a Hub name, but {self.name} is a folder")
         elif self.folder.exists():
             raise ValueError(f"{self.name} is a file: give the folder that holds config.json, or use jaxformer.load")
         elif isinstance(name_or_folder, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.name):
@@ -26,14 +35,17 @@ class Repository:
     def find(self, filename: str) -> Path | None:
         """The file's local path, after fetching it if need be; None if the repository has no such file."""
         if self.folder is not None:
-            return self.folder / filename if (self.folder / filename).is_file() else None
+            path = self.folder / filename
+            return self.enter_context(paths.readable(path)) if path.is_file() else None
         try:
             import huggingface_hub
             from huggingface_hub import errors
         except ImportError as error:
             raise ImportError("loading a model by name needs huggingface_hub: install jaxformer's hub extra") from error
         try:
-            return Path(huggingface_hub.hf_hub_download(self.name, filename, revision=self.revision))
+            file = Path(huggingface_hub.hf_hub_download(self.name, filename, revision=self.revision))
+            self.revision = file.parent.name  # The commit. A branch might move before the next file is fetched.
+            return file
         except errors.LocalEntryNotFoundError as error:
             cached = huggingface_hub.try_to_load_from_cache(self.name, _INDEX, revision=self.revision)
             if filename == _WEIGHTS and isinstance(cached, str):
@@ -56,8 +68,24 @@ class Repository:
 
     def settings(self) -> dict[str, Any]:
         if (path := self.find("config.json")) is None:
-            raise FileNotFoundError(f"{self.name} has no config.json")
+            adapter = ". It holds a PEFT adapter: merge that into its base model" if self._optional(_ADAPTER) else ""
+            raise FileNotFoundError(f"{self.name} has no config.json{adapter}")
         return _read_json(path)
+
+    def _optional(self, filename: str) -> Path | None:
+        with contextlib.suppress(ConnectionError):  # Offline, a file that was never fetched is taken to be absent.
+            return self.find(filename)
+        return None
+
+    def extras(self) -> list[str]:
+        """What else the repository holds that changes the model's output."""
+        found = [f"its PEFT adapter ({_ADAPTER})"] if self._optional(_ADAPTER) else []
+        if path := self._optional("modules.json"):
+            for module in _read_json(path, list):
+                kind = str(module.get("type") if isinstance(module, dict) else module).rpartition(".")[2]
+                if kind not in ("Transformer", "Pooling", "Normalize"):
+                    found.append(f"the sentence-transformers module {kind} (in modules.json)")
+        return found
 
     def weight_files(self) -> list[Path]:
         if single := self.find(_WEIGHTS):
@@ -78,11 +106,11 @@ class Repository:
         return [path for path in shards.values() if path is not None]
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def _read_json(path: Path, kind: type = dict) -> Any:
     try:
         value = json.loads(path.read_bytes())  # From bytes, json finds the encoding and skips a byte-order mark.
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(value, dict):
-        raise ValueError(f"{path} must hold a JSON object, got {type(value).__name__}")
+    if not isinstance(value, kind):
+        raise ValueError(f"{path} must hold a JSON {'object' if kind is dict else 'list'}, got {type(value).__name__}")
     return value

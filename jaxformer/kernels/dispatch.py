@@ -95,6 +95,7 @@ def attend(q: Array, k: Array, v: Array, scoring: Scoring, key: Array | None, ba
     if callable(backend):
         with registry.labelled("custom", "a function was given"):
             return _call_users(backend, q, k, v, scoring, key)
+    k, v = _for_each_device(k, q), _for_each_device(v, q)
     scoring, shards = scoring.seeded(key, q), Shards(q, k)
     if reason := registry.reason_for_definition(backend, q, k):
         with registry.labelled("dense", reason):
@@ -110,6 +111,16 @@ def attend_through(
     with registry.labelled("dense", "the pattern is traced"):
         weights = edit(shards.run(dense.pattern, (q, k), scoring, out=shards.scores))
         return shards.run(lambda v, both: dense.apply_pattern(both[0], v, both[1]), (v,), (weights, scoring))
+
+
+def _for_each_device(x: Array, q: Array) -> Array:
+    """Key or value heads repeated until they divide between the devices that share the query heads."""
+    *rest, heads, width = x.shape
+    copies = math.lcm(heads, placement.ways(placement.spec(q)[-2], q)) // heads
+    if copies == 1:
+        return x
+    x = placement.place(x, placement.spec(x)[:-2])
+    return spread(x[..., None, :], (*rest, heads, copies, width)).reshape(*rest, heads * copies, width)
 
 
 def _by_kernel(backend: str, q: Array, k: Array, v: Array, scoring: Scoring) -> Array:

@@ -197,7 +197,12 @@ def _lower(name: str, platform: str, ctx: Any, *operands: Any, static: _Static) 
             run = kernel.backward if name == "pullback" else kernel.forward
             return run(call_of(args), target, *static.split(args)[1])
 
+    def nothing(*args: Array) -> Sequence[Array]:
+        return [jnp.zeros(x.shape, x.dtype) for x in ctx.avals_out]
+
     with static.settings():
+        if ctx.avals_in[0].size == 0:  # A vmap of size 0.
+            return emit(nothing, ctx)
         if name == "tangent":
             return emit(functools.partial(_plain_tangent, static=static), unstable.without_mesh_types(ctx))
         target = _target(platform, ctx, *ctx.avals_in[:2])

@@ -42,6 +42,8 @@ class Scoring(struct.PyTreeNode):
     slopes: Array | None = _array("ALiBi")
     query_position: Array | None = _array("ALiBi")
     key_position: Array | None = _array("ALiBi")
+    query_remainder: Array | None = _array("ALiBi")  # A cache holds each position as a sum of two floats.
+    key_remainder: Array | None = _array("ALiBi")
     query_seed: Array | None = _array("attention dropout")
     key_seed: Array | None = _array("attention dropout")
     # How many slots of a cache each row had filled. Without a cache, the queries' slots are the last T.
@@ -78,7 +80,10 @@ class Scoring(struct.PyTreeNode):
         """What is added to the scores: the bias and ALiBi's -slope · distance."""
         terms = [] if self.bias is None else [self.bias.astype(dtype)]
         if self.slopes is not None and self.query_position is not None and self.key_position is not None:
-            terms.append(-self.slopes.astype(dtype) * jnp.abs(self.query_position - self.key_position).astype(dtype))
+            distance = self.query_position - self.key_position
+            if self.query_remainder is not None and self.key_remainder is not None:
+                distance += self.query_remainder - self.key_remainder
+            terms.append(-self.slopes.astype(dtype) * jnp.abs(distance).astype(dtype))
         return functools.reduce(operator.add, terms) if terms else None
 
     def scores(self, products: Array) -> Array:

@@ -11,6 +11,7 @@ from jax import Array
 from jaxtyping import ArrayLike, Float
 
 from jaxformer import checks
+from jaxformer._core import parts
 from jaxformer._core.dtypes import at_least_float32
 from jaxformer.config import Config, activations
 from jaxformer.layers.dropout import dropout
@@ -32,12 +33,13 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
+@parts.part
 class FeedForwardParams(struct.PyTreeNode):
     """`up` and `gate` map d_model to d_ff, and `down` maps back. `gate` is None in a plain FFN."""
 
-    up: Linear
-    down: Linear
-    gate: Linear | None = None
+    up: Linear = parts.slot(Linear, "embed", "ffn")
+    down: Linear = parts.slot(Linear, "ffn", "embed")
+    gate: Linear | None = parts.slot(Linear, "embed", "ffn", default=None)
 
 
 @jax.jit

@@ -12,21 +12,22 @@ from jax.typing import DTypeLike
 from jaxtyping import ArrayLike, Float
 
 from jaxformer import checks, placement
-from jaxformer._core import cpu_tuning
+from jaxformer._core import cpu_tuning, parts, unstable
 from jaxformer._core.dtypes import widened
 
 
+@parts.part
 class Linear(struct.PyTreeNode):
     """`kernel` [in, out] and `bias` [out] or None. Heads lie side by side in the columns."""
 
-    kernel: Array
-    bias: Array | None = None
+    kernel: Array = parts.array("in", "out")
+    bias: Array | None = parts.array("out", default=None)
 
 
 @functools.partial(jax.jit, static_argnames=("d_in", "d_out", "use_bias", "dtype"))
 def init_linear(key: Array, d_in: int, d_out: int, *, use_bias: bool = True, dtype: DTypeLike = jnp.float32) -> Linear:
     """A normal kernel of variance 1 / d_in, which keeps the variance of its input, and a zero bias."""
-    shape = checks.positive_int("d_in", d_in), checks.positive_int("d_out", d_out)
+    shape = checks.positive_int("d_in", d_in, checks.MOST_UNITS), checks.positive_int("d_out", d_out, checks.MOST_UNITS)
     return Linear(normal(key, shape, d_in**-0.5, dtype), jnp.zeros(d_out, dtype) if use_bias else None)
 
 
@@ -61,7 +62,7 @@ def matmul(x: Array, kernel: Array) -> Array:
     """x · kernel. On a mesh the kernel is gathered to suit x, never x to suit the kernel."""
     *rows, inner = placement.spec(x)
     columns = placement.spec(kernel)[1]
-    if set(jax.tree.leaves(columns)) & set(jax.tree.leaves((rows, inner))):
+    if set(placement.names(columns)) & {*placement.names((rows, inner)), *unstable.vmapped_mesh_axes()}:
         columns = None
     kernel = placement.place(kernel, (inner, columns), x)
     if any(rows):

@@ -9,6 +9,7 @@ from jax import Array
 from jaxtyping import ArrayLike, Float
 
 from jaxformer import checks, masks
+from jaxformer._core import parts
 from jaxformer.config import Config, activations
 from jaxformer.kernels.dispatch import attend, attend_through
 from jaxformer.layers import token_info
@@ -20,15 +21,16 @@ from jaxformer.masks import Mask, zero_padding
 from jaxformer.taps import Tap
 
 
+@parts.part
 class AttentionParams(struct.PyTreeNode):
     """The four projections, and optional norms [head_dim] on each head's queries and keys."""
 
-    query: Linear
-    key: Linear
-    value: Linear
-    out: Linear
-    query_norm: Norm | None = None
-    key_norm: Norm | None = None
+    query: Linear = parts.slot(Linear, "embed", "heads")
+    key: Linear = parts.slot(Linear, "embed", "kv_heads")
+    value: Linear = parts.slot(Linear, "embed", "kv_heads")
+    out: Linear = parts.slot(Linear, "heads", "embed")
+    query_norm: Norm | None = parts.slot(Norm, "head_dim", default=None)
+    key_norm: Norm | None = parts.slot(Norm, "head_dim", default=None)
 
 
 @jax.jit

@@ -9,22 +9,23 @@ from jax import Array, lax
 from jaxtyping import ArrayLike, Float
 
 from jaxformer import checks
-from jaxformer._core import cpu_tuning
+from jaxformer._core import cpu_tuning, parts
 from jaxformer._core.dtypes import at_least_float32
 from jaxformer.config import Config
 from jaxformer.layers.linear import feature_vector
 
 
+@parts.part
 class Norm(struct.PyTreeNode):
     """`scale` (γ) and `bias` (β), each [features] or None."""
 
-    scale: Array | None
-    bias: Array | None = None
+    scale: Array | None = parts.array("out")
+    bias: Array | None = parts.array("out", default=None)
 
 
 def init_norm(cfg: Config, *, size: int | None = None) -> Norm:
     """A scale of ones, `size` or d_model long. LayerNorm with `use_bias` also gets a bias of zeros."""
-    size = cfg.d_model if size is None else checks.positive_int("size", size)
+    size = cfg.d_model if size is None else checks.positive_int("size", size, checks.MOST_UNITS)
     has_bias = cfg.use_bias and cfg.norm == "layer"
     return Norm(jnp.ones(size, cfg.param_dtype), jnp.zeros(size, cfg.param_dtype) if has_bias else None)
 
@@ -60,7 +61,9 @@ def _rescale(params: Norm, h: Array, eps: float) -> Array:
 
 
 def normalize(params: Norm | None, x: Array, cfg: Config) -> Array:
-    """The norm that `cfg` names, if `params` is there."""
+    """The norm that `cfg` names, if `params` is there, or a user's own."""
     if params is None:
         return x
+    if callable(params):
+        return params(x).astype(x.dtype)
     return (layer_norm if cfg.norm == "layer" else rms_norm)(params, x, eps=cfg.norm_eps)

@@ -33,6 +33,24 @@ def read_positions(positions: Any, mask: Mask, shape: tuple[int, ...]) -> Array:
     return positions if mask.valid is None else jnp.where(mask.valid, positions, 0)
 
 
+_FAR = 2**17  # From here on, float32's rounding of p · rate would pass a hundredth of a radian.
+
+
+def _outer(x: Array, row: np.ndarray) -> Array:
+    return x[..., None] * jnp.asarray(row, x.dtype).reshape((1,) * x.ndim + (-1,))
+
+
+def _far_angles(positions: Array, rates: np.ndarray) -> Array:
+    """p · rate modulo 2π in float32. Angles are counted in 2⁻³² of a turn, so whole turns overflow and drop out."""
+    if positions.dtype.itemsize == 8:
+        return (_outer(positions.astype(jnp.float64), rates) % (2 * np.pi)).astype(jnp.float32)
+    whole = positions.astype(jnp.int32)
+    fraction = (positions - whole.astype(positions.dtype)).astype(jnp.float32)
+    rest, steps = np.modf(rates / (2 * np.pi) * 2**32)
+    counted = _outer(whole.astype(jnp.uint32), steps).astype(jnp.float32) + _outer(whole.astype(jnp.float32), rest)
+    return counted * (2 * np.pi / 2**32) + _outer(fraction, rates)
+
+
 def waves(
     positions: Array, dim: int, base: float, dtype: Any, scaling: RopeScaling | None = None
 ) -> tuple[Array, Array]:
@@ -42,11 +60,12 @@ def waves(
         turns = rates * scaling.original_len / (2 * np.pi)
         rates = rates * np.interp(turns, [scaling.low_turns, scaling.high_turns], [1 / scaling.factor, 1])
     dtype = at_least_float32(dtype)
-    angles = positions.astype(dtype)[..., None] * jnp.asarray(rates, dtype).reshape((1,) * positions.ndim + (-1,))
+    angles = _outer(positions.astype(dtype), rates)
+    if dtype == jnp.float32 and positions.dtype.itemsize >= 4:
+        angles = jnp.where(abs(positions.astype(dtype))[..., None] < _FAR, angles, _far_angles(positions, rates))
     return jnp.sin(angles), jnp.cos(angles)
 
 
-@functools.partial(jax.jit, static_argnames=("dim", "base", "dtype"))
 def sinusoidal_encoding(
     positions: Real[ArrayLike, "*shape"], dim: int, *, base: float = 10_000.0, dtype: DTypeLike | None = None
 ) -> Float[Array, "*shape dim"]:
@@ -57,12 +76,17 @@ def sinusoidal_encoding(
     >>> [round(x, 2) for x in sinusoidal_encoding(1, 3).tolist()]
     [0.84, 0.54, 0.0]
     """
+    checks.positions(positions)
+    return _sinusoids(positions, dim, base, dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _sinusoids(positions: Any, dim: int, base: float, dtype: Any) -> Array:
     dtype = jnp.result_type(float) if dtype is None else checks.float_dtype("dtype", dtype)
-    sin, cos = waves(_real(positions), checks.positive_int("dim", dim), base, dtype)
+    sin, cos = waves(_real(positions), checks.positive_int("dim", dim, checks.MOST_WIDTH), base, dtype)
     return jnp.stack([sin, cos], axis=-1).reshape(*sin.shape[:-1], 2 * sin.shape[-1])[..., :dim].astype(dtype)
 
 
-@functools.partial(jax.jit, static_argnames=("base", "interleaved"))
 def rope(
     x: Float[ArrayLike, "*batch length heads head_dim"],
     positions: ArrayLike,
@@ -78,6 +102,12 @@ def rope(
     >>> [round(y, 2) for y in rope(jnp.array([[[1.0, 0, 0, 0]]]), jnp.array([1])).ravel().tolist()]
     [0.54, 0.0, 0.84, 0.0]
     """
+    checks.positions(positions)
+    return _rope(x, positions, base, interleaved)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _rope(x: Any, positions: Any, base: float, interleaved: bool) -> Array:
     x = checks.floats("x", x, "length", "heads", "head_dim")
     if x.shape[-1] % 2:
         raise ValueError(f"RoPE turns pairs of channels, so head_dim must be even; got {x.shape[-1]}")

@@ -1,13 +1,14 @@
 """Checkpoints of a train state, and a run that can be stopped or killed at any moment."""
 
+import contextlib
 import json
 import os
-import shutil
 import signal
 import sys
 import threading
-from collections import Counter
-from collections.abc import Mapping
+import time
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,11 +18,14 @@ import orbax.checkpoint as ocp
 from jax.experimental import multihost_utils
 
 from jaxformer import checks
+from jaxformer._core import paths
 from jaxformer.config import Config
 from jaxformer.storage import config_from_json, config_to_json
-from jaxformer.training.step import TrainState
+from jaxformer.training import claims, contents
+from jaxformer.training.step import TrainState, steps_taken
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_ORBAX_ITEMS = {"state", "run", "_CHECKPOINT_METADATA"}
 _FREE_TO_CHANGE = ("backend", "remat")  # They choose how the same function is computed.
 _RETIRED = ".jaxformer-retired"  # One rename retires a checkpoint, so a kill cannot leave half of it in view.
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -33,13 +37,14 @@ class Checkpoints:
 
         with Checkpoints("runs/a/checkpoints", cfg, resume=True) as checkpoints:
             state = checkpoints.restore(state)
-            while state.step < steps:
-                state, metrics = step(state, batch_for(state.step))
+            for index in range(int(state.step), steps):
+                state, metrics = step(state, batch_for(index))
                 checkpoints.update(state)
             checkpoints.save(state)
 
-    A checkpoint is written under a temporary name and renamed when whole. Inside the `with`, Ctrl-C or SIGTERM makes
-    the next `update` save and exit with status 130 or 143; a second one acts at once.
+    A checkpoint counts only once it is whole, and its checksums are verified when it is restored. The folder is local
+    or on gs://, and a second live run on it is refused. Inside the `with`, Ctrl-C or SIGTERM makes the next `update`
+    save and exit with status 130 or 143; a second one acts at once.
 
     Args:
         resume: go on from the newest checkpoint, if there is one. Otherwise start afresh: an earlier run's folder is
@@ -51,7 +56,7 @@ class Checkpoints:
 
     def __init__(
         self,
-        directory: str | os.PathLike[str],
+        directory: paths.PathLike,
         cfg: Config,
         *,
         resume: bool,
@@ -59,33 +64,55 @@ class Checkpoints:
         keep: int = 2,
         settings: Mapping[str, Any] | None = None,
     ) -> None:
-        self.directory, self._every = Path(directory).resolve(), checks.positive_int("every", every)
-        self._run = json.loads(
-            json.dumps(
-                {"format_version": FORMAT_VERSION, "config": config_to_json(cfg), "settings": dict(settings or {})}
-            )
-        )
+        self._folder, self._every = paths.resolve(directory), checks.positive_int("every", every)
+        self._remote, keep = paths.is_remote(self._folder), checks.positive_int("keep", keep)
+        if self._remote and not str(self._folder).startswith("gs://"):
+            raise ValueError(f"Orbax writes checkpoints to a local folder or to gs://, not to {directory}")
+        self.directory: Any = self._folder if self._remote else Path(os.fspath(self._folder))
+        self._run = json.loads(json.dumps({"config": config_to_json(cfg), "settings": dict(settings or {})}))
         self._signal, self._handlers = 0, dict[int, Any]()
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=checks.positive_int("keep", keep),
-            enable_async_checkpointing=False,
-            todelete_subdir=_RETIRED,
-        )
-        for path in self.directory.glob("[0-9]*"):
-            if path.name.isdecimal() and not (path / "run").is_dir() and path.exists():
-                raise ValueError(f"{path} is not a jaxformer checkpoint: give checkpoints a folder of their own")
-        if not resume and jax.process_index() == 0:
-            self._set_aside()
-        multihost_utils.sync_global_devices("jaxformer.Checkpoints")
-        self._manager = ocp.CheckpointManager(self.directory, options=options)
-        self._awaits_restore = (latest := self._manager.latest_step()) is not None
-        if latest is not None:
-            self._check_same_run(self._read(latest, run=ocp.args.JsonRestore())["run"])
+        self._claim: claims.Claim | None = None
+        try:
+            self._on_first_process(lambda: self._prepare(resume))
+            options = ocp.CheckpointManagerOptions(max_to_keep=keep, todelete_subdir=_RETIRED)
+            self._manager = ocp.CheckpointManager(self._folder, options=options)
+            self._awaits_restore = (latest := self._manager.latest_step()) is not None
+            if latest is not None:
+                self._check_same_run(self._read_run(latest))
+        except BaseException:
+            self._release_claim()
+            raise
 
-    def _set_aside(self) -> None:
-        if not self.directory.is_dir():
-            return
-        names = [path.name for path in self.directory.iterdir()]
+    def _on_first_process(self, work: Callable[[], None]) -> None:
+        """The other processes wait for it, and fail with it."""
+        failed = True
+        try:
+            if jax.process_index() == 0:
+                work()
+            failed = False
+        finally:
+            if jax.process_count() > 1:
+                failed = multihost_utils.process_allgather(np.bool_(failed)).any()
+        if failed:
+            raise ValueError(f"process 0 could not use {self.directory}: its error says why")
+
+    def _names(self) -> list[str]:
+        return [path.name for path in self._folder.iterdir()] if self._folder.is_dir() else []
+
+    def _prepare(self, resume: bool) -> None:
+        for path in (self._folder / name for name in self._names() if name.isdecimal()):
+            # In a bucket, an unfinished checkpoint already has its final name.
+            unfinished = self._remote and path.is_dir() and {child.name for child in path.iterdir()} <= _ORBAX_ITEMS
+            if not (unfinished or (path / "run").is_dir()):
+                raise ValueError(f"{path} is not a jaxformer checkpoint: give checkpoints a folder of their own")
+        if resume and not self._remote and self._folder.is_dir() and not os.access(self._folder, os.W_OK):
+            return  # It can only be read, which needs no claim.
+        self._claim = claims.Claim(self._folder)
+        if not resume:
+            self._set_aside(self._claim)
+
+    def _set_aside(self, claim: claims.Claim) -> None:
+        names = self._names()
         if not any(name.isdecimal() for name in names):
             return
         if foreign := [name for name in names if not (name.startswith(".") or name.partition(".")[0].isdecimal())]:
@@ -94,34 +121,62 @@ class Checkpoints:
                 f"be set aside: resume, or give checkpoints a folder of their own"
             )
         number = 1
-        while (aside := self.directory.with_name(f"{self.directory.name}.{number}")).exists():
+        while (aside := self._folder.parent / f"{self._folder.name}.{number}").exists():
             number += 1
-        self.directory.rename(aside)
+        self._folder.rename(aside)
+        claim.renew()
+        (aside / claims.NAME).unlink()
         print(f"An earlier run's checkpoints were moved to {aside}", file=sys.stderr)
 
     def restore(self, state: TrainState) -> TrainState:
         """The newest checkpoint, laid out like `state` on that one's devices; `state` itself if there is none."""
+        self._manager.wait_until_finished()
         if (step := self._manager.latest_step()) is None:
             return state
-        saved = self._read(step, run=ocp.args.JsonRestore())["run"]["dtypes"]
-        if saved != _dtypes(state):  # Orbax would cast without a word.
+        run, own, folder = self._read_run(step), contents.stored_form(state), self._folder / str(step) / "state"
+        was, now = run.get("optimizer"), contents.optimizer_kind(state.opt_state)
+        with self._blaming(step):
+            reader = ocp.Checkpointer(ocp.StandardCheckpointHandler())
+            saved = reader.metadata(folder).item_metadata.tree
+            if "checksums" in run and contents.by_name(saved).keys() != run["checksums"].keys():
+                raise ValueError("its list of arrays has changed")
+        if was is not None and was != now:
             raise ValueError(
-                f"cannot resume from {self.directory}: its state has arrays {saved}, and this one {_dtypes(state)}"
+                f"cannot resume from {self.directory}: it holds another optimizer, whose state was "
+                f"{', '.join(was)} and is now {', '.join(now)}"
             )
-        target = jax.tree.map(ocp.utils.to_shape_dtype_struct, _stored_form(state))
-        restored = self._read(step, state=ocp.args.StandardRestore(target))["state"]
-        self._awaits_restore = False
-        key = jax.random.wrap_key_data(restored.pop("key"), impl=jax.random.key_impl(state.key))
-        return TrainState(**restored, key=jax.device_put(key, state.key.sharding))
+        if reason := contents.misfit(saved, own):
+            raise ValueError(f"cannot resume from {self.directory}: {reason}")
 
-    def _read(self, step: int, **items: Any) -> Any:
+        with self._blaming(step):
+            # The tree as it was saved, so that a part that has gained an empty slot since still fits.
+            wanted = contents.by_name(jax.tree.map(ocp.utils.to_shape_dtype_struct, own))
+            target = jax.tree.map_with_path(lambda path, _: wanted[contents.name_of(path)], saved)
+            restored = jax.tree.map(contents.as_words, reader.restore(folder, args=ocp.args.StandardRestore(target)))
+            for name, word in contents.checksums(restored).items() if "checksums" in run else ():
+                if word != run["checksums"][name]:
+                    raise ValueError(f"{name} does not match its checksum")
+        self._awaits_restore = False
+        return contents.filled(state, contents.by_name(restored))
+
+    @contextlib.contextmanager
+    def _blaming(self, step: int) -> Iterator[None]:
         try:
-            return self._manager.restore(step, args=ocp.args.Composite(**items))
+            yield
         except Exception as error:  # Orbax passes on whatever its storage layers raise.
+            earlier = [other for other in self._manager.all_steps() if other < step]
+            way_on = f"go back to step {max(earlier)}" if earlier else "start afresh, since there is no earlier one"
             raise ValueError(
-                f"cannot resume from {self.directory / str(step)}: it is damaged, or holds another model or optimizer. "
-                f"Move that folder away to go back to the checkpoint before it. Orbax said: {str(error)[:400]}"
+                f"cannot resume from {self._folder / str(step)}: it is damaged ({str(error)[:400]}). "
+                f"Move that folder away to {way_on}"
             ) from error
+
+    def _read_run(self, step: int) -> dict[str, Any]:
+        with self._blaming(step):
+            run = dict(self._manager.restore(step, args=ocp.args.Composite(run=ocp.args.JsonRestore()))["run"])
+            if (run["format_version"] != 1 or "crc32" in run) and run.pop("crc32") != _crc(run):
+                raise ValueError("its record of the run does not match its checksum")
+        return run
 
     def _check_same_run(self, saved: dict[str, Any]) -> None:
         if saved["format_version"] > FORMAT_VERSION:
@@ -137,39 +192,66 @@ class Checkpoints:
             raise ValueError(f"cannot resume from {self.directory} with other settings: {'; '.join(changes)}")
 
     def save(self, state: TrainState) -> None:
-        """Write a checkpoint now, unless this step already has one."""
-        step, latest = int(state.step), self._manager.latest_step()
+        """Write a checkpoint now, unless this step already has one, and wait until it is whole."""
+        self._start_saving(state)
+        while self._manager.is_saving_in_progress():  # Orbax would warn of a long wait as a sign of saving too often.
+            time.sleep(0.005)
+        self._manager.wait_until_finished()
+        self._sweep()
+
+    def _start_saving(self, state: TrainState) -> None:
+        self._manager.wait_until_finished()
+        step, latest = steps_taken(state), self._manager.latest_step()
         if self._awaits_restore or step < (latest or 0):
             raise ValueError(f"{self.directory} already holds step {latest}: call restore first")
-        if step != latest:
-            items = ocp.args.Composite(
-                state=ocp.args.StandardSave(_stored_form(state)),
-                run=ocp.args.JsonSave(self._run | {"dtypes": _dtypes(state)}),
-            )
-            self._manager.save(step, args=items, force=True)
-            if jax.process_index() == 0:
-                for path in (self.directory / _RETIRED, *self.directory.glob("*.orbax-checkpoint-tmp*")):
-                    shutil.rmtree(path, ignore_errors=True)
+        if step == latest:
+            return
+        self._on_first_process(self._sweep)
+        tree = contents.stored_form(state)
+        run = self._run | {
+            "format_version": FORMAT_VERSION,
+            "optimizer": contents.optimizer_kind(state.opt_state),
+            "checksums": contents.checksums(tree),
+        }
+        items = ocp.args.Composite(state=ocp.args.StandardSave(tree), run=ocp.args.JsonSave(run | {"crc32": _crc(run)}))
+        self._manager.save(step, args=items, force=True)
+
+    def _sweep(self) -> None:
+        """Delete retired and unfinished checkpoints, once it is sure that the folder is still this run's."""
+        if self._claim is None:
+            return
+        self._claim.renew()
+        whole = set(map(str, self._manager.all_steps()))
+        for name in self._names():
+            unfinished = ".orbax-checkpoint-tmp" in name or (self._remote and name.isdecimal() and name not in whole)
+            if unfinished or name == _RETIRED:
+                (self._folder / name).rmtree(missing_ok=True)
 
     def update(self, state: TrainState) -> None:
-        """Call after every step. Saves when a checkpoint is due; after Ctrl-C or SIGTERM, saves and exits."""
-        step, stop = int(state.step), self._signal
+        """Call after every step. Saves in the background when that is due; after Ctrl-C or SIGTERM, saves and exits.
+
+        Between saves it does not wait for the device, as long as the states come from `make_step`.
+        """
+        step, stop = steps_taken(state), self._signal
         if jax.process_count() > 1:
             polled = step % _STEPS_BETWEEN_POLLS == 0
             stop = int(multihost_utils.process_allgather(np.int32(stop)).max()) if polled else 0
-        if stop or step % self._every == 0:
-            self.save(state)
         if stop:
+            self.save(state)
             print(
                 f"\nStopped by {signal.Signals(stop).name}; step {step} is saved in {self.directory}", file=sys.stderr
             )
             raise SystemExit(128 + stop)
+        if step % self._every == 0:
+            self._start_saving(state)
 
     def __enter__(self) -> Self:
         def note(number: int, frame: Any) -> None:
             self._signal = number
             self._release_signals()
 
+        if self._claim is not None:
+            self._claim.in_use = True
         if threading.current_thread() is threading.main_thread():
             self._handlers = {number: signal.signal(number, note) for number in _SIGNALS}
         return self
@@ -179,16 +261,21 @@ class Checkpoints:
             number, handler = self._handlers.popitem()
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
+    def _release_claim(self) -> None:
+        if self._claim is not None:
+            self._claim.release()
+
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         self._release_signals()
-        self._manager.close()
+        try:
+            self._manager.wait_until_finished()
+            if kind is None:
+                self._sweep()
+        finally:
+            self._release_claim()
         if self._signal and kind is None:  # It came after the last `update`.
             raise SystemExit(128 + self._signal)
 
 
-def _dtypes(state: TrainState) -> dict[str, int]:
-    return dict(Counter(str(x.dtype) for x in jax.tree.leaves((state.params, state.opt_state))))
-
-
-def _stored_form(state: TrainState) -> dict[str, Any]:
-    return vars(state) | {"key": jax.random.key_data(state.key)}
+def _crc(run: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(run, sort_keys=True).encode())

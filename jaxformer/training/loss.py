@@ -4,16 +4,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import ArrayLike, Float, Integer
 
 from jaxformer import checks, masks, placement
+from jaxformer._core import parts
 from jaxformer._core.dtypes import at_least_float32
-from jaxformer.depth import is_stacked
 from jaxformer.masks import Mask
 
 
-@masks.jit_with_masks
 def next_token_loss(
     logits: Float[ArrayLike, "*batch length vocab"],
     tokens: Integer[ArrayLike, "*batch length"],
@@ -25,26 +25,61 @@ def next_token_loss(
 
     `logits` are the model's for these same `tokens`; the shift happens here. The first token of a row or of a packed
     sequence is no target, and neither is a token that is, or follows, padding. `weights` [*batch, length] weighs each
-    token as a target: 0 for a prompt. With no target the loss is 0, and with an id outside the vocabulary NaN.
+    token as a target: 0 for a prompt. With no target the loss is 0. A target outside the vocabulary, such as -100,
+    raises; under a trace it makes the loss NaN.
 
     >>> loss, count = next_token_loss(jnp.zeros((4, 2)), jnp.array([0, 1, 1, 0]), mask=Mask(segments=[0, 0, 1, 1]))
     >>> round(float(loss), 3), int(count)
     (0.693, 2)
     """
-    logits, tokens = checks.floats("logits", logits, "length", "vocab"), checks.integers("tokens", tokens)
-    if tokens.shape != logits.shape[:-1]:
+    masks.check_concrete("mask", mask)
+    if mask is not None and mask.pairs is not None:
         raise ValueError(
-            f"tokens must have the shape of logits less its last axis, {logits.shape[:-1]}; got {tokens.shape}"
+            "next_token_loss does not read mask.pairs, which cannot say which tokens are targets: pass "
+            "mask.replace(pairs=None), and give weights= of 0 to any token that its predecessor can see"
         )
-    mask, dtype = masks.read(mask, tokens.shape), at_least_float32(logits.dtype)
-    weight = jnp.ones_like(tokens[..., 1:], dtype)
+    _check_targets(tokens, np.shape(logits), mask, weights)
+    return _loss(logits, tokens, mask, weights)
+
+
+def _check_targets(tokens: Any, shape: tuple[int, ...], mask: Mask | None, weights: Any) -> None:
+    ids = checks.concrete(tokens)
+    if ids is None or not ids.ndim or ids.shape != shape[:-1] or not isinstance(shape[-1], int):
+        return
+    outside = ((ids < 0) | (ids >= shape[-1]))[..., 1:]
+    if not outside.any():
+        return
+    with jax.ensure_compile_time_eval():
+        weight = checks.concrete(_target_weights(jnp.asarray(tokens), mask, weights, jnp.float32))
+    if weight is not None and (bad := outside & (weight != 0)).any():
+        label = ids[..., 1:][bad][0]
+        raise ValueError(
+            f"tokens must lie in [0, {shape[-1]}), the vocabulary of the logits; got {label}. "
+            f"To leave such targets out, pass weights=(tokens != {label})"
+        )
+
+
+def _target_weights(tokens: Array, mask: Mask | None, weights: Any, dtype: Any) -> Array:
+    """The weight of each token but the first."""
+    mask, weight = masks.read(mask, tokens.shape), jnp.ones_like(tokens[..., 1:], dtype)
     if weights is not None:
         weight *= checks.per_token("weights", jnp.asarray(weights), tokens.shape)[..., 1:].astype(dtype)
     if mask.valid is not None:
         weight = jnp.where(mask.valid[..., :-1] & mask.valid[..., 1:], weight, 0)
     if mask.segments is not None:
         weight = jnp.where(mask.segments[..., :-1] == mask.segments[..., 1:], weight, 0)
+    return weight
 
+
+@jax.jit
+def _loss(logits: Any, tokens: Any, mask: Mask | None, weights: Any) -> tuple[Array, Array]:
+    logits, tokens = checks.floats("logits", logits, "length", "vocab"), checks.integers("tokens", tokens)
+    if tokens.shape != logits.shape[:-1]:
+        raise ValueError(
+            f"tokens must have the shape of logits less its last axis, {logits.shape[:-1]}; got {tokens.shape}"
+        )
+    dtype = at_least_float32(logits.dtype)
+    weight = _target_weights(tokens, mask, weights, dtype)
     log_shares = jax.nn.log_softmax(masks.zero_padding(logits[..., :-1, :], weight != 0).astype(dtype))
     ids = placement.like(lax.iota(jnp.int32, logits.shape[-1]), logits)
     is_target = tokens[..., 1:, None].astype(jnp.int32) == ids
@@ -57,13 +92,11 @@ def next_token_loss(
 def weight_decay_mask(params: Any) -> Any:
     """True for matrices and tables, False for biases and norms: the `mask` for `optax.adamw`.
 
-    Counting axes alone would go wrong under `scan_layers`, where a layer axis makes every vector a matrix.
+    `params` may be plain, Linen's variables or an NNX state. A layer axis does not make a vector a matrix.
     """
-    return jax.tree.map_with_path(
-        lambda path, x: len(jnp.shape(x)) - is_stacked(path) >= 2 and not _is_vector(path), params
-    )
 
+    def decays(path: Any, x: Any) -> bool:
+        ndim = len(jnp.shape(x))
+        return ndim - parts.axes_of(path, ndim).leading >= 2
 
-def _is_vector(path: Any) -> bool:
-    """By name too, for stacked blocks that are not inside a `StackParams`."""
-    return bool(path) and getattr(path[-1], "name", None) in ("bias", "scale")
+    return jax.tree.map_with_path(decays, params)

@@ -3,6 +3,7 @@
 import functools
 import numbers
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -32,14 +33,7 @@ def init_state(params: Any, optimizer: optax.GradientTransformation, key: Array)
 
     The state takes over `params`: the first step donates their buffers, so copy them if you need them afterwards.
     """
-    seen: set[int] = set()
-
-    def own(x: Any) -> Array:  # One buffer cannot be donated twice.
-        x = jnp.array(x) if id(x) in seen else jnp.asarray(x)
-        seen.add(id(x))
-        return x
-
-    params = jax.tree.map(own, params)
+    params = jax.tree.map(jnp.asarray, params)
     if narrow := sorted({str(x.dtype) for x in jax.tree.leaves(params) if is_narrow(x.dtype)}):
         warnings.warn(
             f"params in {' and '.join(narrow)} lose every update that is small beside the weight, so a norm's scale "
@@ -60,7 +54,40 @@ def init_state(params: Any, optimizer: optax.GradientTransformation, key: Array)
             return jax.device_put(x, NamedSharding(meshes[0], PartitionSpec()))
         return x
 
-    return jax.tree.map(settle, state)
+    return _with_own_buffers(jax.tree.map(settle, state))
+
+
+def _with_own_buffers(state: TrainState) -> TrainState:
+    """One buffer cannot be donated twice, yet weights may be shared, and some optimizers keep the params."""
+    seen: set[int] = set()
+
+    def own(x: Array) -> Array:
+        if isinstance(x, jax.core.Tracer) or not x.size:
+            return x
+        buffer = x.addressable_data(0).unsafe_buffer_pointer()
+        is_shared = buffer in seen
+        seen.add(buffer)
+        return x.copy() if is_shared else x
+
+    return jax.tree.map(own, state)
+
+
+# The value of each living `state.step` that the host knows without asking the device, by the array's id.
+_KNOWN_STEPS: dict[int, int] = {}
+
+
+def steps_taken(state: TrainState) -> int:
+    """`int(state.step)`, with no wait for the device if `make_step` made this state from one that was asked about."""
+    if id(state.step) not in _KNOWN_STEPS:
+        if not isinstance(state.step, Array):
+            return int(state.step)
+        _remember(state.step, int(state.step))
+    return _KNOWN_STEPS[id(state.step)]
+
+
+def _remember(step: Array, value: int) -> None:
+    _KNOWN_STEPS[id(step)] = value
+    weakref.finalize(step, _KNOWN_STEPS.pop, id(step), None)
 
 
 def make_step(
@@ -134,7 +161,10 @@ def make_step(
         # Under Auto mesh axes the compiler would otherwise be free to lay the new state out differently.
         leaves, tree = jax.tree.flatten(state)
         found = (None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None) for x in leaves)
-        return compiled(tree, tuple(x if isinstance(x, NamedSharding) else None for x in found))(state, batch)
+        new, metrics = compiled(tree, tuple(x if isinstance(x, NamedSharding) else None for x in found))(state, batch)
+        if id(state.step) in _KNOWN_STEPS:
+            _remember(new.step, _KNOWN_STEPS[id(state.step)] + 1)
+        return new, metrics
 
     return keeping_layout
 

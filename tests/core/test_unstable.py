@@ -27,7 +27,19 @@ def forget_earlier_choices():
     jax.clear_caches()
 
 
-@pytest.mark.parametrize("name", unstable.NAMES)
+def test_a_vmap_over_a_mesh_axis_is_seen_and_otherwise_none_is_claimed():
+    def seen():
+        found = []
+        with jax.set_mesh(jax.make_mesh((1,), ("data",))):
+            jax.vmap(lambda x: found.append(unstable.vmapped_mesh_axes()))(jax.device_put(jnp.ones(2), jax.P("data")))
+        return found
+
+    assert seen() == [{"data"}]
+    with mock.patch.dict(unstable.NAMES, {"axis_env": "jax:gone"}):
+        assert seen() == [set()]
+
+
+@pytest.mark.parametrize("name", sorted(unstable.NAMES.keys() - {"axis_env"}))
 def test_a_name_is_there_and_its_loss_disables_only_a_back_end(name):
     assert getattr(unstable, name) is not None and unstable.missing([name]) is None
     users = [kernel for kernel in KERNELS.values() if name in kernel.needs]

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 import reference
+from flax import serialization
 from helpers import SCHEMES, SMALL, LoRA, close, make, normal, python, token_ids
 
 import jaxformer as jf
@@ -59,6 +60,32 @@ def test_continuous_inputs_with_timestamps(positions):
     close(np.concatenate([first, second]), reference.stack(params, x, cfg, at))
 
 
+@pytest.mark.parametrize("positions", ["rope", "alibi"])
+@pytest.mark.parametrize("origin", [1_700_000_001, 2**31 - 10, -1_700_000_001])
+def test_integer_timestamps_far_from_zero(positions, origin):
+    cfg, steps = SMALL.replace(positions=positions), np.array([0, 1, 3, 4, 7, 9])
+    params, x, at = make(jf.init_stack, cfg), normal(6, 16), steps + origin
+    first, cache = jax.jit(jf.decode_stack)(params, x[:3], cfg, jf.init_cache(cfg, (), 6), positions=at[:3])
+    second, _ = jax.jit(jf.decode_stack)(params, x[3:], cfg, cache, positions=at[3:])
+    expected = reference.stack(params, x, cfg, steps)  # Both schemes see distances alone.
+    close([np.concatenate([first, second]), jf.stack(params, x, cfg, positions=at)], [expected] * 2)
+
+
+def test_an_alibi_cache_stored_without_remainders_goes_on():
+    cfg = SMALL.replace(positions="alibi")
+    params, x, empty = make(jf.init_stack, cfg), normal(6, 16), jf.init_cache(cfg, (), 6)
+    _, old = jf.decode_stack(params, x[:3], cfg, empty.replace(remainders=None))
+    assert list(serialization.to_state_dict(old)) == ["layers", "length", "positions"]
+    for cache in (old, serialization.from_bytes(empty, serialization.to_bytes(old))):
+        close(jf.decode_stack(params, x[3:], cfg, cache)[0], reference.stack(params, x, cfg)[3:])
+
+
+def test_an_empty_batch():
+    params = make(jf.init_transformer, SMALL)
+    assert jf.generate(params, token_ids(0, 3), SMALL, max_new_tokens=2, key=KEY, top_k=2, eos_id=1).shape == (0, 2)
+    assert jf.decode(params, token_ids(0, 3), SMALL, jf.init_cache(SMALL, 0, 4))[0].shape == (0, 3, 13)
+
+
 @pytest.mark.parametrize("positions", SCHEMES)
 def test_prompts_of_different_lengths(positions):
     cfg = SMALL.replace(positions=positions, window=4, scan_layers=positions == "rope", norm_placement="pre")
@@ -94,8 +121,10 @@ def test_twenty_steps_compile_once():
         jf.generate(
             params, tokens, SMALL, max_new_tokens=2, mask=mask, key=key, temperature=step / 10, top_p=1 - step / 40
         )
+    in_the_loop = sum(compilations)
+    jf.generate(params, token_ids(2, 19), SMALL, max_new_tokens=1)  # A new shape, which the listener must hear of.
     jax.monitoring.unregister_event_duration_listener(listen)
-    assert not any(compilations) and cache.length.tolist() == [20, 7]
+    assert in_the_loop == 0 < sum(compilations) and cache.length.tolist() == [20, 7]
 
 
 def test_the_cache_is_updated_in_place():
@@ -103,12 +132,13 @@ def test_the_cache_is_updated_in_place():
     code = """
 import jax, jaxformer as jf
 from helpers import SMALL, make, token_ids
-for rows in (1, 2):
+for rows, donated in ((1, 3), (2, 3), (2, ())):
     args = make(jf.init_transformer, SMALL), token_ids(rows, 1), SMALL, jf.init_cache(SMALL, rows, 999)
-    print(jax.jit(jf.decode, donate_argnums=3).lower(*args).compile().as_text())
+    print(jax.jit(jf.decode, donate_argnums=donated).lower(*args).compile().as_text())
 """
-    text = python("-c", code).stdout
-    assert "999,4]" in text and not re.search(r"\n  %copy\S* = f32\[\d,2,999,4\]\{3,2,1,0\}", text)
+    programs = python("-c", code).stdout.split("HloModule")[1:]
+    copies = [bool(re.search(r"\n  %copy\S* = f32\[\d,2,999,4\]\{3,2,1,0\}", text)) for text in programs]
+    assert copies == [False, False, True]  # Without donation there has to be one.
 
 
 def test_each_row_stops_at_any_eos_id():
@@ -169,6 +199,7 @@ def test_generate_under_jit_and_vmap_with_lora_and_bad_rows():
         ({}, {"key": KEY, "top_p": 0.0}, "top_p"),
         ({}, {"eos_id": 13}, "eos_id"),
         ({}, {"max_new_tokens": -1}, "max_new_tokens"),
+        ({}, {"max_new_tokens": 2**31}, "max_new_tokens must be at most 67,108,864"),
         ({}, {"mask": jf.Mask(np.zeros((1, 3), bool))}, "empty"),
         ({}, {"mask": jf.Mask(segments=np.zeros((1, 3), int))}, "only mask.valid"),
         ({"positions": "learned"}, {"max_new_tokens": 23}, "max_len=24"),

@@ -42,6 +42,8 @@ def renamed(rename):
     "form",
     [
         renamed(lambda name: f"transformer.{name}"),
+        renamed(lambda name: f"_orig_mod.transformer.{name}"),
+        renamed(lambda name: "module." + name.replace("h.0.", "h.0._orig_mod.")),
         renamed(lambda name: name.replace("weight", "gamma").replace("bias", "beta") if "ln_" in name else name),
         renamed(lambda name: name.replace("wte", "lm_head")),
         {"tensors": TENSORS | {"h.0.attn.bias": np.ones((1, 1, 6, 6), bool), "position_ids": np.arange(6)}},
@@ -73,6 +75,40 @@ def test_another_tasks_head_is_named(tmp_path):
         jf.from_pretrained(publish(tmp_path, TENSORS | {"score.weight": normal(2, 8)}))
 
 
+def test_an_adapter_and_a_dense_module_are_named(tmp_path):
+    modules = [{"type": f"sentence_transformers.models.{kind}"} for kind in ("Transformer", "Pooling", "Dense")]
+    (publish(tmp_path) / "modules.json").write_text(json.dumps(modules[:2]))
+    jf.from_pretrained(tmp_path)
+    (tmp_path / "modules.json").write_text(json.dumps(modules))
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.warns(UserWarning, match="left out its PEFT adapter .* and the sentence-transformers module Dense"):
+        jf.from_pretrained(tmp_path)
+    (tmp_path / "config.json").unlink()
+    with pytest.raises(FileNotFoundError, match="holds a PEFT adapter"):
+        jf.from_pretrained(tmp_path)
+
+
+def test_a_folder_in_a_bucket(bucket):
+    expected = jf.from_pretrained(publish(bucket / "gpt", shards=2))[0]
+    chex.assert_trees_all_equal(jf.from_pretrained("gs://bucket/gpt")[0], expected)
+
+
+def test_a_branch_that_moves_during_a_download(tmp_path, monkeypatch):
+    import huggingface_hub
+
+    publish(tmp_path / "old"), publish(tmp_path / "new", {name: -x for name, x in TENSORS.items()})
+    branch = iter(["old", *["new"] * 9])
+
+    def download(name, filename, revision):
+        if not (path := tmp_path / (next(branch) if revision == "main" else revision) / filename).exists():
+            raise huggingface_hub.errors.EntryNotFoundError(filename)
+        return str(path)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    params, _ = jf.from_pretrained("some/model", revision="main")
+    np.testing.assert_array_equal(params.embedding.tokens, TENSORS["wte.weight"])
+
+
 def test_older_and_newer_rope_keys():
     from jaxformer.interop.families import recognise
 
@@ -81,6 +117,8 @@ def test_older_and_newer_rope_keys():
         {"rope_theta": 5e5, "rope_scaling": scaling | {"type": "llama3"}},
         {"rope_theta": 5e5, "rope_scaling": scaling | {"rope_type": "llama3"}},
         {"rope_parameters": scaling | {"rope_type": "llama3", "rope_theta": 5e5}},
+        {"rope_parameters": {"full_attention": scaling | {"rope_type": "llama3", "rope_theta": 5e5}}},
+        {"rope_theta": 5e5, "rope_scaling": scaling | {"type": "llama3"}, "attention_dropout": None},
     ]
     (cfg,) = {recognise({"model_type": "llama"} | form)[2] for form in forms}
     assert (cfg.rope_base, cfg.rope_scaling) == (5e5, jf.RopeScaling(factor=8, original_len=64))
@@ -93,12 +131,22 @@ def test_older_and_newer_rope_keys():
         ({"config": GPT2 | {"scale_attn_by_inverse_layer_idx": True}}, "scale_attn_by_inverse_layer_idx=True"),
         ({"config": GPT2 | {"activation_function": "mish"}}, "activation_function='mish'"),
         ({"config": GPT2 | {"quantization_config": {"bits": 4}}}, "quantization_config"),
-        ({"config": GPT2 | {"n_layer": 10**9}}, "1000000000 layers"),
+        ({"config": GPT2 | {"n_layer": 10**9}}, "at most 10,000"),
+        ({"config": GPT2 | {"n_layer": 1000}}, "1000 layers"),
         ({"config": GPT2 | {"n_embd": "8"}}, "must be an integer"),
         ({"config": {"model_type": "bert", "position_embedding_type": "relative_key"}}, "position_embedding_type"),
         ({"config": {"model_type": "llama", "rope_scaling": {"type": "yarn"}}}, "'yarn'"),
         ({"config": {"model_type": "qwen2", "use_sliding_window": True}}, "some layers only"),
         ({"config": {"model_type": "llama", "is_causal": False}}, "is_causal=False"),
+        (
+            {
+                "config": {
+                    "model_type": "llama",
+                    "rope_parameters": {"a": {"rope_theta": 1e4}, "b": {"rope_theta": 1e6}},
+                }
+            },
+            "differ between layer_types",
+        ),
         ({"config": [1]}, "JSON object"),
         (
             renamed(lambda name: name.replace("ln_2", "ln_3")),

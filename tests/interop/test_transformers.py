@@ -22,6 +22,7 @@ TINY = [
     ("BertForMaskedLM", SIZES | {"intermediate_size": 48, "tie_word_embeddings": False, "hidden_act": "relu"}),
     ("BertForSequenceClassification", SIZES | {"intermediate_size": 48}),
     ("RobertaForMaskedLM", SIZES | {"intermediate_size": 48}),
+    ("RobertaForMaskedLM", SIZES | {"intermediate_size": 48, "hidden_act": "relu"}),
     ("XLMRobertaModel", SIZES | {"intermediate_size": 48}),
     ("GPT2LMHeadModel", SIZES | {"n_inner": 40, "tie_word_embeddings": False}),
     ("LlamaForCausalLM", LLAMA | {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 32}}),

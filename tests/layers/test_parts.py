@@ -121,3 +121,17 @@ def test_attention_dropout_is_unbiased_and_independent(backend):
     assert abs(weights.mean() - 1) < 0.02
     for axis in range(4):  # Example, query, head and key.
         assert abs(np.corrcoef(np.ravel(weights), np.roll(weights, 1, axis).ravel())[0, 1]) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("positions", "x64"),
+    [
+        (np.int32([2**17, 2**24 + 1, 1_700_000_001, 2**31 - 1, -(2**24) - 1]), False),
+        (np.float32([2**20 + 0.25, -(2**20) - 0.25, 2**30]), False),
+        (np.int64([2**24 + 1, 2**33 + 1]), True),
+    ],
+)
+def test_float32_waves_at_far_positions(positions, x64):
+    with jax.enable_x64(x64):
+        encoding = jf.sinusoidal_encoding(positions, 16, dtype=np.float32)
+    close(encoding, reference.sinusoids(np.float64(positions), 16))

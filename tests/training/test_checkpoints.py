@@ -1,12 +1,24 @@
+import json
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from unittest import mock
+
 import chex
 import jax
+import jax.numpy as jnp
+import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
-from helpers import SMALL, close, make, normal
+from helpers import ROOT, SMALL, close, environment, make, normal
 from jax.sharding import PartitionSpec as P
 
 import jaxformer as jf
 from jaxformer import training
+from jaxformer.training import claims, contents
 
 OPTIMIZER = optax.adam(1e-2)
 
@@ -64,6 +76,141 @@ def test_other_settings_and_damage_are_named(tmp_path):
         path.write_bytes(b"")
     with pytest.raises(ValueError, match=r"cannot resume from .*1: it is damaged"):
         training.Checkpoints(tmp_path, SMALL, resume=True, settings={"seed": 1}).restore(fresh())
+
+
+def resume(folder, state=None):
+    with training.Checkpoints(folder, SMALL, resume=True) as checkpoints:
+        return checkpoints.restore(state or fresh())
+
+
+def test_a_flipped_bit_is_refused_or_harmless(tmp_path):
+    with training.Checkpoints(tmp_path, SMALL, resume=False) as checkpoints:
+        checkpoints.save(fresh(3))
+        checkpoints.save(state := fresh(7, seed=1))
+    messages = {}
+    for path in sorted(path for path in (tmp_path / "7").rglob("*") if path.is_file() and path.stat().st_size):
+        data = path.read_bytes()
+        middle = len(data) // 2
+        path.write_bytes(data[:middle] + bytes([data[middle] ^ 1]) + data[middle + 1 :])
+        try:
+            chex.assert_trees_all_equal(resume(tmp_path), state)
+        except ValueError as error:
+            messages[len(data)] = str(error)
+        path.write_bytes(data)
+    assert all("7: it is damaged" in text and "go back to step 3" in text for text in messages.values()), messages
+    assert sum("does not match its checksum" in text for text in messages.values()) >= 1
+    shutil.rmtree(tmp_path / "7")
+    chex.assert_trees_all_equal(resume(tmp_path), fresh(3))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64", "int8", "int64", "bool", "complex64"])
+def test_a_checksum_sees_values_and_their_places_but_not_the_devices(dtype):
+    x = (np.arange(48).reshape(8, 6) % 5 * 3).astype(jnp.dtype(dtype))
+    changed, swapped = x.copy(), x.copy()
+    changed[7, 3], swapped[0, :2] = 1, x[0, 1::-1]
+    mesh = jax.make_mesh((4, 2), ("a", "b"), devices=jax.devices("cpu"))
+    with jax.enable_x64():
+        sums = contents.checksums([x, jax.device_put(x, jax.NamedSharding(mesh, P("a", "b"))), changed, swapped])
+    assert sums["0"] == sums["1"] and len(set(sums.values())) == 3
+
+
+@pytest.mark.parametrize("other", [optax.adabelief(1e-2), optax.adamw(1e-2), optax.sgd(1e-2, 0.9)])
+def test_another_optimizer_is_refused_as_such(tmp_path, other):
+    with training.Checkpoints(tmp_path, SMALL, resume=False) as checkpoints:
+        checkpoints.save(fresh(1))
+    with pytest.raises(ValueError, match="it holds another optimizer"):
+        resume(tmp_path, training.init_state(fresh().params, other, jax.random.key(0)))
+
+
+def test_format_1_tells_adamw_from_adam_by_its_chain(tmp_path):
+    from freeze import CFG
+
+    shutil.copytree(ROOT / "tests/data/2afab19/checkpoints", tmp_path / "run")
+    state = training.init_state(make(jf.init_transformer, CFG), OPTIMIZER, jax.random.key(0))
+    checkpoints = training.Checkpoints(tmp_path / "run", CFG, resume=True, settings={"seed": 9})
+    with checkpoints, pytest.raises(ValueError, match="it holds another optimizer"):
+        checkpoints.restore(state)
+
+
+def test_a_second_live_run_is_refused_and_a_killed_ones_claim_lapses(tmp_path):
+    code = f"""
+from etils import epath
+from jaxformer.training import claims
+claim = claims.Claim(epath.Path({str(tmp_path)!r}))
+print(flush=True), input()
+"""
+    pipe = subprocess.PIPE
+    with subprocess.Popen([sys.executable, "-c", code], stdin=pipe, stdout=pipe, env=environment()) as other:
+        other.stdout.readline()
+        for resuming in (True, False):
+            with pytest.raises(ValueError, match=f"in use by another run .process {other.pid}"):
+                training.Checkpoints(tmp_path, SMALL, resume=resuming)
+        other.kill()
+    with training.Checkpoints(tmp_path, SMALL, resume=True), pytest.raises(ValueError, match="in use by another run"):
+        resume(tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_claim_from_another_machine_holds_while_it_is_renewed(tmp_path, monkeypatch):
+    monkeypatch.setattr(claims, "LAPSE", 30)
+    holder = {"token": "theirs", "host": "elsewhere", "pid": 1}
+
+    def renew(age=0):
+        (tmp_path / claims.NAME).write_text(json.dumps(holder | {"renewed": time.time() - age}))
+
+    renew()
+    with mock.patch("time.sleep", lambda _: renew()), pytest.raises(ValueError, match="process 1 on elsewhere"):
+        resume(tmp_path)
+    renew(age=29.5)
+    with training.Checkpoints(tmp_path, SMALL, resume=True) as checkpoints:
+        checkpoints.save(fresh(1))
+        renew()  # They had only been suspended.
+        with pytest.raises(ValueError, match="process 1 on elsewhere"):
+            checkpoints.save(fresh(2))
+        (tmp_path / claims.NAME).unlink()
+    assert steps_in(tmp_path) == [1]
+
+
+def test_a_run_in_a_bucket(bucket):
+    for start in (0, 4):
+        with training.Checkpoints("gs://bucket/run", SMALL, resume=False, every=1) as checkpoints:
+            for step in range(start + 1, start + 4):
+                checkpoints.update(fresh(step, seed=step))
+    assert [steps_in(bucket / name) for name in ("run.1", "run")] == [[2, 3], [6, 7]]
+    (bucket / "run/8/state").mkdir(parents=True)  # What a kill leaves.
+    chex.assert_trees_all_equal(resume("gs://bucket/run"), fresh(7, seed=7))
+    assert steps_in(bucket / "run") == [6, 7]
+    with pytest.raises(ValueError, match="not to s3://"):
+        resume("s3://bucket/run")
+
+
+def test_training_goes_on_while_a_checkpoint_is_written(tmp_path):
+    step = training.make_step(lambda p, x, _: (jf.feed_forward(p, x, SMALL) ** 2).mean(), OPTIMIZER)
+    go_on, write = threading.Event(), ocp.JsonCheckpointHandler._save_fn
+
+    async def held_up(*args):
+        assert go_on.wait(60)
+        await write(*args)
+
+    with training.Checkpoints(tmp_path, SMALL, resume=False, every=5) as checkpoints:
+        with mock.patch.object(ocp.JsonCheckpointHandler, "_save_fn", held_up):
+            checkpoints.update(state := fresh(5))
+        for _ in range(3):  # These donate the buffers that are being saved.
+            checkpoints.update(state := step(state, normal(4, 16))[0])
+        assert steps_in(tmp_path) == []
+        go_on.set()
+    chex.assert_trees_all_equal(resume(tmp_path), fresh(5))
+
+
+def test_between_saves_the_device_is_asked_once(tmp_path):
+    step, kind = training.make_step(lambda w, x, _: w.up.bias.sum(), OPTIMIZER), type(jnp.ones(1))
+    with training.Checkpoints(tmp_path, SMALL, resume=False, every=7) as checkpoints:
+        state = fresh()
+        with mock.patch.object(kind, "__int__", autospec=True, side_effect=kind.__int__) as asked:
+            for _ in range(6):
+                checkpoints.update(state := step(state, None)[0])
+        checkpoints.update(step(state, None)[0])
+    assert asked.call_count == 1 and steps_in(tmp_path) == [7]
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs several CPU devices as the default")

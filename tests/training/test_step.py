@@ -26,7 +26,35 @@ def test_the_loss_respects_padding_packing_and_weights():
     close(loss(logits, weights=weights), (np.average(losses, weights=targets), 16))
     assert np.flatnonzero(jax.grad(lambda x: loss(x)[0])(logits).any(-1)).tolist() == [1, 2, 4, 5]
     assert loss(logits, weights=0 * weights) == (0, 0)
-    assert np.isnan(training.next_token_loss(normal(2, 13), np.array([0, 13]))[0])
+
+
+@pytest.mark.parametrize("label", [-100, 13])
+def test_a_label_outside_the_vocabulary(label):
+    logits, tokens = normal(3, 13), np.array([0, label, 2])
+    with pytest.raises(ValueError, match=rf"weights=\(tokens != {label}\)"):
+        training.next_token_loss(logits, tokens)
+    expected = np.log(np.exp(logits[1]).sum()) - logits[1, 2]
+    close(training.next_token_loss(logits, tokens, weights=tokens != label), (expected, 1))
+    assert np.isnan(jax.jit(training.next_token_loss)(logits, tokens)[0])
+
+
+def test_the_loss_refuses_pairs():
+    with pytest.raises(ValueError, match=r"does not read mask\.pairs"):
+        training.next_token_loss(normal(3, 13), token_ids(3), mask=jf.Mask(pairs=np.tri(3, dtype=bool)))
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [optax.contrib.prodigy(), optax.contrib.dog(), optax.contrib.mechanize(optax.sgd(0.1)),
+     optax.contrib.schedule_free_sgd(0.1)],
+    ids=["prodigy", "dog", "mechanize", "schedule free"],
+)  # fmt: skip
+def test_optimizers_that_keep_the_params(optimizer):
+    step = training.make_step(lambda w, x, key: ((w - 2) ** 2).sum(), optimizer)
+    state = training.init_state(jnp.ones(3), optimizer, KEY)
+    for _ in range(100):
+        state, metrics = step(state, None)
+    assert metrics["loss"] < 1 and state.skipped == 0
 
 
 @pytest.mark.parametrize("scan", [False, True])

@@ -1,0 +1,127 @@
+"""Each part declares what its arrays' axes mean, once. Sharding, weight decay and Flax's checks follow from that.
+
+The meanings are "embed" (d_model), "heads", "kv_heads", "head_dim", "ffn", "vocab", "positions" and "types". A part
+that serves in several slots has the axes "in" and "out", and each slot says what those are there.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+from flax import serialization, struct
+
+T = TypeVar("T")
+
+_PARTS: list[type] = []
+_NEWER_FIELDS: dict[type, tuple[str, ...]] = {}
+
+
+def array(*axes: str, **options: Any) -> Any:
+    """A field that holds an array with these axes."""
+    return struct.field(metadata={"axes": axes}, **options)
+
+
+def slot(kind: type, *meanings: str, **options: Any) -> Any:
+    """A field that holds a part of this kind, or a user's own. `meanings` are of the part's "in" and "out" axes."""
+    return struct.field(metadata={"kind": kind, "meanings": meanings}, **options)
+
+
+def layers(kind: type) -> Any:
+    """A field that holds a tuple of parts, or one part with a leading layer axis."""
+    return struct.field(metadata={"kind": kind, "meanings": (), "layers": True})
+
+
+def part(kind: type[T]) -> type[T]:
+    """Registers a class whose fields are made by `array`, `slot` and `layers`."""
+    _PARTS.append(kind)
+    return kind
+
+
+def is_part(node: Any) -> bool:
+    return isinstance(node, tuple(_PARTS))
+
+
+def grown(*fields: str) -> Callable[[type[T]], type[T]]:
+    """Marks fields that the class's first release lacked, so that what was stored without them still opens.
+
+    They are left out on writing while they are None. On reading, Flax takes those that are missing from its target.
+    """
+
+    def to_state(node: Any) -> dict[str, Any]:
+        return {name: serialization.to_state_dict(child) for name, child in children(node).items()}
+
+    def from_state(target: Any, state: dict[str, Any]) -> Any:
+        known = declared(type(target))
+        if odd := (state.keys() - known.keys()) | (known.keys() - state.keys() - set(fields)):
+            raise ValueError(f"the state and {type(target).__name__} do not both have {', '.join(sorted(odd))}")
+        return target.replace(
+            **{name: serialization.from_state_dict(getattr(target, name), state[name], name=name) for name in state}
+        )
+
+    def register(kind: type[T]) -> type[T]:
+        _NEWER_FIELDS[kind] = fields
+        serialization.register_serialization_state(kind, to_state, from_state, override=True)
+        return kind
+
+    return register
+
+
+def newer_fields(kind: type) -> tuple[str, ...]:
+    return _NEWER_FIELDS.get(kind, ())
+
+
+def children(node: Any) -> dict[str, Any]:
+    """The fields of a part as they are stored."""
+    found = {name: getattr(node, name) for name in declared(type(node))}
+    return {name: child for name, child in found.items() if child is not None or name not in newer_fields(type(node))}
+
+
+def declared(kind: type) -> dict[str, Any]:
+    """What each field of a part declares."""
+    return {field.name: field.metadata for field in dataclasses.fields(kind)}
+
+
+def _fields_named(name: str) -> list[Any]:
+    return [field for kind in _PARTS if (field := declared(kind).get(name))]
+
+
+def names(path: Sequence[Any]) -> list[str]:
+    """A pytree path as words, which are the same for plain params and for Flax's trees."""
+    words = [jax.tree_util.keystr((key,), simple=True) for key in path]
+    return words[:-1] if path and path[-1] == jax.tree_util.GetAttrKey("value") else words  # Flax's box round a leaf.
+
+
+class Axes(NamedTuple):
+    """What is known of a leaf."""
+
+    leading: int  # How many axes come first, of stacked layers or an ensemble.
+    meanings: tuple[str, ...] | None  # Of the others. None for a leaf of a user's own part.
+
+
+def axes_of(path: Sequence[Any], ndim: int) -> Axes:
+    """The axes of the leaf at `path`, found by the names of its field and of the slot above it."""
+    words = names(path)
+    above, own = ["", "", *words][-2:]
+    for outer in _fields_named(above):
+        axes = declared(outer["kind"]).get(own, {}).get("axes") if "kind" in outer else None
+        if axes and ndim >= len(axes):
+            meaning = dict(zip(("out", "in"), outer["meanings"][::-1], strict=False))
+            return Axes(ndim - len(axes), tuple(meaning.get(axis, axis) for axis in axes))
+
+    # A part on its own, or inside a user's part. A user's dict that merely has such a key is left alone.
+    is_ours = any("kind" in field for word in words[:-1] for field in _fields_named(word))
+    if is_ours or (path and isinstance(path[len(words) - 1], jax.tree_util.GetAttrKey)):
+        for field in _fields_named(own):
+            if ndim >= len(field.get("axes", ())) > 0:
+                return Axes(ndim - len(field["axes"]), field["axes"])
+    return Axes(int(_is_in_stacked_layers(words)), None)
+
+
+def _is_in_stacked_layers(words: list[str]) -> bool:
+    return any(
+        field.get("layers") and inner in declared(field["kind"])
+        for outer, inner in pairwise(words)
+        for field in _fields_named(outer)
+    )

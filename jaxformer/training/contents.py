@@ -1,0 +1,104 @@
+"""What a checkpoint holds: its arrays by name, their checksums, and whether they fit the state in hand."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxformer import placement
+from jaxformer.training.step import TrainState
+
+
+def stored_form(state: TrainState) -> dict[str, Any]:
+    """The tree that Orbax is given."""
+    return jax.tree.map(as_words, dict(vars(state)))
+
+
+def as_words(x: Any) -> Any:
+    return jax.random.key_data(x) if _is_key(x) else x
+
+
+def _is_key(x: Any) -> bool:
+    return isinstance(x, Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def name_of(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def by_name(tree: Any) -> dict[str, Any]:
+    return {name_of(path): x for path, x in jax.tree.leaves_with_path(tree)}
+
+
+def filled(state: TrainState, arrays: dict[str, Any]) -> TrainState:
+    """`state` with its leaves taken from `arrays`, by name."""
+
+    def take(path: Any, like: Any) -> Any:
+        x = arrays[name_of(path)]
+        if not _is_key(like):
+            return x
+        return jax.device_put(jax.random.wrap_key_data(x, impl=jax.random.key_impl(like)), like.sharding)
+
+    return jax.tree.map_with_path(take, state)
+
+
+def checksums(tree: Any) -> dict[str, int]:
+    """A 32-bit word for each array, made on its devices. It is the same however the array is split between them."""
+    words = {name: _checksum(x) for name, x in by_name(tree).items()}
+    return {name: int(word) for name, word in words.items()}
+
+
+@jax.jit
+def _checksum(x: Array) -> Array:
+    """The sum, modulo 2³², of a hash of each 32-bit word with its index. A change to any one word changes it."""
+    if jnp.iscomplexobj(x):
+        x = jnp.stack([x.real, x.imag], axis=-1)
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        x = lax.bitcast_convert_type(x, f"uint{jnp.finfo(x.dtype).bits}")
+    words = lax.bitcast_convert_type(x, jnp.uint32) if x.dtype.itemsize == 8 else x.astype(jnp.uint32)
+    layout = placement.sharding(placement.spec(words), words)
+    for axis in range(words.ndim):
+        stride = math.prod(words.shape[axis + 1 :]) * 0x9E3779B1 % 2**32
+        words += lax.broadcasted_iota(jnp.uint32, words.shape, axis, out_sharding=layout) * jnp.uint32(stride)
+    for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):  # MurmurHash3's finaliser
+        words = (words ^ (words >> shift)) * jnp.uint32(multiplier)
+    return words.sum(dtype=jnp.uint32)
+
+
+def optimizer_kind(opt_state: Any) -> list[str]:
+    """The classes of an optimizer's states, which tell it from another that keeps the same arrays."""
+
+    def is_state(node: Any) -> bool:
+        return isinstance(node, tuple) and hasattr(node, "_fields")
+
+    states = filter(is_state, jax.tree.leaves(opt_state, is_leaf=is_state))
+    return [name for state in states for name in (type(state).__name__, *optimizer_kind(tuple(state)))]
+
+
+def _layout(tree: Any) -> dict[str, str]:
+    """Each array's dtype and shape. The links of an optimizer's chain that keep nothing are listed too."""
+
+    def is_empty(node: Any) -> bool:
+        return node is None or (isinstance(node, tuple | list) and not node)
+
+    found = {}
+    for path, x in jax.tree.leaves_with_path(tree, is_leaf=is_empty):
+        name = name_of(path)
+        if is_empty(x) and name.startswith("opt_state.") and name.rpartition(".")[2].isdecimal():
+            found[name] = "empty"
+        elif not is_empty(x) and name.startswith(("params", "opt_state")):
+            found[name] = f"{x.dtype}{list(x.shape)}"
+    return found
+
+
+def misfit(saved: Any, own: dict[str, Any]) -> str | None:
+    """How the tree that Orbax describes as `saved` differs from `own`, if it does. Orbax would cast without a word."""
+    old, new = _layout(saved), _layout(own)
+    changed = [name for name in old | new if old.get(name) != new.get(name)]
+    if not changed:
+        return None
+    name = max(changed)  # One in the params, if there is one.
+    what = "model" if name.startswith("params") else "optimizer"
+    return f"it holds another {what}: {name} was {old.get(name, 'absent')} and is now {new.get(name, 'absent')}"

@@ -1,0 +1,98 @@
+"""What Flax's users do to modules: swap parts, adapt, freeze, shard and box them."""
+
+import flax.linen as nn
+import jax
+import numpy as np
+import optax
+import pytest
+import reference
+from flax import nnx
+from helpers import SMALL, close, make, normal
+
+import jaxformer as jf
+from jaxformer import training
+from jaxformer.interop import linen as jf_linen
+from jaxformer.interop import nnx as jf_nnx
+
+CFG, X = SMALL.replace(gated=True, activation="silu"), normal(5, 16)
+
+
+class Frozen(nnx.Variable):
+    pass
+
+
+def test_equal_modules_and_other_variable_types_give_the_same_output():
+    block, rngs = jf_nnx.Block(CFG, params=(params := make(jf.init_block, CFG))), nnx.Rngs(0)
+    gate, norm = nnx.Linear(16, 64, rngs=rngs), nnx.LayerNorm(16, epsilon=1e-5, rngs=rngs)
+    gate.kernel, gate.bias = block.ffn.gate.kernel, block.ffn.gate.bias
+    norm.scale, norm.bias = block.ffn_norm.scale, block.ffn_norm.bias
+    block.ffn.gate, block.ffn_norm = gate, norm
+    block.ffn.up.bias = Frozen(params.ffn.up.bias)
+    block.ffn.down.bias = params.ffn.down.bias
+    again = jf_nnx.Block(CFG, params=block.to_params())
+    close([block(X), nnx.jit(lambda block: block(X))(block), again(X)], [reference.block(params, X, CFG)] * 3)
+
+    grads = nnx.grad(lambda block: (block(X) ** 3).sum())(block)
+    expected = jax.grad(lambda params: (jf.block(params, X, CFG) ** 3).sum())(params)
+    close(grads.ffn.gate.kernel[...], expected.ffn.gate.kernel)
+    close(grads.ffn_norm.scale[...], expected.ffn_norm.scale)
+    assert "bias" not in grads.ffn.up
+
+
+def test_lora_trains_alone_and_equals_its_merged_weights():
+    stack = jf_nnx.Stack(CFG, params=(params := make(jf.init_stack, CFG)))
+    attention = stack.blocks[1].attention
+    attention.value = lora = nnx.LoRA(16, 2, 8, base_module=attention.value, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(stack, optax.sgd(1.0), wrt=nnx.LoRAParam)
+    optimizer.update(stack, nnx.grad(lambda m: m(X)[:, 0].sum(), argnums=nnx.DiffState(0, nnx.LoRAParam))(stack))
+    update = lora.lora_a[...] @ lora.lora_b[...]
+    merged = jax.tree.map(lambda x: x + update if x is params.blocks[1].attention.value.kernel else x, params)
+    assert abs(update).max() > 0.01
+    close(stack(X), reference.stack(merged, X, CFG))
+
+
+def test_surgery_that_cannot_take_effect_says_so():
+    block = jf_nnx.Block(CFG, rngs=nnx.Rngs(0))
+    block.ffn_norm = nnx.BatchNorm(16, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match="BatchNorm changed its mean"):
+        block(X)
+    block.eval()
+    block.attn_norm = nnx.LayerNorm(16, rngs=nnx.Rngs(0))
+    with pytest.warns(UserWarning, match="attn_norm is never applied"):
+        block(X)
+    model = jf_nnx.Transformer(CFG, rngs=nnx.Rngs(0))
+    model.embedding.tokens = nnx.Embed(13, 16, rngs=nnx.Rngs(0))
+    with pytest.raises(TypeError, match="tokens must be an array"):
+        model([1, 2])
+
+
+@pytest.mark.parametrize("scan", [False, True])
+def test_specs_and_decay_are_those_of_plain_params(scan):
+    cfg = CFG.replace(scan_layers=scan, qk_norm=True, positions="learned")
+    params, mesh = make(jf.init_transformer, cfg), jax.sharding.AbstractMesh((2, 2), ("data", "model"))
+    variables, module = jf_linen.Transformer.from_params(params), jf_nnx.Transformer(cfg, params=params)
+    boxed = jax.tree.map(lambda x: nn.Partitioned(x, (None,) * x.ndim), variables)
+
+    def by_name(tree):
+        names = (jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in jax.tree.leaves_with_path(tree))
+        names = (name.removeprefix("params/").removesuffix("/value") for name in names)
+        return dict(zip(names, jax.tree.leaves(tree), strict=True))
+
+    for fn in (training.weight_decay_mask, lambda p: jf.partition_specs(p, cfg, mesh, fsdp="data", tensor="model")):
+        for tree in (variables, boxed, nnx.state(module, nnx.Param)):
+            assert by_name(fn(tree)) == by_name(fn(params))
+    assert by_name(fn(variables))["stack/blocks/" + "0/" * (not scan) + "ffn/down/kernel"][scan:] == ("model", "data")
+
+
+def test_flaxs_own_attention_is_not_taken_for_ours():
+    theirs = jax.eval_shape(nn.MultiHeadAttention(4).init, jax.random.key(0), X)
+    specs = jf.partition_specs(theirs, CFG, jax.sharding.AbstractMesh((8,), ("data",)), fsdp="data")
+    assert not any(specs["params"]["query"]["kernel"]) and not any(specs["params"]["out"]["kernel"][:1])
+
+
+def test_linen_unboxes_weights_and_checks_their_sizes():
+    variables = jf_linen.Block.from_params(params := make(jf.init_block, CFG))
+    boxed = jax.tree.map(lambda x: nn.Partitioned(np.asarray(x), (None,) * x.ndim), variables)
+    close(jf_linen.Block(CFG).apply(boxed, X), reference.block(params, X, CFG))
+    with pytest.raises(ValueError, match=r"ffn\.up\.kernel has shape \(16, 64\).*\(16, 32\)"):
+        jf_linen.Block(CFG.replace(d_ff=32)).apply(variables, X)
