@@ -1,13 +1,12 @@
 """The Transformer block as pure, jit-compiled JAX functions over pytrees."""
 
-from jaxformer import exporting as _exporting  # noqa: F401
+from jaxformer.analysis.tracing import trace
 from jaxformer.blocks import BlockParams, StackParams, block, init_block, init_stack, residual, stack
 from jaxformer.config import Config, RopeScaling
 from jaxformer.decoding.cache import Cache, decode, decode_stack, init_cache
 from jaxformer.decoding.sampling import generate
-from jaxformer.depth import stack_layers, unstack_layers
 from jaxformer.embedding import EmbeddingParams, embed, init_embedding
-from jaxformer.interop.huggingface import from_pretrained
+from jaxformer.interop.hub.reading import from_pretrained
 from jaxformer.interop.pytorch import from_torch, to_torch_state
 from jaxformer.kernels.dispatch import attention
 from jaxformer.kernels.registry import which_backend
@@ -18,9 +17,10 @@ from jaxformer.layers.norms import Norm, init_norm, layer_norm, rms_norm
 from jaxformer.layers.positions import rope, sinusoidal_encoding
 from jaxformer.masks import Mask
 from jaxformer.model import HeadParams, TransformerParams, encode, init_transformer, transformer
-from jaxformer.probes import trace
-from jaxformer.sharding import init_sharded, partition_specs
-from jaxformer.storage import load, save
+from jaxformer.sharding.specs import init_sharded, partition_specs
+from jaxformer.stacks import stack_layers, unstack_layers
+from jaxformer.storage import export as _export  # noqa: F401
+from jaxformer.storage.format import load, save
 
 __all__ = [
     "AttentionParams",

@@ -13,17 +13,18 @@ from flax import struct
 from jax import Array
 from jaxtyping import ArrayLike, Float
 
-from jaxformer import checks, masks, placement
-from jaxformer._core import parts
-from jaxformer.config import Config, activations
-from jaxformer.depth import run_layers
+from jaxformer import masks
+from jaxformer._core import checks, parts
+from jaxformer.config import Config, read_input
 from jaxformer.layers.dropout import dropout, split_key
 from jaxformer.layers.ffn import FeedForwardParams, feed_forward, init_feed_forward
 from jaxformer.layers.multi_head import AttentionParams, init_attention, run_attention
 from jaxformer.layers.norms import Norm, init_norm, normalize
-from jaxformer.layers.token_info import TokenInfo, for_self_attention
+from jaxformer.layers.relations import Relations, for_self_attention
+from jaxformer.layers.taps import MakeTap, Tap
 from jaxformer.masks import Mask, zero_padding
-from jaxformer.taps import MakeTap, Tap
+from jaxformer.sharding import layouts
+from jaxformer.stacks import run_layers
 
 Sublayer = Callable[[Array], Array]
 
@@ -50,17 +51,17 @@ def add_and_norm(
     norm: Norm | None, x: Array, sublayer: Sublayer, cfg: Config, valid: Array | None, key: Array | None
 ) -> Array:
     def branch(h: Array) -> Array:
-        return dropout(placement.as_stream(sublayer(placement.as_stream(h, x)), x), cfg.dropout, key)
+        return dropout(layouts.as_stream(sublayer(layouts.as_stream(h, x)), x), cfg.dropout, key)
 
     if cfg.norm_placement == "post":
         return zero_padding(normalize(norm, x + branch(x), cfg), valid)
     return zero_padding(x + branch(normalize(norm, x, cfg)), valid)
 
 
-def run_block(params: BlockParams, x: Array, cfg: Config, info: TokenInfo, key: Array | None, tap: Tap) -> Array:
+def run_block(params: BlockParams, x: Array, cfg: Config, info: Relations, key: Array | None, tap: Tap) -> Array:
     """The one block, on checked input whose padded rows are zero. Decoding and tracing watch it through `tap`."""
     checks.instance("params", params, BlockParams)
-    params, keys = placement.without_fsdp(params), split_key(key, 4)
+    params, keys = layouts.without_fsdp(params), split_key(key, 4)
 
     def multi_head(h: Array) -> Array:
         return tap("attn_out", run_attention(params.attention, h, h, cfg, info, keys[0], tap))
@@ -77,7 +78,7 @@ def run_stack(
     params: StackParams,
     x: Array,
     cfg: Config,
-    info: TokenInfo,
+    info: Relations,
     key: Array | None = None,
     make_tap: MakeTap = Tap,
     memory: Any = None,
@@ -107,7 +108,7 @@ def residual(
     function is not compiled by itself, since each new closure would compile it again: call it under your `jit`.
     """
     masks.check_concrete("mask", mask)
-    x = activations(x, cfg)
+    x = read_input(x, cfg)
     valid = masks.read(mask, x.shape[:-1]).valid
 
     def checked(h: Array) -> Array:
@@ -139,7 +140,7 @@ def block(
     >>> block(init_block(jax.random.key(0), cfg), jnp.ones((5, 8)), cfg).shape
     (5, 8)
     """
-    x = activations(x, cfg, "length")
+    x = read_input(x, cfg, "length")
     info = for_self_attention(x, cfg, mask, bias, positions)
     run = jax.checkpoint(run_block, static_argnums=5) if cfg.remat else run_block
     return run(params, zero_padding(x, info.valid), cfg, info, key, Tap())
@@ -157,7 +158,7 @@ def stack(
     key: Array | None = None,
 ) -> Float[Array, "*batch length d_model"]:
     """`cfg.num_layers` blocks, then the final norm if there is one. The keywords are those of `block`."""
-    x = activations(x, cfg, "length")
+    x = read_input(x, cfg, "length")
     return run_stack(params, x, cfg, for_self_attention(x, cfg, mask, bias, positions), key)[0]
 
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxformer import checks
+from jaxformer._core import checks
 
 BACKENDS = ("auto", "dense", "tiled", "cudnn", "splash")
 Backend = str | Callable[..., jax.Array]
@@ -151,7 +151,7 @@ class Config:
         return self.num_kv_heads or self.num_heads
 
 
-def activations(x: Any, cfg: Config, *axes: str, name: str = "x") -> jax.Array:
+def read_input(x: Any, cfg: Config, *axes: str, name: str = "x") -> jax.Array:
     """`x` checked to be [..., *axes, d_model], in the dtype that `cfg` computes in."""
     checks.instance("cfg", cfg, Config)
     x = checks.floats(name, x, *axes, "d_model", last=cfg.d_model)

@@ -8,8 +8,8 @@ from flax import struct
 from jax import Array
 from jaxtyping import ArrayLike, Float, Integer
 
-from jaxformer import checks, masks, placement
-from jaxformer._core import parts
+from jaxformer import masks
+from jaxformer._core import checks, parts
 from jaxformer._core.dtypes import at_least_float32, widened
 from jaxformer.config import Config
 from jaxformer.layers.dropout import dropout
@@ -17,6 +17,7 @@ from jaxformer.layers.linear import normal
 from jaxformer.layers.norms import Norm, normalize
 from jaxformer.layers.positions import read_positions, sinusoidal_encoding
 from jaxformer.masks import Mask, zero_padding
+from jaxformer.sharding import layouts
 
 
 @parts.part
@@ -122,10 +123,10 @@ def run_embedding(
 
     x, wild = jnp.zeros((), at_least_float32(dtype)), jnp.zeros_like(tokens, bool)
     for name, table, ids in lookups:
-        rows, outside = _look_up(name, table, placement.like(ids, tokens), cfg)
+        rows, outside = _look_up(name, table, layouts.like(ids, tokens), cfg)
         x, wild = x + rows.astype(x.dtype), wild | outside
     if cfg.positions == "sinusoidal":
-        x = x + placement.like(sinusoidal_encoding(positions, cfg.d_model, dtype=x.dtype), x)
+        x = x + layouts.like(sinusoidal_encoding(positions, cfg.d_model, dtype=x.dtype), x)
     x = normalize(params.norm, x, cfg).astype(dtype)
     x = dropout(x, cfg.dropout if cfg.embedding_dropout is None else cfg.embedding_dropout, key)
     return zero_padding(poison(x, zero_padding(wild, mask.valid).any(axis=-1)), mask.valid)
@@ -139,8 +140,8 @@ def _look_up(name: str, table: Array, ids: Array, cfg: Config) -> tuple[Array, A
 
 
 def _gather(table: Array, ids: Array) -> Array:
-    out_sharding = placement.sharding((*placement.spec(ids), None), ids, table)
-    rows = placement.gathered(table, ids).at[ids]
+    out_sharding = layouts.sharding((*layouts.spec(ids), None), ids, table)
+    rows = layouts.gathered(table, ids).at[ids]
     return rows.get(mode="fill", fill_value=0, wrap_negative_indices=False, out_sharding=out_sharding)
 
 
@@ -157,5 +158,5 @@ def _rows_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tu
 
 def poison(x: Array, rows: Array) -> Array:
     """x [*batch, length, features] with NaN in the batch rows that were given a bad value."""
-    good = placement.like(~rows[..., None, None], x).astype(x.dtype)
+    good = layouts.like(~rows[..., None, None], x).astype(x.dtype)
     return x * (good / good)  # A NaN constant would trip debug_nans on good input.

@@ -10,7 +10,8 @@ import numpy as np
 from flax import struct
 from jax import Array, lax
 
-from jaxformer import checks, placement
+from jaxformer._core import checks
+from jaxformer.sharding import layouts
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -101,7 +102,7 @@ def read(mask: Mask | None, shape: tuple[int, ...], name: str = "mask") -> Mask:
         valid = checks.per_token(f"{name}.valid", _booleans(name, "valid", valid), shape)
     if segments is not None:
         segments = checks.per_token(f"{name}.segments", checks.integers(f"{name}.segments", segments), shape)
-    valid, segments = jax.tree.map(lambda x: placement.place(x, (*placement.spec(x)[:-1], None)), (valid, segments))
+    valid, segments = jax.tree.map(lambda x: layouts.place(x, (*layouts.spec(x)[:-1], None)), (valid, segments))
     return Mask(valid, segments, None if pairs is None else _booleans(name, "pairs", pairs))
 
 
@@ -121,12 +122,12 @@ def zero_padding(x: Array, valid: Array | None) -> Array:
     """`x` [*batch, length, ...] with zeros at padded tokens, whatever was there."""
     if valid is None:
         return x
-    keep = placement.like(valid.reshape(valid.shape + (1,) * (x.ndim - valid.ndim)), x)
+    keep = layouts.like(valid.reshape(valid.shape + (1,) * (x.ndim - valid.ndim)), x)
     return jnp.where(keep, x, jnp.zeros((), x.dtype))
 
 
 def _slots(x: Array) -> Array:
-    return jnp.zeros_like(x, jnp.int32) + placement.like(jnp.arange(x.shape[-1], dtype=jnp.int32), x)
+    return jnp.zeros_like(x, jnp.int32) + layouts.like(jnp.arange(x.shape[-1], dtype=jnp.int32), x)
 
 
 def _by_segment(segments: Array, values: Array, fn: Callable[[Array, Array], Array]) -> Array:

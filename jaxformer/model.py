@@ -8,8 +8,7 @@ from flax import struct
 from jax import Array
 from jaxtyping import ArrayLike, Float, Integer
 
-from jaxformer import checks, placement
-from jaxformer._core import parts
+from jaxformer._core import checks, parts
 from jaxformer.blocks import StackParams, init_stack, run_stack
 from jaxformer.config import Config
 from jaxformer.embedding import (
@@ -24,9 +23,10 @@ from jaxformer.layers.dropout import split_key
 from jaxformer.layers.ffn import ACTIVATIONS
 from jaxformer.layers.linear import Linear, linear, normal
 from jaxformer.layers.norms import Norm, normalize
-from jaxformer.layers.token_info import attention_reads_positions, for_self_attention
+from jaxformer.layers.relations import attention_reads_positions, for_self_attention
+from jaxformer.layers.taps import MakeTap, Tap
 from jaxformer.masks import Mask, zero_padding
-from jaxformer.taps import MakeTap, Tap
+from jaxformer.sharding import layouts
 
 
 @parts.part
@@ -135,7 +135,7 @@ def run_head(params: TransformerParams, x: Array, cfg: Config) -> Array:
         raise ValueError("params.head is None, so this model has no logits: use encode for its hidden states")
     checks.instance("params.head", head, HeadParams)
     if head.transform is not None:
-        transform = jax.tree.map(placement.gathered, head.transform)
-        x = ACTIVATIONS[cfg.head_activation or cfg.activation](linear(transform, placement.keep_whole(x)))
-    kernel = placement.gathered(params.embedding.tokens).T if head.kernel is None else placement.gathered(head.kernel)
-    return linear(Linear(kernel, head.bias), placement.keep_whole(normalize(head.norm, x, cfg)))
+        transform = jax.tree.map(layouts.gathered, head.transform)
+        x = ACTIVATIONS[cfg.head_activation or cfg.activation](linear(transform, layouts.keep_whole(x)))
+    kernel = layouts.gathered(params.embedding.tokens).T if head.kernel is None else layouts.gathered(head.kernel)
+    return linear(Linear(kernel, head.bias), layouts.keep_whole(normalize(head.norm, x, cfg)))

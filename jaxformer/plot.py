@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import ArrayLike
 
-from jaxformer import checks
+from jaxformer._core import checks
 from jaxformer.layers.positions import sinusoidal_encoding
 
 try:

@@ -14,8 +14,8 @@ from jaxformer import plot, training
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # From the bottom up. A module imports only from its own level or below.
 LEVELS = [
-    "_core checks placement taps tensor_files", "config masks", "kernels depth", "layers", "blocks embedding", "model",
-    "decoding probes sharding storage plot", "training interop exporting",
+    "_core", "config masks sharding", "kernels", "layers", "blocks embedding stacks", "model", "decoding",
+    "analysis storage plot", "training interop",
 ]  # fmt: skip
 
 

@@ -13,19 +13,20 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import ArrayLike, Float, Integer
 
-from jaxformer import checks, masks, placement
-from jaxformer._core import parts
+from jaxformer import masks
+from jaxformer._core import checks, parts
 from jaxformer._core.dtypes import at_least_float32
 from jaxformer.blocks import StackParams, run_stack
-from jaxformer.config import Config, activations
+from jaxformer.config import Config, read_input
 from jaxformer.embedding import as_array, poison, read_tokens, run_embedding
 from jaxformer.kernels.products import heads_first
 from jaxformer.kernels.scoring import of_keys, of_queries
-from jaxformer.layers import token_info
+from jaxformer.layers import relations
 from jaxformer.layers.positions import read_positions
+from jaxformer.layers.taps import Tap
 from jaxformer.masks import Mask, zero_padding
 from jaxformer.model import TransformerParams, check_tokens, run_head
-from jaxformer.taps import Tap
+from jaxformer.sharding import layouts
 
 
 @parts.grown("remainders")
@@ -155,7 +156,7 @@ def _slots(cache: Cache, mask: Mask, shape: tuple[int, ...]) -> Array:
 
 def _scatter(store: Array, slots: Array, values: Array, *layer: Array) -> Array:
     """Write values [*batch, T, heads, d] to store [*batch, (layers,) heads, max_len, d], except past its end."""
-    *batch, _, heads, _ = placement.spec(values)
+    *batch, _, heads, _ = layouts.spec(values)
     layout = (*batch, *[None] * len(layer), heads, None, None)
 
     def write(store: Array, slots: Array, values: Array, *layer: Array) -> Array:
@@ -171,7 +172,7 @@ def _scatter(store: Array, slots: Array, values: Array, *layer: Array) -> Array:
         return at.set(values.reshape(rows, *values.shape[-3:]), mode="drop").reshape(store.shape)
 
     specs = (layout, (*batch, None), (*batch, None, heads, None), *[()] * len(layer))
-    return placement.per_device(write, (store, slots, values.astype(store.dtype), *layer), specs, layout)
+    return layouts.per_device(write, (store, slots, values.astype(store.dtype), *layer), specs, layout)
 
 
 class _CacheTap(Tap):
@@ -191,8 +192,8 @@ class _CacheTap(Tap):
 
 
 def _with_alibi(
-    info: token_info.TokenInfo, cfg: Config, cache: Cache, positions: Array, targets: Array
-) -> tuple[token_info.TokenInfo, Cache]:
+    info: relations.Relations, cfg: Config, cache: Cache, positions: Array, targets: Array
+) -> tuple[relations.Relations, Cache]:
     """ALiBi's distances to the cached tokens, and the cache with the new positions in it."""
 
     def stored(store: Any, values: Array) -> Array:
@@ -214,18 +215,18 @@ def _with_alibi(
         )
         info = info.replace(scoring=scoring)
     cache = cache.replace(positions=stored(cache.positions, rounded))
-    return token_info.with_positions(info, cfg, dtype, rounded, cache.positions), cache
+    return relations.with_positions(info, cfg, dtype, rounded, cache.positions), cache
 
 
 @functools.partial(jax.jit, static_argnames="empty")
 def _decode_stack(
     params: StackParams, x: Any, cfg: Config, cache: Cache, mask: Mask | None, positions: Any, empty: bool = False
 ) -> tuple[Array, Cache]:
-    x = activations(x, cfg, "length")
-    token_info.refuse_unread_positions(positions, cfg)
+    x = read_input(x, cfg, "length")
+    relations.refuse_unread_positions(positions, cfg)
     shape, max_len = x.shape[:-1], cache.max_len
     mask = _read_mask(cfg, cache, mask, shape)
-    slots = placement.like(_slots(cache, mask, shape), x[..., 0])
+    slots = layouts.like(_slots(cache, mask, shape), x[..., 0])
     real = jnp.ones_like(slots, bool) if mask.valid is None else jnp.ones_like(slots, bool) & mask.valid
     count = real.sum(axis=-1, dtype=jnp.int32)
     length, filled = cache.length + count, cache.length[..., None, None, None]
@@ -234,12 +235,12 @@ def _decode_stack(
     cache = cache.replace(length=length - count * overflow.astype(jnp.int32))
 
     # Slots are filled in order, so causality alone hides the empty ones.
-    scoring = token_info.base_scoring(x, max_len, cfg, Mask(), causal=True, window=cfg.window, starts_empty=empty)
-    info = token_info.TokenInfo(scoring.replace(query_slot=of_queries(slots), filled=filled), mask.valid)
-    if token_info.attention_reads_positions(cfg):
+    scoring = relations.base_scoring(x, max_len, cfg, Mask(), causal=True, window=cfg.window, starts_empty=empty)
+    info = relations.Relations(scoring.replace(query_slot=of_queries(slots), filled=filled), mask.valid)
+    if relations.attention_reads_positions(cfg):
         positions = read_positions(slots if positions is None else positions, mask, shape)
         if cache.positions is None:
-            info = token_info.with_positions(info, cfg, x.dtype, positions, None)
+            info = relations.with_positions(info, cfg, x.dtype, positions, None)
         else:
             info, cache = _with_alibi(info, cfg, cache, positions + jnp.zeros_like(slots, positions.dtype), targets)
 

@@ -11,13 +11,14 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import ArrayLike, Integer
 
-from jaxformer import checks, placement
+from jaxformer._core import checks
 from jaxformer._core.dtypes import at_least_float32
 from jaxformer.config import Config
 from jaxformer.decoding.cache import count_real, decode_hidden, init_cache
 from jaxformer.embedding import as_array, read_tokens
 from jaxformer.masks import Mask
 from jaxformer.model import TransformerParams, check_tokens, run_head
+from jaxformer.sharding import layouts
 
 NO_TOKEN = -1
 
@@ -160,5 +161,5 @@ def _generate(
         return step + 1, token, write(out, step, token), cache
 
     first = jnp.where(cache.length > 0, choose(x, 0), NO_TOKEN)
-    state = placement.carry_for(advance, (jnp.int32(1), first, write(first[..., None] + 0 * steps, 0, first), cache))
+    state = layouts.carry_for(advance, (jnp.int32(1), first, write(first[..., None] + 0 * steps, 0, first), cache))
     return lax.while_loop(lambda state: (state[0] < count) & ~finished(state[1]).all(), advance, state)[2]

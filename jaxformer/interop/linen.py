@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 import flax.linen as nn
 from jax import Array
 
-from jaxformer import blocks, checks, model
+from jaxformer import blocks, model
+from jaxformer._core import checks
 from jaxformer.config import Config
 from jaxformer.interop.nested import check_sizes, from_dict, has_dropout, to_dict
 

@@ -8,8 +8,8 @@ import jax
 from flax import nnx, struct
 from jax import Array
 
-from jaxformer import blocks, checks, model
-from jaxformer._core import parts
+from jaxformer import blocks, model
+from jaxformer._core import checks, parts
 from jaxformer.config import Config
 from jaxformer.interop.nested import from_dict, has_dropout
 from jaxformer.layers.linear import Linear, linear

@@ -8,11 +8,11 @@ from jax import Array
 
 from jaxformer.blocks import BlockParams, StackParams
 from jaxformer.config import Config
-from jaxformer.depth import check_layers, unstack_layers
 from jaxformer.layers.ffn import FeedForwardParams
 from jaxformer.layers.linear import Linear
 from jaxformer.layers.multi_head import AttentionParams
 from jaxformer.layers.norms import Norm
+from jaxformer.stacks import check_layers, unstack_layers
 
 _ACTIVATIONS = ("relu", "gelu", "silu", "tanh")
 

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import ArrayLike, Float
 
-from jaxformer import checks, masks, placement
+from jaxformer import masks
+from jaxformer._core import checks
 from jaxformer._core.dtypes import at_least_float32, spread, widened
 from jaxformer.config import BACKENDS, Backend
 from jaxformer.kernels import primitive, registry
@@ -19,6 +20,7 @@ from jaxformer.kernels.backends import dense
 from jaxformer.kernels.scoring import Scoring, make_scoring
 from jaxformer.kernels.shards import Shards
 from jaxformer.masks import Mask
+from jaxformer.sharding import layouts
 
 
 def attention(
@@ -116,10 +118,10 @@ def attend_through(
 def _for_each_device(x: Array, q: Array) -> Array:
     """Key or value heads repeated until they divide between the devices that share the query heads."""
     *rest, heads, width = x.shape
-    copies = math.lcm(heads, placement.ways(placement.spec(q)[-2], q)) // heads
+    copies = math.lcm(heads, layouts.ways(layouts.spec(q)[-2], q)) // heads
     if copies == 1:
         return x
-    x = placement.place(x, placement.spec(x)[:-2])
+    x = layouts.place(x, layouts.spec(x)[:-2])
     return spread(x[..., None, :], (*rest, heads, copies, width)).reshape(*rest, heads * copies, width)
 
 
@@ -129,11 +131,11 @@ def _by_kernel(backend: str, q: Array, k: Array, v: Array, scoring: Scoring) -> 
     def flatten(x: Array) -> Array:
         shared = all(size == 1 for size in x.shape[:-3])
         x = x if shared else spread(x, batch + x.shape[-3:])
-        return placement.merge_leading(x, len(batch))
+        return layouts.merge_leading(x, len(batch))
 
     flat = jax.tree.map(flatten, (q, k, v, scoring))
     out = primitive.attention(*flat, backend=backend)  # type: ignore[misc]
-    return placement.split_leading(out, batch, placement.spec(q)[:-3])
+    return layouts.split_leading(out, batch, layouts.spec(q)[:-3])
 
 
 # The features that can be put into `attention`'s own words.

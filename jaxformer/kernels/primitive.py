@@ -21,7 +21,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxformer import placement
 from jaxformer._core import unstable
 from jaxformer._core.dtypes import at_least_float32, spread
 from jaxformer.kernels import registry
@@ -29,6 +28,7 @@ from jaxformer.kernels.backends import tiled
 from jaxformer.kernels.protocol import Call, Target
 from jaxformer.kernels.scoring import Scoring
 from jaxformer.kernels.shards import Shards
+from jaxformer.sharding import layouts
 
 NEEDS = (
     "Primitive", "Zero", "instantiate_zeros", "is_undefined_primal", "jvp_rules", "transpose_rules", "batching_rules",
@@ -72,7 +72,7 @@ def attention(q: Array, k: Array, v: Array, scoring: Scoring, backend: str) -> A
     if backend != "auto":  # What can be refused already is refused where the user called.
         with static.settings():
             registry.choose(backend, Call(q, k, v, scoring), Target())
-    return _bind("attend", *placement.varying(leaves), static=static)[0]
+    return _bind("attend", *layouts.varying(leaves), static=static)[0]
 
 
 def _bind(name: str, *args: Any, static: _Static) -> list[Array]:
@@ -144,15 +144,15 @@ def _fold_into_batch(name: str, _: Any, args: Sequence[Array], axes: Sequence[An
         return results, [None] * len(results)
     size = next(x.shape[axis] for x, axis in zip(args, axes, strict=True) if axis is not None)
     args = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(args, axes, strict=True)]
-    batch, parts = args[0].shape[1], placement.spec(args[0])[:2]
+    batch, parts = args[0].shape[1], layouts.spec(args[0])[:2]
 
     def fold(index: int, x: Array) -> Array:
         if x.shape[:2] == (1, 1) and index < static.tree.num_leaves and index not in static.moving:
             return x[0]  # All rows share it.
-        return placement.merge_leading(spread(x, (size, batch, *x.shape[2:])), 2)
+        return layouts.merge_leading(spread(x, (size, batch, *x.shape[2:])), 2)
 
     results = _bind(name, *map(fold, range(len(args)), args), static=static)
-    results = [placement.split_leading(x, (size, batch), parts) for x in results]
+    results = [layouts.split_leading(x, (size, batch), parts) for x in results]
     if name == "pullback":  # An array that the batch shared gets the sum of its rows' cotangents.
         pairs = zip(results, static.moving, strict=True)
         results = [x if args[i].shape[1] == batch else x.sum(axis=1, keepdims=True) for x, i in pairs]
@@ -166,10 +166,10 @@ def _target(platform: str, ctx: Any, q: Any, k: Any) -> Target:
     found = unstable.read_lowering(ctx)
     on_platform = getattr(found.device, "platform", None) == {"cuda": "gpu"}.get(platform, platform)
     capability = getattr(found.device, "compute_capability", None) if on_platform and platform == "cuda" else None
-    mesh, devices = placement.mesh_of(q, k), found.devices or 2
+    mesh, devices = layouts.mesh_of(q, k), found.devices or 2
     has_mesh = bool(mesh.auto_axes or mesh.explicit_axes)
     if has_mesh:
-        ways = placement.ways(Shards.over_every_axis(q, k).scores, q, k)
+        ways = layouts.ways(Shards.over_every_axis(q, k).scores, q, k)
     else:
         ways = math.gcd(devices, k.shape[2] * (q.shape[0] if isinstance(q.shape[0], int) else 1))
     return Target(
@@ -219,7 +219,7 @@ def _on_each_device(name: str, static: _Static, *args: Array) -> Sequence[Array]
     (q, k, v, scoring), saved = static.split(args)
 
     def on_share(*arrays: Any) -> list[Array]:
-        q, k, v, *saved, scoring = placement.varying(arrays)
+        q, k, v, *saved, scoring = layouts.varying(arrays)
         return _bind(name, *jax.tree.leaves((q, k, v, scoring)), *saved, static=static)
 
     return Shards.over_every_axis(q, k).run(on_share, (q, k, v, *saved), scoring)
@@ -240,7 +240,7 @@ def _result_types(name: str, *args: Any, static: _Static) -> list[Any]:
     if name == "pullback":
         return [types[i] for i in static.moving]
     q = types[0]
-    sharding = q.sharding.update(spec=jax.P(*placement.spec(q)[:3]))
+    sharding = q.sharding.update(spec=jax.P(*layouts.spec(q)[:3]))
     logsumexp = q.update(shape=q.shape[:3], dtype=at_least_float32(q.dtype), sharding=sharding)
     return [q, logsumexp] if name == "attend" else [q]
 

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxformer import checks
-from jaxformer._core import unstable
+from jaxformer._core import checks, unstable
 from jaxformer.kernels import prefill
 from jaxformer.kernels.backends import cudnn, dense, splash, tiled
 from jaxformer.kernels.protocol import Call, Kernel, Target

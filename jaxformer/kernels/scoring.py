@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxformer import checks, masks
+from jaxformer import masks
+from jaxformer._core import checks
 from jaxformer.masks import Mask
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from jax import Array
 
-from jaxformer import placement
+from jaxformer.sharding import layouts
 
 
 class Shards:
@@ -13,8 +13,8 @@ class Shards:
 
     def __init__(self, q: Array, k: Array) -> None:
         self.every_axis = False
-        *self.batch, _, heads, _ = placement.spec(q)
-        self.heads = heads if heads and k.shape[-2] % placement.ways(heads, q, k) == 0 else None
+        *self.batch, _, heads, _ = layouts.spec(q)
+        self.heads = heads if heads and k.shape[-2] % layouts.ways(heads, q, k) == 0 else None
 
     @classmethod
     def over_every_axis(cls, q: Array, k: Array) -> "Shards":
@@ -23,14 +23,14 @@ class Shards:
         How it has laid the arrays out is not known yet, so this follows custom: the last axis of several is for the
         heads, and the others are for the batch. A wrong guess costs an exchange between devices, never a wrong result.
         """
-        self, mesh = cls(q, k), placement.mesh_of(q, k)
+        self, mesh = cls(q, k), layouts.mesh_of(q, k)
         self.every_axis = True
-        splits = {"batch": placement.names(self.batch[0]), "heads": placement.names(self.heads)}
+        splits = {"batch": layouts.names(self.batch[0]), "heads": layouts.names(self.heads)}
         sizes = {"batch": q.shape[0], "heads": k.shape[2]}
         for name in mesh.auto_axes:
             for_heads = name == mesh.axis_names[-1] and len(mesh.axis_names) > 1
             for axis in ("heads", "batch") if for_heads else ("batch", "heads"):
-                if isinstance(sizes[axis], int) and sizes[axis] % placement.ways((*splits[axis], name), q, k) == 0:
+                if isinstance(sizes[axis], int) and sizes[axis] % layouts.ways((*splits[axis], name), q, k) == 0:
                     splits[axis] += (name,)
                     break
         self.batch, self.heads = [splits["batch"] or None], splits["heads"] or None
@@ -49,4 +49,4 @@ class Shards:
     def run(self, fn: Callable[..., Any], tokens: tuple[Array, ...], scores: Any, out: Any = None) -> Any:
         """`fn(*tokens, scores)` on each device's share: of arrays like q, and of a tree like the scores."""
         parts = (*[self.tokens] * len(tokens), self.scores)
-        return placement.per_device(fn, (*tokens, scores), parts, out or self.tokens, every_axis=self.every_axis)
+        return layouts.per_device(fn, (*tokens, scores), parts, out or self.tokens, every_axis=self.every_axis)

@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxformer import placement
+from jaxformer.sharding import layouts
 
 
 def dropout(x: Array, rate: float, key: Array | None) -> Array:
     if key is None or rate == 0:
         return x
-    draws = jax.random.uniform(key, x.shape, jnp.float32, out_sharding=placement.sharding(placement.spec(x), x))
+    draws = jax.random.uniform(key, x.shape, jnp.float32, out_sharding=layouts.sharding(layouts.spec(x), x))
     return jnp.where(draws >= rate, x / (1 - rate), 0)
 
 

@@ -10,10 +10,9 @@ from flax import struct
 from jax import Array
 from jaxtyping import ArrayLike, Float
 
-from jaxformer import checks
-from jaxformer._core import parts
+from jaxformer._core import checks, parts
 from jaxformer._core.dtypes import at_least_float32
-from jaxformer.config import Config, activations
+from jaxformer.config import Config, read_input
 from jaxformer.layers.dropout import dropout
 from jaxformer.layers.linear import Linear, init_linear, linear
 
@@ -62,7 +61,7 @@ def feed_forward(
 
     `key` switches on `cfg.ffn_dropout`. A callable pytree in place of `params` is called on x instead.
     """
-    x = activations(x, cfg)
+    x = read_input(x, cfg)
     if callable(params):
         return params(x).astype(x.dtype)
     checks.instance("params", params, FeedForwardParams)

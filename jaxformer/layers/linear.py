@@ -11,9 +11,9 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import ArrayLike, Float
 
-from jaxformer import checks, placement
-from jaxformer._core import cpu_tuning, parts, unstable
+from jaxformer._core import checks, cpu_tuning, parts, unstable
 from jaxformer._core.dtypes import widened
+from jaxformer.sharding import layouts
 
 
 @parts.part
@@ -60,19 +60,19 @@ def linear(params: Linear | Any, x: Float[ArrayLike, "*batch d_in"]) -> Float[Ar
 
 def matmul(x: Array, kernel: Array) -> Array:
     """x · kernel. On a mesh the kernel is gathered to suit x, never x to suit the kernel."""
-    *rows, inner = placement.spec(x)
-    columns = placement.spec(kernel)[1]
-    if set(placement.names(columns)) & {*placement.names((rows, inner)), *unstable.vmapped_mesh_axes()}:
+    *rows, inner = layouts.spec(x)
+    columns = layouts.spec(kernel)[1]
+    if set(layouts.names(columns)) & {*layouts.names((rows, inner)), *unstable.vmapped_mesh_axes()}:
         columns = None
-    kernel = placement.place(kernel, (inner, columns), x)
+    kernel = layouts.place(kernel, (inner, columns), x)
     if any(rows):
-        return jnp.dot(x, kernel, out_sharding=placement.sharding((*rows, columns), x, kernel))
+        return jnp.dot(x, kernel, out_sharding=layouts.sharding((*rows, columns), x, kernel))
     # As one matrix, x is not copied into its transpose for the kernel's gradient.
     flat = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    if cpu_tuning.is_small_matvec(flat, kernel) and placement.mesh_of(x, kernel).empty:
+    if cpu_tuning.is_small_matvec(flat, kernel) and layouts.mesh_of(x, kernel).empty:
         y = cpu_tuning.matvec(flat, kernel)
     else:
-        y = jnp.dot(flat, kernel, out_sharding=placement.sharding((None, columns), x, kernel))
+        y = jnp.dot(flat, kernel, out_sharding=layouts.sharding((None, columns), x, kernel))
     return y.reshape(*x.shape[:-1], kernel.shape[1])
 
 
@@ -81,4 +81,4 @@ def feature_vector(name: str, vector: Any, x: Array) -> Array:
     vector = jnp.asarray(vector)
     if vector.shape != x.shape[-1:]:
         raise ValueError(f"{name} must have shape {x.shape[-1:]}, one entry per feature, got {vector.shape}")
-    return placement.like(placement.keep_whole(vector.astype(x.dtype)), x)
+    return layouts.like(layouts.keep_whole(vector.astype(x.dtype)), x)

@@ -8,17 +8,17 @@ from flax import struct
 from jax import Array
 from jaxtyping import ArrayLike, Float
 
-from jaxformer import checks, masks
-from jaxformer._core import parts
-from jaxformer.config import Config, activations
+from jaxformer import masks
+from jaxformer._core import checks, parts
+from jaxformer.config import Config, read_input
 from jaxformer.kernels.dispatch import attend, attend_through
-from jaxformer.layers import token_info
+from jaxformer.layers import relations
 from jaxformer.layers.linear import Linear, init_linear, linear
 from jaxformer.layers.norms import Norm, init_norm, normalize
 from jaxformer.layers.positions import rotate
-from jaxformer.layers.token_info import TokenInfo
+from jaxformer.layers.relations import Relations
+from jaxformer.layers.taps import Tap
 from jaxformer.masks import Mask, zero_padding
-from jaxformer.taps import Tap
 
 
 @parts.part
@@ -67,11 +67,11 @@ def multi_head_attention(
     With `context`, keys and values come from it, `context_mask` describes it, and causality, the window, RoPE and
     ALiBi do not apply. `key` switches on `cfg.attention_dropout`.
     """
-    x = activations(x, cfg, "length")
+    x = read_input(x, cfg, "length")
     if context is None:
         if context_mask is not None:
             raise ValueError("context_mask was given without context")
-        info = token_info.for_self_attention(x, cfg, mask, bias, positions)
+        info = relations.for_self_attention(x, cfg, mask, bias, positions)
         x = source = zero_padding(x, info.valid)
     else:
         source = checks.floats("context", context, "S", "d_context").astype(x.dtype)
@@ -80,13 +80,13 @@ def multi_head_attention(
         if positions is not None:
             raise ValueError("nothing reads positions= with context=: RoPE and ALiBi act in self-attention only")
         mask, context_mask = masks.read(mask, x.shape[:-1]), masks.read(context_mask, source.shape[:-1], "context_mask")
-        info = token_info.for_cross_attention(x, source, cfg, mask, context_mask, bias)
+        info = relations.for_cross_attention(x, source, cfg, mask, context_mask, bias)
         x, source = zero_padding(x, mask.valid), zero_padding(source, context_mask.valid)
     return zero_padding(run_attention(params, x, source, cfg, info, key, Tap()), info.valid)
 
 
 def run_attention(
-    params: AttentionParams, x: Array, source: Array, cfg: Config, info: TokenInfo, key: Array | None, tap: Tap
+    params: AttentionParams, x: Array, source: Array, cfg: Config, info: Relations, key: Array | None, tap: Tap
 ) -> Array:
     checks.instance("params", params, AttentionParams)
     q = normalize(params.query_norm, _heads("query", params.query, x, cfg.num_heads, cfg), cfg)

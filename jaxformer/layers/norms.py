@@ -8,8 +8,7 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import ArrayLike, Float
 
-from jaxformer import checks
-from jaxformer._core import cpu_tuning, parts
+from jaxformer._core import checks, cpu_tuning, parts
 from jaxformer._core.dtypes import at_least_float32
 from jaxformer.config import Config
 from jaxformer.layers.linear import feature_vector

@@ -10,10 +10,12 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import ArrayLike, Float, Real
 
-from jaxformer import checks, masks, placement
+from jaxformer import masks
+from jaxformer._core import checks
 from jaxformer._core.dtypes import at_least_float32
 from jaxformer.config import RopeScaling
 from jaxformer.masks import Mask
+from jaxformer.sharding import layouts
 
 
 def _real(positions: Any) -> Array:
@@ -118,7 +120,7 @@ def _rope(x: Any, positions: Any, base: float, interleaved: bool) -> Array:
 def rotate(x: Array, sin: Array, cos: Array, *, interleaved: bool = False) -> Array:
     h = x.astype(sin.dtype)
     a, b = (h[..., 0::2], h[..., 1::2]) if interleaved else jnp.split(h, 2, axis=-1)
-    sin, cos = (placement.like(wave[..., None, :], a) for wave in (sin, cos))
+    sin, cos = (layouts.like(wave[..., None, :], a) for wave in (sin, cos))
     turned = jnp.stack([a * cos - b * sin, a * sin + b * cos], axis=-1 if interleaved else -2)
     return turned.reshape(x.shape).astype(x.dtype)
 

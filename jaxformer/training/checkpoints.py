@@ -17,10 +17,9 @@ import numpy as np
 import orbax.checkpoint as ocp
 from jax.experimental import multihost_utils
 
-from jaxformer import checks
-from jaxformer._core import paths
+from jaxformer._core import checks, paths
 from jaxformer.config import Config
-from jaxformer.storage import config_from_json, config_to_json
+from jaxformer.storage.format import config_from_json, config_to_json
 from jaxformer.training import claims, contents
 from jaxformer.training.step import TrainState, steps_taken
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxformer import placement
+from jaxformer.sharding import layouts
 from jaxformer.training.step import TrainState
 
 
@@ -58,7 +58,7 @@ def _checksum(x: Array) -> Array:
     if jnp.issubdtype(x.dtype, jnp.floating):
         x = lax.bitcast_convert_type(x, f"uint{jnp.finfo(x.dtype).bits}")
     words = lax.bitcast_convert_type(x, jnp.uint32) if x.dtype.itemsize == 8 else x.astype(jnp.uint32)
-    layout = placement.sharding(placement.spec(words), words)
+    layout = layouts.sharding(layouts.spec(words), words)
     for axis in range(words.ndim):
         stride = math.prod(words.shape[axis + 1 :]) * 0x9E3779B1 % 2**32
         words += lax.broadcasted_iota(jnp.uint32, words.shape, axis, out_sharding=layout) * jnp.uint32(stride)

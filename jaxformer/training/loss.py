@@ -8,10 +8,11 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import ArrayLike, Float, Integer
 
-from jaxformer import checks, masks, placement
-from jaxformer._core import parts
+from jaxformer import masks
+from jaxformer._core import checks, parts
 from jaxformer._core.dtypes import at_least_float32
 from jaxformer.masks import Mask
+from jaxformer.sharding import layouts
 
 
 def next_token_loss(
@@ -81,7 +82,7 @@ def _loss(logits: Any, tokens: Any, mask: Mask | None, weights: Any) -> tuple[Ar
     dtype = at_least_float32(logits.dtype)
     weight = _target_weights(tokens, mask, weights, dtype)
     log_shares = jax.nn.log_softmax(masks.zero_padding(logits[..., :-1, :], weight != 0).astype(dtype))
-    ids = placement.like(lax.iota(jnp.int32, logits.shape[-1]), logits)
+    ids = layouts.like(lax.iota(jnp.int32, logits.shape[-1]), logits)
     is_target = tokens[..., 1:, None].astype(jnp.int32) == ids
     losses = -jnp.where(is_target, log_shares, 0).sum(axis=-1)
     losses = jnp.where(is_target.any(axis=-1) | (weight == 0), losses, jnp.nan)

@@ -14,8 +14,9 @@ from flax import struct
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxformer import checks, placement
+from jaxformer._core import checks
 from jaxformer._core.dtypes import at_least_float32, is_narrow
+from jaxformer.sharding import layouts
 
 
 class TrainState(struct.PyTreeNode):
@@ -179,10 +180,8 @@ def _deal(count: int, x: Array) -> Array:
         raise ValueError(
             f"every array in the batch needs a leading axis that microbatches={count} divides, got {x.shape}"
         )
-    rows, *rest = placement.spec(x)
-    ways = placement.ways(rows, x)
+    rows, *rest = layouts.spec(x)
+    ways = layouts.ways(rows, x)
     if len(x) % (count * ways):
         raise ValueError(f"a batch of {len(x)} does not divide into microbatches={count} on each of {ways} devices")
-    return jnp.reshape(
-        x, (len(x) // count, count, *x.shape[1:]), out_sharding=placement.sharding((rows, None, *rest), x)
-    )
+    return jnp.reshape(x, (len(x) // count, count, *x.shape[1:]), out_sharding=layouts.sharding((rows, None, *rest), x))

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxformer import placement
 from jaxformer._core.dtypes import at_least_float32, is_narrow, widened
 from jaxformer.kernels import tiles
 from jaxformer.kernels.grid import Arrays, Grid
@@ -18,6 +17,7 @@ from jaxformer.kernels.products import heads_first, mix, products, unmix
 from jaxformer.kernels.protocol import Call, Kernel, Target
 from jaxformer.kernels.scoring import Scoring
 from jaxformer.kernels.tiles import Tile
+from jaxformer.sharding import layouts
 
 
 class _Softmax(NamedTuple):
@@ -187,7 +187,7 @@ def differentiable(q: Array, k: Array, v: Array, scoring: Scoring) -> Array:
         def step(softmax: _Softmax, k: Array, v: Array, need: Array, scoring: Scoring) -> tuple[_Softmax, None]:
             return lax.cond(need, lambda: softmax.absorb(q_tile, k, v, scoring), lambda: softmax), None
 
-        start = placement.varying(_Softmax.start(q_tile), keys, values, scoring)
+        start = layouts.varying(_Softmax.start(q_tile), keys, values, scoring)
         softmax, _ = scan_tiles(step, start, (keys, values, needed), scoring, 3)
         return None, heads_first(softmax.out).astype(q.dtype)
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxformer import placement
 from jaxformer.config import Config
-from jaxformer.taps import MakeTap, Tap
+from jaxformer.layers.taps import MakeTap, Tap
+from jaxformer.sharding import layouts
 
 Layer = TypeVar("Layer")
 
@@ -18,9 +18,9 @@ def stack_layers(blocks: Sequence[Layer]) -> Layer:
     """A tuple of `BlockParams` as one with a leading layer axis: the layout for `scan_layers=True`."""
     if not isinstance(blocks, tuple | list) or not blocks:
         raise TypeError(f"blocks must be a non-empty tuple of BlockParams, got {type(blocks).__name__}")
-    layouts = [(jax.tree.structure(block), [jnp.shape(x) for x in jax.tree.leaves(block)]) for block in blocks]
-    for index, layout in enumerate(layouts):
-        if layout != layouts[0]:
+    shapes = [(jax.tree.structure(block), [jnp.shape(x) for x in jax.tree.leaves(block)]) for block in blocks]
+    for index, layout in enumerate(shapes):
+        if layout != shapes[0]:
             raise ValueError(
                 f"blocks must be alike to be stacked, but block {index} has other parts or shapes than block 0"
             )
@@ -75,7 +75,7 @@ def run_layers(
 
     if cfg.scan_layers:  # Memory rides in the carry: as a scanned input and output it would be copied.
         inputs = (blocks, jnp.arange(cfg.num_layers, dtype=jnp.int32))
-        carry = placement.carry_for(lambda carry: step(carry, jax.tree.map(lambda x: x[0], inputs))[0], (x, memory))
+        carry = layouts.carry_for(lambda carry: step(carry, jax.tree.map(lambda x: x[0], inputs))[0], (x, memory))
         (x, memory), captured = lax.scan(step, carry, inputs)
         return x, memory, captured
 

@@ -6,15 +6,16 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxformer import masks, placement
+from jaxformer import masks
 from jaxformer._core.dtypes import at_least_float32
 from jaxformer.config import Config
 from jaxformer.kernels.scoring import Scoring, make_scoring, of_keys, of_queries
 from jaxformer.layers.positions import alibi_slopes, read_positions, waves
 from jaxformer.masks import Mask
+from jaxformer.sharding import layouts
 
 
-class TokenInfo(struct.PyTreeNode):
+class Relations(struct.PyTreeNode):
     scoring: Scoring
     valid: Array | None  # The real tokens of x.
     rotation: tuple[Array, Array] | None = None  # RoPE's sines and cosines.
@@ -37,16 +38,16 @@ def base_scoring(x: Array, keys: int, cfg: Config, mask: Mask, bias: Any = None,
     return make_scoring(shape, mask, bias, scale=cfg.head_size**-0.5, dropout=cfg.attention_dropout, **settings)
 
 
-def _with_padding(scoring: Scoring, valid: Array | None) -> TokenInfo:
+def _with_padding(scoring: Scoring, valid: Array | None) -> Relations:
     """Clears the bias in rows that only padded queries read: a NaN there would reach gradients."""
     if scoring.bias is not None and valid is not None:
         shared = tuple(axis for axis, size in enumerate(scoring.bias.shape[:-3]) if size == 1)
-        read = placement.like(of_queries(valid.any(axis=shared, keepdims=True)), scoring.bias)
+        read = layouts.like(of_queries(valid.any(axis=shared, keepdims=True)), scoring.bias)
         scoring = scoring.replace(bias=jnp.where(read, scoring.bias, 0))
-    return TokenInfo(scoring, valid)
+    return Relations(scoring, valid)
 
 
-def with_positions(info: TokenInfo, cfg: Config, dtype: Any, positions: Array, key_positions: Any) -> TokenInfo:
+def with_positions(info: Relations, cfg: Config, dtype: Any, positions: Array, key_positions: Any) -> Relations:
     if cfg.positions == "rope":
         return info.replace(rotation=waves(positions, cfg.head_size, cfg.rope_base, dtype, cfg.rope_scaling))
     slopes = jnp.asarray(alibi_slopes(cfg.num_heads), at_least_float32(dtype))
@@ -58,7 +59,7 @@ def with_positions(info: TokenInfo, cfg: Config, dtype: Any, positions: Array, k
     return info.replace(scoring=scoring)
 
 
-def for_self_attention(x: Array, cfg: Config, mask: Mask | None, bias: Any, positions: Any) -> TokenInfo:
+def for_self_attention(x: Array, cfg: Config, mask: Mask | None, bias: Any, positions: Any) -> Relations:
     refuse_unread_positions(positions, cfg)
     mask = masks.read(mask, x.shape[:-1])
     scoring = base_scoring(
@@ -71,7 +72,7 @@ def for_self_attention(x: Array, cfg: Config, mask: Mask | None, bias: Any, posi
     return with_positions(info, cfg, x.dtype, positions, positions)
 
 
-def for_cross_attention(x: Array, context: Array, cfg: Config, mask: Mask, context_mask: Mask, bias: Any) -> TokenInfo:
+def for_cross_attention(x: Array, context: Array, cfg: Config, mask: Mask, context_mask: Mask, bias: Any) -> Relations:
     if (mask.segments is None) != (context_mask.segments is None):
         raise ValueError("with context=, give segments in both mask and context_mask (equal ids attend), or in neither")
     if mask.pairs is not None and context_mask.pairs is not None:

@@ -88,7 +88,7 @@ def test_tiny_random_models(tmp_path, name, settings):
 def test_defaults_are_those_of_transformers():
     import transformers
 
-    from jaxformer.interop.families import FAMILIES, recognise
+    from jaxformer.interop.hub.families import FAMILIES, recognise
 
     for kind in FAMILIES:
         theirs = recognise(transformers.AutoConfig.for_model(kind).to_dict())[2]

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxformer import checks
+from jaxformer._core import checks
 from jaxformer.blocks import BlockParams, StackParams
 from jaxformer.config import Config
 from jaxformer.embedding import EmbeddingParams
-from jaxformer.interop.checkpoint import Checkpoint
-from jaxformer.interop.families import Family, Settings, recognise
-from jaxformer.interop.repository import Repository
+from jaxformer.interop.hub.families import Family, Settings, recognise
+from jaxformer.interop.hub.repository import Repository
+from jaxformer.interop.hub.tensors import Tensors
 from jaxformer.layers.ffn import FeedForwardParams
 from jaxformer.layers.linear import Linear
 from jaxformer.layers.multi_head import AttentionParams
@@ -49,7 +49,7 @@ def _import(repository: Repository, dtype: Any) -> tuple[TransformerParams, Conf
             f"it loads as plain {settings['model_type']}",
             stacklevel=3,
         )
-    checkpoint = Checkpoint(repository.weight_files(), family.prefix)
+    checkpoint = Tensors(repository.weight_files(), family.prefix)
     if cfg.num_layers > len(checkpoint.tensors):
         raise ValueError(
             f"cannot import {repository.name}: config.json has {cfg.num_layers} layers, "
@@ -76,7 +76,7 @@ def _listed(items: list[str], separator: str, most: int = 12) -> str:
 class _Plan:
     """Builds the params with a `Wanted` at each leaf, so that every fault is known before anything is read."""
 
-    def __init__(self, checkpoint: Checkpoint, family: Family, settings: Settings, cfg: Config) -> None:
+    def __init__(self, checkpoint: Tensors, family: Family, settings: Settings, cfg: Config) -> None:
         self.checkpoint, self.family, self.settings, self.cfg = checkpoint, family, settings, cfg
         self.want: Any = checkpoint.want
         self.table, self.unembedding = (f"{family.parts[part]}.weight" for part in ("tokens", "head"))

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxformer.tensor_files import Stored, read_header
+from jaxformer.storage.tensor_files import Stored, read_header
 
 _DTYPES = ("F64", "F32", "F16", "BF16")
 _BUFFERS = re.compile(r"(position_ids|token_type_ids|\battn\.bias|\.masked_bias|\.inv_freq)$")
@@ -28,7 +28,7 @@ class Wanted:
     third: int | None = None  # GPT-2 stores queries, keys and values side by side.
 
 
-class Checkpoint:
+class Tensors:
     def __init__(self, paths: list[Path], prefix: str) -> None:
         self.tensors: dict[str, Stored] = {}
         self.used: set[str] = set()

@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxformer import blocks, checks, masks, model, placement
-from jaxformer.config import Config, activations
+from jaxformer import blocks, masks, model
+from jaxformer._core import checks
+from jaxformer.config import Config, read_input
 from jaxformer.embedding import as_array, read_tokens
-from jaxformer.layers.token_info import for_self_attention
-from jaxformer.taps import Tap
+from jaxformer.layers.relations import for_self_attention
+from jaxformer.layers.taps import Tap
+from jaxformer.sharding import layouts
 
 NAMES = ("resid_pre", "q", "k", "v", "pattern", "z", "attn_out", "resid_mid", "mlp_in", "mlp_out", "resid_post")
 Edit = Callable[[Array, Array], Array]
@@ -33,7 +35,7 @@ class _Probe(Tap):
             if getattr(edited, "shape", None) != value.shape:
                 found = getattr(edited, "shape", type(edited).__name__)
                 raise ValueError(f"edit[{name!r}] must return an array of its input's shape {value.shape}, got {found}")
-            value = placement.like(jnp.asarray(edited).astype(value.dtype), value)
+            value = layouts.like(jnp.asarray(edited).astype(value.dtype), value)
         value = self.clear_padding(name, value)
         if name in self.capture:
             self.captured[name] = value
@@ -95,7 +97,7 @@ def _run(
     fn: Any, capture: tuple[str, ...], params: Any, x: Any, cfg: Config, kwargs: dict[str, Any], edit: Any = None
 ) -> tuple[Array, dict[str, Array]]:
     on_tokens = fn in (model.encode, model.transformer)
-    x = read_tokens(x) if on_tokens else activations(x, cfg, "length")
+    x = read_tokens(x) if on_tokens else read_input(x, cfg, "length")
     valid = masks.read(kwargs.get("mask"), x.shape if on_tokens else x.shape[:-1]).valid
     make_tap = functools.partial(_Probe, capture, edit or {}, valid)
     if on_tokens:

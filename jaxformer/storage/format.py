@@ -11,18 +11,17 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jaxformer import checks
-from jaxformer._core import paths
+from jaxformer._core import checks, paths
 from jaxformer.blocks import BlockParams, StackParams
 from jaxformer.config import Config, RopeScaling
-from jaxformer.depth import check_layers
 from jaxformer.embedding import EmbeddingParams
 from jaxformer.layers.ffn import FeedForwardParams
 from jaxformer.layers.linear import Linear
 from jaxformer.layers.multi_head import AttentionParams
 from jaxformer.layers.norms import Norm
 from jaxformer.model import HeadParams, TransformerParams
-from jaxformer.tensor_files import DTYPES, read_header
+from jaxformer.stacks import check_layers
+from jaxformer.storage.tensor_files import DTYPES, read_header
 
 FORMAT_VERSION = 2
 # Fields of Config that format 1 lacks. They are written only where they differ from their defaults.

@@ -8,8 +8,7 @@ import jax
 from jax import Array
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jaxformer import checks
-from jaxformer._core import parts
+from jaxformer._core import checks, parts
 from jaxformer.config import Config
 
 Axes = str | Sequence[str] | None

@@ -110,7 +110,7 @@ def test_a_branch_that_moves_during_a_download(tmp_path, monkeypatch):
 
 
 def test_older_and_newer_rope_keys():
-    from jaxformer.interop.families import recognise
+    from jaxformer.interop.hub.families import recognise
 
     scaling = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
     forms = [

@@ -9,7 +9,7 @@ from helpers import SMALL, close, make, normal, token_ids
 
 import jaxformer as jf
 from jaxformer import plot
-from jaxformer.probes import NAMES
+from jaxformer.analysis.tracing import NAMES
 
 CFG = SMALL.replace(positions="rope", norm_placement="pre")
 

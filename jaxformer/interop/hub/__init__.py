@@ -1,0 +1,1 @@
+"""Published models, in the layout of the Hugging Face Hub."""
