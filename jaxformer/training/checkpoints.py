@@ -24,7 +24,8 @@ from jaxformer.training import claims, contents
 from jaxformer.training.step import TrainState, steps_taken
 
 FORMAT_VERSION = 2
-_ORBAX_ITEMS = {"state", "run", "_CHECKPOINT_METADATA"}
+_COMMITTED = "commit_success.txt"  # In a bucket, this marks a checkpoint as whole.
+_ORBAX_ITEMS = {"state", "run", "_CHECKPOINT_METADATA", _COMMITTED}
 _FREE_TO_CHANGE = ("backend", "remat")  # They choose how the same function is computed.
 _RETIRED = ".jaxformer-retired"  # One rename retires a checkpoint, so a kill cannot leave half of it in view.
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -71,16 +72,35 @@ class Checkpoints:
         self._run = json.loads(json.dumps({"config": config_to_json(cfg), "settings": dict(settings or {})}))
         self._signal, self._handlers = 0, dict[int, Any]()
         self._claim: claims.Claim | None = None
+        self._is_entered = self._awaits_restore = False
+        self._on_first_process(lambda: self._prepare(resume))
+        options = ocp.CheckpointManagerOptions(max_to_keep=keep, todelete_subdir=_RETIRED)
+        self._manager = ocp.CheckpointManager(self._folder, options=options)
+        self._notice_newest(known=None)
+
+    def _notice_newest(self, known: int | None) -> None:
+        if (latest := self._manager.latest_step()) not in (None, known):
+            self._awaits_restore = True
+            self._check_same_run(self._read_run(latest))
+
+    @contextlib.contextmanager
+    def _claimed(self) -> Iterator[None]:
+        """Have the folder to ourselves. Another run may have written to it since we last did."""
+
+        def claim() -> None:
+            if self._remote or os.access(self._folder, os.W_OK):  # A folder that can only be read needs none.
+                self._claim = claims.Claim(self._folder)
+
+        known = self._manager.latest_step()
         try:
-            self._on_first_process(lambda: self._prepare(resume))
-            options = ocp.CheckpointManagerOptions(max_to_keep=keep, todelete_subdir=_RETIRED)
-            self._manager = ocp.CheckpointManager(self._folder, options=options)
-            self._awaits_restore = (latest := self._manager.latest_step()) is not None
-            if latest is not None:
-                self._check_same_run(self._read_run(latest))
-        except BaseException:
-            self._release_claim()
-            raise
+            self._on_first_process(claim)
+            self._manager.reload()
+            self._notice_newest(known)
+            yield
+        finally:
+            if self._claim is not None:
+                self._claim.close()
+            self._claim = None
 
     def _on_first_process(self, work: Callable[[], None]) -> None:
         """The other processes wait for it, and fail with it."""
@@ -104,11 +124,9 @@ class Checkpoints:
             unfinished = self._remote and path.is_dir() and {child.name for child in path.iterdir()} <= _ORBAX_ITEMS
             if not (unfinished or (path / "run").is_dir()):
                 raise ValueError(f"{path} is not a jaxformer checkpoint: give checkpoints a folder of their own")
-        if resume and not self._remote and self._folder.is_dir() and not os.access(self._folder, os.W_OK):
-            return  # It can only be read, which needs no claim.
-        self._claim = claims.Claim(self._folder)
         if not resume:
-            self._set_aside(self._claim)
+            with contextlib.closing(claims.Claim(self._folder)) as claim:
+                self._set_aside(claim)
 
     def _set_aside(self, claim: claims.Claim) -> None:
         names = self._names()
@@ -135,8 +153,8 @@ class Checkpoints:
         run, own, folder = self._read_run(step), contents.stored_form(state), self._folder / str(step) / "state"
         was, now = run.get("optimizer"), contents.optimizer_kind(state.opt_state)
         with self._blaming(step):
-            reader = ocp.Checkpointer(ocp.StandardCheckpointHandler())
-            saved = reader.metadata(folder).item_metadata.tree
+            reader = ocp.Checkpointer(handler := ocp.StandardCheckpointHandler())
+            saved = handler.metadata(folder).tree
             if "checksums" in run and contents.by_name(saved).keys() != run["checksums"].keys():
                 raise ValueError("its list of arrays has changed")
         if was is not None and was != now:
@@ -192,11 +210,12 @@ class Checkpoints:
 
     def save(self, state: TrainState) -> None:
         """Write a checkpoint now, unless this step already has one, and wait until it is whole."""
-        self._start_saving(state)
-        while self._manager.is_saving_in_progress():  # Orbax would warn of a long wait as a sign of saving too often.
-            time.sleep(0.005)
-        self._manager.wait_until_finished()
-        self._sweep()
+        with contextlib.nullcontext() if self._is_entered else self._claimed():
+            self._start_saving(state)
+            while self._manager.is_saving_in_progress():  # Orbax would take a long wait for saving too often, and warn.
+                time.sleep(0.005)
+            self._manager.wait_until_finished()
+            self._sweep()
 
     def _start_saving(self, state: TrainState) -> None:
         self._manager.wait_until_finished()
@@ -220,16 +239,16 @@ class Checkpoints:
         if self._claim is None:
             return
         self._claim.renew()
-        whole = set(map(str, self._manager.all_steps()))
-        for name in self._names():
-            unfinished = ".orbax-checkpoint-tmp" in name or (self._remote and name.isdecimal() and name not in whole)
-            if unfinished or name == _RETIRED:
-                (self._folder / name).rmtree(missing_ok=True)
+        for path in (self._folder / name for name in self._names()):
+            is_uncommitted = self._remote and path.name.isdecimal() and not (path / _COMMITTED).exists()
+            if is_uncommitted or ".orbax-checkpoint-tmp" in path.name or path.name == _RETIRED:
+                path.rmtree(missing_ok=True)
 
     def update(self, state: TrainState) -> None:
-        """Call after every step. Saves in the background when that is due; after Ctrl-C or SIGTERM, saves and exits.
+        """Call after every step. Saves when that is due; after Ctrl-C or SIGTERM, saves and exits.
 
-        Between saves it does not wait for the device, as long as the states come from `make_step`.
+        Inside the `with`, it saves in the background. Between saves it does not wait for the device, as long as the
+        states come from `make_step`.
         """
         step, stop = steps_taken(state), self._signal
         if jax.process_count() > 1:
@@ -241,16 +260,19 @@ class Checkpoints:
                 f"\nStopped by {signal.Signals(stop).name}; step {step} is saved in {self.directory}", file=sys.stderr
             )
             raise SystemExit(128 + stop)
-        if step % self._every == 0:
+        if step % self._every == 0 and self._is_entered:
             self._start_saving(state)
+        elif step % self._every == 0:  # Nothing would wait for it when the program ends.
+            self.save(state)
 
     def __enter__(self) -> Self:
         def note(number: int, frame: Any) -> None:
             self._signal = number
             self._release_signals()
 
-        if self._claim is not None:
-            self._claim.in_use = True
+        self._exits = contextlib.ExitStack()
+        self._exits.enter_context(self._claimed())
+        self._is_entered = True
         if threading.current_thread() is threading.main_thread():
             self._handlers = {number: signal.signal(number, note) for number in _SIGNALS}
         return self
@@ -260,18 +282,13 @@ class Checkpoints:
             number, handler = self._handlers.popitem()
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def _release_claim(self) -> None:
-        if self._claim is not None:
-            self._claim.release()
-
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         self._release_signals()
-        try:
+        self._is_entered = False
+        with self._exits:
             self._manager.wait_until_finished()
             if kind is None:
                 self._sweep()
-        finally:
-            self._release_claim()
         if self._signal and kind is None:  # It came after the last `update`.
             raise SystemExit(128 + self._signal)
 

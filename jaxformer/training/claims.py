@@ -29,7 +29,6 @@ class Claim:
     def __init__(self, directory: epath.Path) -> None:
         """Take the folder, or raise if a live run has it."""
         self.path, self.token = directory / NAME, uuid.uuid4().hex
-        self.in_use = False  # Until it is, a later claim by this same process may take over, as in a notebook.
         self._lock, self._released = threading.Lock(), threading.Event()
         if (holder := self._read()) and self._is_alive(holder):
             raise ValueError(self._taken_by(holder))
@@ -45,9 +44,9 @@ class Claim:
             if not self._released.is_set():
                 self._write()
 
-    def release(self) -> None:
+    def close(self) -> None:
         with self._lock:
-            self.in_use = False
+            _OF_THIS_PROCESS.pop(self.token, None)
             self._released.set()
             if (holder := self._read()) and holder["token"] == self.token:
                 self.path.unlink(missing_ok=True)
@@ -55,7 +54,7 @@ class Claim:
     def _is_alive(self, holder: dict[str, Any]) -> bool:
         if holder["host"] == socket.gethostname():
             if holder["pid"] == os.getpid():
-                return getattr(_OF_THIS_PROCESS.get(holder["token"]), "in_use", False)
+                return holder["token"] in _OF_THIS_PROCESS
             return _start_of(holder["pid"]) == holder["started"]
         deadline = min(holder["renewed"], time.time()) + LAPSE
         while time.time() < deadline:

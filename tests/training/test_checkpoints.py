@@ -144,7 +144,7 @@ print(flush=True), input()
         other.stdout.readline()
         for resuming in (True, False):
             with pytest.raises(ValueError, match=f"in use by another run .process {other.pid}"):
-                training.Checkpoints(tmp_path, SMALL, resume=resuming)
+                training.Checkpoints(tmp_path, SMALL, resume=resuming).__enter__()
         other.kill()
     with training.Checkpoints(tmp_path, SMALL, resume=True), pytest.raises(ValueError, match="in use by another run"):
         resume(tmp_path)
@@ -182,6 +182,23 @@ def test_a_run_in_a_bucket(bucket):
     assert steps_in(bucket / "run") == [6, 7]
     with pytest.raises(ValueError, match="not to s3://"):
         resume("s3://bucket/run")
+
+
+def test_a_live_run_can_be_read_and_update_alone_leaves_a_whole_checkpoint(tmp_path):
+    training.Checkpoints(tmp_path, SMALL, resume=True, every=2).update(fresh(2))
+    assert [path.name for path in tmp_path.iterdir()] == ["2"]
+    with training.Checkpoints(tmp_path, SMALL, resume=True):
+        chex.assert_trees_all_equal(training.Checkpoints(tmp_path, SMALL, resume=True).restore(fresh()), fresh(2))
+
+
+def test_entering_again_sees_what_another_run_wrote(bucket):
+    with (first := training.Checkpoints("gs://bucket/run", SMALL, resume=True)):
+        first.save(fresh(1))
+    with training.Checkpoints("gs://bucket/run", SMALL, resume=True) as second:
+        second.save(second.restore(fresh()).replace(step=jnp.int32(5)))
+    with first, pytest.raises(ValueError, match="already holds step 5"):
+        first.save(fresh(9))
+    assert steps_in(bucket / "run") == [1, 5]
 
 
 def test_training_goes_on_while_a_checkpoint_is_written(tmp_path):
