@@ -1,4 +1,4 @@
-"""Teach distilgpt2 a few facts with LoRA (Hu et al., 2021), through the callable slot. Needs the `hub` extra."""
+"""Teach distilgpt2 a few facts with LoRA (Hu et al., 2021), and save the adapters alone. Needs the `hub` extra."""
 
 import argparse
 
@@ -6,12 +6,11 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import struct
-from tokenizers import Tokenizer
 
 import jaxformer as jf
 from jaxformer import training
 
-MODEL, RANK = "distilbert/distilgpt2", 4
+MODEL = "distilbert/distilgpt2"
 FACTS = {
     "A post-norm block normalizes": " after it adds the residual.",
     "A pre-norm block normalizes": " the input of each sublayer.",
@@ -20,8 +19,6 @@ FACTS = {
 
 
 class LoRA(struct.PyTreeNode):
-    """A callable pytree may stand wherever a `Linear` does."""
-
     base: jf.Linear
     down: jax.Array
     up: jax.Array
@@ -30,53 +27,49 @@ class LoRA(struct.PyTreeNode):
         return jf.linear(self.base, x) + x @ self.down @ self.up
 
 
+def init_adapters(key, cfg, rank=4):
+    """A (down, up) pair for the value projection of each layer."""
+    downs = jax.random.normal(key, (cfg.num_layers, cfg.d_model, rank)) / cfg.d_model**0.5
+    return [(down, jnp.zeros((rank, cfg.kv_heads * cfg.head_size))) for down in downs]
+
+
 def adapted(params, adapters):
-    """The model with each layer's adapters round its attention projections."""
-    blocks = []
-    for block, own in zip(params.stack.blocks, adapters, strict=True):
-        wrapped = {name: LoRA(getattr(block.attention, name), *factors) for name, factors in own.items()}
-        blocks.append(block.replace(attention=block.attention.replace(**wrapped)))
-    return params.replace(stack=params.stack.replace(blocks=tuple(blocks)))
+    pairs = iter(adapters)
+    return jf.modify(params, "stack.blocks.*.attention.value", lambda base: LoRA(base, *next(pairs)))
 
 
-def tokenize(texts):
-    encoded = tokenizer.encode_batch(texts)
-    return jnp.array([e.ids for e in encoded]), jf.Mask(valid=jnp.array([e.attention_mask for e in encoded]))
+if __name__ == "__main__":
+    from tokenizers import Tokenizer
 
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--out", default="runs/lora.safetensors")
+    args = parser.parse_args()
+    (params, cfg), tokenizer = jf.from_pretrained(MODEL), Tokenizer.from_pretrained(MODEL)
+    tokenizer.enable_padding()
 
-def show(title, params):
-    prompts, mask = tokenize(list(FACTS))
-    new = jf.generate(params, prompts, cfg, mask=mask, max_new_tokens=10, eos_id=tokenizer.token_to_id("."))
-    print(title)
-    for prompt, ids in zip(FACTS, new.tolist(), strict=True):
-        print(f"  {prompt} | {tokenizer.decode(ids).rstrip('.')!r}")
+    def tokenize(texts):
+        encoded = tokenizer.encode_batch(texts)
+        return jnp.array([e.ids for e in encoded]), jf.Mask(valid=jnp.array([e.attention_mask for e in encoded]))
 
+    def loss_fn(adapters, batch, key):
+        frozen, tokens, mask = batch  # An argument, since weights that are closed over are compiled in as constants.
+        logits = jf.transformer(adapted(frozen, adapters), tokens, cfg, mask=mask, key=key)
+        return training.next_token_loss(logits, tokens, mask=mask)
 
-def loss_fn(adapters, batch, key):
-    frozen, tokens, mask = batch  # An argument, since weights that are closed over are compiled in as constants.
-    logits = jf.transformer(adapted(frozen, adapters), tokens, cfg, mask=mask, key=key)
-    return training.next_token_loss(logits, tokens, mask=mask)
+    optimizer = optax.adam(2e-2)
+    state = training.init_state(init_adapters(jax.random.key(0), cfg), optimizer, jax.random.key(1))
+    step, batch = training.make_step(loss_fn, optimizer), (params, *tokenize([a + b for a, b in FACTS.items()]))
+    for index in range(args.steps):
+        state, metrics = step(state, batch)
+        if index % 10 == 0 or index == args.steps - 1:
+            print(f"step {index}: loss {metrics['loss']:.3f}")
+    jf.save(args.out, state.params, cfg)
 
-
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", type=int, default=60)
-args = parser.parse_args()
-
-params, cfg = jf.from_pretrained(MODEL)
-tokenizer = Tokenizer.from_pretrained(MODEL)
-tokenizer.enable_padding()
-show("Before:", params)
-
-downs = jax.random.normal(jax.random.key(0), (cfg.num_layers, 2, cfg.d_model, RANK)) / cfg.d_model**0.5
-adapters = [
-    {name: (down, jnp.zeros((RANK, cfg.d_model))) for name, down in zip(("query", "value"), pair, strict=True)}
-    for pair in downs
-]
-optimizer = optax.adam(1e-2)
-state, step = training.init_state(adapters, optimizer, jax.random.key(1)), training.make_step(loss_fn, optimizer)
-batch = (params, *tokenize([start + end for start, end in FACTS.items()]))
-for index in range(args.steps):
-    state, metrics = step(state, batch)
-    if index % 10 == 0 or index == args.steps - 1:
-        print(f"step {index}: loss {metrics['loss']:.3f}")
-show("After:", adapted(params, state.params))
+    (adapters, _), (prompts, mask) = jf.load(args.out), tokenize(list(FACTS))
+    stop = tokenizer.token_to_id(".")
+    for title, model in (("Before:", params), ("After:", adapted(params, adapters))):
+        new = jf.generate(model, prompts, cfg, mask=mask, max_new_tokens=10, eos_id=stop)
+        print(title)
+        for prompt, ids in zip(FACTS, new.tolist(), strict=True):
+            print(f"  {prompt} | {tokenizer.decode(ids).rstrip('.')!r}")

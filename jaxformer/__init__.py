@@ -1,10 +1,13 @@
 """The Transformer block as pure, jit-compiled JAX functions over pytrees."""
 
+from jaxformer.analysis.summary import summary
+from jaxformer.analysis.surgery import modify
 from jaxformer.analysis.tracing import trace
-from jaxformer.blocks import BlockParams, StackParams, block, init_block, init_stack, residual, stack
+from jaxformer.blocks import BlockParams, StackParams, init_block, residual
 from jaxformer.config import Config, RopeScaling
-from jaxformer.decoding.cache import Cache, decode, decode_stack, init_cache
+from jaxformer.decoding.cache import Cache, init_cache
 from jaxformer.decoding.sampling import generate
+from jaxformer.decoding.step import decode, decode_stack
 from jaxformer.embedding import EmbeddingParams, embed, init_embedding
 from jaxformer.interop.hub.reading import from_pretrained
 from jaxformer.interop.pytorch import from_torch, to_torch_state
@@ -13,12 +16,14 @@ from jaxformer.kernels.registry import which_backend
 from jaxformer.layers.ffn import FeedForwardParams, feed_forward, init_feed_forward
 from jaxformer.layers.linear import Linear, init_linear, linear
 from jaxformer.layers.multi_head import AttentionParams, init_attention, multi_head_attention
-from jaxformer.layers.norms import Norm, init_norm, layer_norm, rms_norm
+from jaxformer.layers.norms import Norm, Scale, init_norm, layer_norm, rms_norm
 from jaxformer.layers.positions import rope, sinusoidal_encoding
+from jaxformer.layers.site import Site
 from jaxformer.masks import Mask
-from jaxformer.model import HeadParams, TransformerParams, encode, init_transformer, transformer
+from jaxformer.model import HeadParams, TransformerParams, encode, init_transformer, transformer, unembed
 from jaxformer.sharding.specs import init_sharded, partition_specs
-from jaxformer.stacks import stack_layers, unstack_layers
+from jaxformer.stacking import stack_layers, unstack_layers
+from jaxformer.stacks import block, init_stack, stack
 from jaxformer.storage import export as _export  # noqa: F401
 from jaxformer.storage.format import load, save
 
@@ -34,6 +39,8 @@ __all__ = [
     "Mask",
     "Norm",
     "RopeScaling",
+    "Scale",
+    "Site",
     "StackParams",
     "TransformerParams",
     "attention",
@@ -59,6 +66,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "load",
+    "modify",
     "multi_head_attention",
     "partition_specs",
     "residual",
@@ -68,9 +76,11 @@ __all__ = [
     "sinusoidal_encoding",
     "stack",
     "stack_layers",
+    "summary",
     "to_torch_state",
     "trace",
     "transformer",
+    "unembed",
     "unstack_layers",
     "which_backend",
 ]

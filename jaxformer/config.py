@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -15,11 +15,29 @@ BACKENDS = ("auto", "dense", "tiled", "cudnn", "splash")
 Backend = str | Callable[..., jax.Array]
 
 _CHOICES = {
-    "norm_placement": ("post", "pre"),
+    "norm_placement": ("post", "pre", "parallel"),
     "norm": ("layer", "rms"),
     "activation": ("relu", "gelu", "gelu_tanh", "silu", "tanh"),
     "positions": ("sinusoidal", "learned", "rope", "alibi", "none"),
 }
+# The fields that `layer_pattern` cannot override.
+_OF_THE_WHOLE_MODEL = (
+    "d_model", "num_layers", "vocab_size", "max_len", "tie_embeddings", "embedding_dropout", "head_activation", "dtype",
+    "param_dtype", "scan_layers", "remat", "layer_pattern",
+)  # fmt: skip
+
+
+class Overrides(dict[str, Any]):
+    """One entry of a layer pattern: a dict that cannot change, and so can be hashed."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        raise TypeError("a Config cannot be changed: use cfg.replace(layer_pattern=...)")
+
+    def __reduce__(self) -> Any:
+        return Overrides, (dict(self),)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,7 +60,7 @@ class RopeScaling:
 
 
 @jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Config:
     """Every setting of a model. With only `d_model` and `num_heads` it is the block of Vaswani et al. (2017).
 
@@ -84,6 +102,7 @@ class Config:
     remat: bool = False
     backend: Backend = "auto"
     head_activation: str | None = None
+    layer_pattern: Sequence[Mapping[str, Any]] | None = None
 
     def __post_init__(self) -> None:
         def settle(check: Callable[[str, Any], Any], *names: str, optional: bool = False) -> None:
@@ -130,6 +149,45 @@ class Config:
             raise ValueError(f"num_heads={self.num_heads} must be a multiple of num_kv_heads={self.kv_heads}")
         if self.positions == "rope" and self.head_size % 2:
             raise ValueError(f"RoPE turns pairs of channels, so head_dim must be even; got {self.head_size}")
+        if self.layer_pattern is not None:
+            object.__setattr__(self, "layer_pattern", self._checked_pattern())
+
+    def _checked_pattern(self) -> tuple[Overrides, ...]:
+        pattern = self.layer_pattern
+        if not isinstance(pattern, tuple | list) or not pattern or not all(isinstance(x, Mapping) for x in pattern):
+            raise TypeError(f"layer_pattern must be a tuple of one or more dicts of fields, got {pattern!r}")
+        allowed = {field.name for field in dataclasses.fields(self)} - set(_OF_THE_WHOLE_MODEL)
+        checked = []
+        for overrides in pattern:
+            if odd := [name for name in overrides if name not in allowed]:
+                raise ValueError(f"layer_pattern cannot set {odd[0]!r}, which is not a setting of one layer")
+            if overrides.get("positions") in ("sinusoidal", "learned"):
+                raise ValueError("layer_pattern can set positions only to 'rope', 'alibi' or 'none'")
+            layer = self.replace(layer_pattern=None, **overrides)
+            checked.append(Overrides({name: getattr(layer, name) for name in overrides}))
+        return tuple(checked)
+
+    def __repr__(self) -> str:
+        """The fields that differ from their defaults."""
+        shown = []
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            # NumPy takes None for float64 when it compares dtypes.
+            if (value is None) != (field.default is None) or (
+                field.default is dataclasses.MISSING or value != field.default
+            ):
+                shown.append(f"{field.name}={str(value) if isinstance(value, jnp.dtype) else value!r}")
+        return f"Config({', '.join(shown)})"
+
+    def for_layer(self, index: int) -> Self:
+        """The config of one layer: this one, with its entry of `layer_pattern` applied.
+
+        >>> Config(d_model=8, num_heads=2, layer_pattern=({"window": 4}, {})).for_layer(2)
+        Config(d_model=8, num_heads=2, window=4)
+        """
+        if self.layer_pattern is None:
+            return self
+        return self.replace(layer_pattern=None, **self.layer_pattern[index % len(self.layer_pattern)])
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed. Sizes left as `None` follow the new values."""
@@ -149,6 +207,34 @@ class Config:
     def kv_heads(self) -> int:
         """`num_kv_heads`, by default num_heads."""
         return self.num_kv_heads or self.num_heads
+
+
+def period(cfg: Config) -> list[Config]:
+    """The configs of the first layers, which the others repeat."""
+    length = 1 if cfg.layer_pattern is None else len(cfg.layer_pattern)
+    return [cfg.for_layer(index) for index in range(min(length, cfg.num_layers))]
+
+
+def axis_sizes(cfg: Config) -> dict[str, set[int]]:
+    """The sizes that `cfg` gives to the axes that parts declare. Layers may differ."""
+    layers = period(cfg)
+    return {
+        "embed": {cfg.d_model},
+        "heads": {own.num_heads * own.head_size for own in layers},
+        "kv_heads": {own.kv_heads * own.head_size for own in layers},
+        "head_dim": {own.head_size for own in layers},
+        "ffn": {own.ffn_size for own in layers},
+    }
+
+
+def of_one_layer(cfg: Config) -> Config:
+    """`cfg` for a function that runs one layer, and so cannot tell which entry of a pattern is meant."""
+    checks.instance("cfg", cfg, Config)
+    if cfg.layer_pattern is not None and len(set(cfg.layer_pattern)) > 1:
+        raise ValueError(
+            "cfg.layer_pattern describes a stack, and this call is for one layer: pass cfg.for_layer(index)"
+        )
+    return cfg.for_layer(0)
 
 
 def read_input(x: Any, cfg: Config, *axes: str, name: str = "x") -> jax.Array:

@@ -11,12 +11,15 @@ from jaxtyping import ArrayLike, Float, Integer
 from jaxformer import masks
 from jaxformer._core import checks, parts
 from jaxformer._core.dtypes import at_least_float32, widened
-from jaxformer.config import Config
+from jaxformer.config import Config, read_input
+from jaxformer.layers import site
 from jaxformer.layers.dropout import dropout
 from jaxformer.layers.linear import normal
 from jaxformer.layers.norms import Norm, normalize
-from jaxformer.layers.positions import read_positions, sinusoidal_encoding
-from jaxformer.masks import Mask, zero_padding
+from jaxformer.layers.positions import sinusoidal_encoding
+from jaxformer.layers.scope import Options, Scope
+from jaxformer.layers.taps import Taps
+from jaxformer.masks import Mask
 from jaxformer.sharding import layouts
 
 
@@ -47,7 +50,7 @@ def init_embedding(key: Array, cfg: Config) -> EmbeddingParams:
 
 
 def embed(
-    params: EmbeddingParams,
+    params: EmbeddingParams | Any,
     tokens: Integer[ArrayLike, "*batch length"],
     cfg: Config,
     *,
@@ -61,10 +64,16 @@ def embed(
     An id or position outside its table raises; under a trace it turns its batch row NaN. `token_types` defaults to
     0 where there is a table for it. `key` switches on dropout.
     """
-    check_ids(params, tokens, mask, positions, token_types)
-    if positions is not None and not embedding_reads_positions(params, cfg):
+    options = Options(mask, positions=positions, key=key, token_types=token_types).checked()
+    check_ids(params, tokens, options)
+    if positions is not None and not (embedding_reads_positions(params, cfg) or parts.any_asks_for_site(params)):
         raise ValueError(f"embed does not read positions= when cfg.positions is {cfg.positions!r}")
-    return run_embedding(params, as_array(tokens), cfg, mask, positions, token_types, key)
+    return _embed(params, as_array(tokens), cfg, options)
+
+
+@jax.jit
+def _embed(params: Any, tokens: Any, cfg: Config, options: Options) -> Array:
+    return run_embedding(params, tokens, cfg, options, None)[0]
 
 
 def as_array(tokens: Any) -> Any:
@@ -72,16 +81,16 @@ def as_array(tokens: Any) -> Any:
     return jnp.asarray(tokens) if isinstance(tokens, list | tuple) else tokens
 
 
-def embedding_reads_positions(params: EmbeddingParams, cfg: Config) -> bool:
-    return params.positions is not None or cfg.positions == "sinusoidal"
+def embedding_reads_positions(params: Any, cfg: Config) -> bool:
+    return isinstance(params, EmbeddingParams) and (params.positions is not None or cfg.positions == "sinusoidal")
 
 
-def check_ids(params: EmbeddingParams, tokens: Any, mask: Any, positions: Any = None, token_types: Any = None) -> None:
+def check_ids(params: EmbeddingParams | Any, tokens: Any, options: Options) -> None:
     """Raise for any index outside its table that can be seen before tracing."""
+    if callable(params):
+        return
     checks.instance("params", params, EmbeddingParams)
-    masks.check_concrete("mask", mask)
-    mask = Mask() if mask is None else mask
-    checks.positions(positions, mask.valid)
+    mask, positions, token_types = options.mask or Mask(), options.positions, options.token_types
     checks.indices("tokens", tokens, len(params.tokens), mask.valid, "token")
     if params.token_types is not None:
         checks.indices("token_types", token_types, len(params.token_types), mask.valid, "token type")
@@ -100,19 +109,36 @@ def read_tokens(tokens: Any, name: str = "tokens") -> Array:
     return tokens
 
 
-@jax.jit
-def run_embedding(
-    params: EmbeddingParams, tokens: Any, cfg: Config, mask: Mask | None, positions: Any, token_types: Any, key: Any
-) -> Array:
+def run_embedding(params: Any, tokens: Any, cfg: Config, options: Options, taps: Taps | None) -> tuple[Array, Scope]:
+    """The stack's input, and the scope of its tokens."""
     checks.instance("cfg", cfg, Config)
+    if callable(params):
+        return _users_embedding(params, jnp.asarray(tokens), cfg, options, taps)
     tokens = read_tokens(tokens)
-    mask = masks.read(mask, tokens.shape)
+    scope = Scope.open(cfg, tokens.shape, options, taps)
+    return _from_tables(params, tokens, options.token_types, scope.at("embedding")), scope
+
+
+def _users_embedding(own: Any, inputs: Array, cfg: Config, options: Options, taps: Taps | None) -> tuple[Array, Scope]:
+    """Its input is ids [*batch, length] or features [*batch, length, n], or anything at all if it takes no site."""
+    if options.token_types is not None:
+        raise ValueError("token_types was given, but an embedding of your own cannot read it: pass it in cond=")
+    shape = inputs.shape if jnp.issubdtype(inputs.dtype, jnp.integer) else inputs.shape[:-1]
+    if not parts.asks_for_site(own):
+        shape = jax.eval_shape(lambda own, inputs: own(inputs), own, inputs).shape[:-1]
+    scope = Scope.open(cfg, shape, options, taps)
+    x = site.call(own, scope.clear(inputs) if inputs.shape[: len(shape)] == shape else inputs, scope.at("embedding"))
+    if not shape or x.shape != (*shape, cfg.d_model):
+        raise ValueError(f"the {type(own).__name__} in 'embedding' must return {(*shape, cfg.d_model)}, got {x.shape}")
+    return scope.clear(read_input(x, cfg, name="the embedding's output")), scope
+
+
+def _from_tables(params: EmbeddingParams, tokens: Array, token_types: Any, scope: Scope) -> Array:
+    cfg, positions = scope.cfg, scope.positions
     dtype = params.tokens.dtype if cfg.dtype is None else cfg.dtype
     if cfg.positions == "learned" and params.positions is None:
         raise ValueError("cfg.positions is 'learned', but params has no table of positions: set positions='none'")
     lookups = [("tokens", params.tokens, tokens)]
-    if embedding_reads_positions(params, cfg):
-        positions = read_positions(positions, mask, tokens.shape)
     if params.positions is not None:
         lookups.append(("positions", params.positions, checks.integers("positions for a learned table", positions)))
     if params.token_types is not None:
@@ -127,9 +153,9 @@ def run_embedding(
         x, wild = x + rows.astype(x.dtype), wild | outside
     if cfg.positions == "sinusoidal":
         x = x + layouts.like(sinusoidal_encoding(positions, cfg.d_model, dtype=x.dtype), x)
-    x = normalize(params.norm, x, cfg).astype(dtype)
-    x = dropout(x, cfg.dropout if cfg.embedding_dropout is None else cfg.embedding_dropout, key)
-    return zero_padding(poison(x, zero_padding(wild, mask.valid).any(axis=-1)), mask.valid)
+    x = normalize(params.norm, x, scope.at("norm")).astype(dtype)
+    x = dropout(x, cfg.dropout if cfg.embedding_dropout is None else cfg.embedding_dropout, scope.key)
+    return scope.clear(poison(x, scope.clear(wild).any(axis=-1)))
 
 
 def _look_up(name: str, table: Array, ids: Array, cfg: Config) -> tuple[Array, Array]:

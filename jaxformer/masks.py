@@ -1,8 +1,7 @@
 """Masks, and what follows from them."""
 
-import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +11,6 @@ from jax import Array, lax
 
 from jaxformer._core import checks
 from jaxformer.sharding import layouts
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 _RIGHT_CALL = "Mask(valid=real_tokens) for padding, Mask(segments=ids) for packing or Mask(pairs=allowed)"
 
@@ -68,20 +64,6 @@ def _check_segments(name: str, mask: Mask) -> None:
                 f"{name}.segments must give each contiguous sequence an id of its own, but in a row with the runs "
                 f"{runs[:8].tolist()} {fault}. Number the sequences 0, 1, 2, …"
             )
-
-
-def jit_with_masks(fn: Callable[P, R]) -> Callable[P, R]:
-    """`jax.jit(fn)`, behind a check of its masks' and positions' values while they are still concrete."""
-    compiled = jax.jit(fn)
-
-    @functools.wraps(fn)
-    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        for name in ("mask", "context_mask"):
-            check_concrete(name, kwargs.get(name))
-        checks.positions(kwargs.get("positions"), getattr(kwargs.get("mask"), "valid", None))
-        return compiled(*args, **kwargs)
-
-    return wrapper
 
 
 def _booleans(name: str, field: str, value: Any) -> Array:

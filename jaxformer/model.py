@@ -9,8 +9,8 @@ from jax import Array
 from jaxtyping import ArrayLike, Float, Integer
 
 from jaxformer._core import checks, parts
-from jaxformer.blocks import StackParams, init_stack, run_stack
-from jaxformer.config import Config
+from jaxformer.blocks import StackParams
+from jaxformer.config import Config, read_input
 from jaxformer.embedding import (
     EmbeddingParams,
     as_array,
@@ -19,14 +19,16 @@ from jaxformer.embedding import (
     init_embedding,
     run_embedding,
 )
+from jaxformer.layers import site
 from jaxformer.layers.dropout import split_key
 from jaxformer.layers.ffn import ACTIVATIONS
-from jaxformer.layers.linear import Linear, linear, normal
+from jaxformer.layers.linear import Linear, affine, normal, project
 from jaxformer.layers.norms import Norm, normalize
-from jaxformer.layers.relations import attention_reads_positions, for_self_attention
-from jaxformer.layers.taps import MakeTap, Tap
-from jaxformer.masks import Mask, zero_padding
+from jaxformer.layers.scope import Options, Scope
+from jaxformer.layers.taps import NO_PROBE, Probe, Taps, compiled
+from jaxformer.masks import Mask
 from jaxformer.sharding import layouts
+from jaxformer.stacks import Captures, final_norm, init_stack, run_stack
 
 
 @parts.part
@@ -41,11 +43,11 @@ class HeadParams(struct.PyTreeNode):
 
 @parts.part
 class TransformerParams(struct.PyTreeNode):
-    """A model over tokens. `head` is None in an encoder that has no logits."""
+    """A model over tokens. `head` is None in an encoder that has no logits. Either end may be a part of your own."""
 
-    embedding: EmbeddingParams = parts.slot(EmbeddingParams)
+    embedding: Any = parts.slot(EmbeddingParams)
     stack: StackParams = parts.slot(StackParams)
-    head: HeadParams | None = parts.slot(HeadParams)
+    head: Any = parts.slot(HeadParams)
 
 
 def init_transformer(key: Array, cfg: Config) -> TransformerParams:
@@ -71,10 +73,11 @@ def encode(
     positions: ArrayLike | None = None,
     token_types: ArrayLike | None = None,
     key: Array | None = None,
+    cond: Any = None,
 ) -> Float[Array, "*batch length d_model"]:
     """Hidden states: `embed`, then `stack`. The keywords are theirs."""
-    check_tokens(params, tokens, mask, positions, token_types)
-    return _compiled(params, as_array(tokens), cfg, mask, bias, positions, token_types, key, logits=False)[0]
+    options = Options(mask, bias, positions, key, cond, token_types)
+    return probed_model(NO_PROBE, params, tokens, cfg, options, logits=False)[0]
 
 
 def transformer(
@@ -87,6 +90,7 @@ def transformer(
     positions: ArrayLike | None = None,
     token_types: ArrayLike | None = None,
     key: Array | None = None,
+    cond: Any = None,
 ) -> Float[Array, "*batch length vocab"]:
     """Logits: `encode`, then the head. Padded rows are zeros.
 
@@ -94,48 +98,67 @@ def transformer(
     >>> transformer(init_transformer(jax.random.key(0), cfg), jnp.array([[3, 1, 4]]), cfg).shape
     (1, 3, 11)
     """
-    check_tokens(params, tokens, mask, positions, token_types)
-    return _compiled(params, as_array(tokens), cfg, mask, bias, positions, token_types, key, logits=True)[0]
+    options = Options(mask, bias, positions, key, cond, token_types)
+    return probed_model(NO_PROBE, params, tokens, cfg, options, logits=True)[0]
 
 
-def check_tokens(params: Any, tokens: Any, mask: Any, positions: Any = None, token_types: Any = None) -> None:
+@jax.jit
+def unembed(
+    params: TransformerParams, h: Float[ArrayLike, "*batch d_model"], cfg: Config, *, cond: Any = None
+) -> Float[Array, "*batch vocab"]:
+    """The final norm and the head, on any point of the residual stream: the logit lens (nostalgebraist, 2020).
+
+    `h` may have any leading axes, such as the layer axis of what `trace` captures.
+    """
     checks.instance("params", params, TransformerParams)
-    check_ids(params.embedding, tokens, mask, positions, token_types)
+    h, options = read_input(h, cfg, name="h"), Options(cond=cond)
+    options.refuse_unread(params, cfg)
+    scope = Scope.open(cfg, h.shape[:-1], options)
+    return run_head(params, final_norm(params.stack, h, scope), scope)
 
 
-def run_model(
-    params: TransformerParams,
-    tokens: Any,
-    cfg: Config,
-    mask: Mask | None = None,
-    bias: Any = None,
-    positions: Any = None,
-    token_types: Any = None,
-    key: Array | None = None,
-    *,
-    logits: bool,
-    make_tap: MakeTap = Tap,
-) -> tuple[Array, dict[str, Array]]:
-    """Hidden states or logits, with what the taps captured."""
-    embedding_key, stack_key = split_key(key, 2)
-    x = run_embedding(params.embedding, tokens, cfg, mask, positions, token_types, embedding_key)
-    if embedding_reads_positions(params.embedding, cfg) and not attention_reads_positions(cfg):
-        positions = None
-    info = for_self_attention(x, cfg, mask, bias, positions)
-    x, _, captured = run_stack(params.stack, x, cfg, info, stack_key, make_tap)
-    return zero_padding(run_head(params, x, cfg), info.valid) if logits else x, captured
+def check_tokens(params: Any, tokens: Any, options: Options) -> None:
+    checks.instance("params", params, TransformerParams)
+    check_ids(params.embedding, tokens, options.checked())
 
 
-_compiled = jax.jit(run_model, static_argnames="logits")
+def probed_model(
+    probe: Probe, params: Any, tokens: Any, cfg: Config, options: Options, *, logits: bool
+) -> tuple[Array, Captures]:
+    check_tokens(params, tokens, options)
+    return compiled(_model, probe, logits=logits)(params, as_array(tokens), cfg, options)
 
 
-def run_head(params: TransformerParams, x: Array, cfg: Config) -> Array:
-    head = params.head
+def _model(taps: Taps, params: TransformerParams, tokens: Any, cfg: Config, options: Options, *, logits: bool) -> Array:
+    embedding_key, stack_key = split_key(options.key, 2)
+    x, scope = run_embedding(params.embedding, tokens, cfg, options._replace(key=embedding_key), taps)
+    options.refuse_unread(params, cfg, embedding_reads_positions=embedding_reads_positions(params.embedding, cfg))
+    scope = scope.replace(key=stack_key)
+    x = run_stack(params.stack, x, scope, options.bias)
+    return run_head(params, x, scope) if logits else x
+
+
+def run_head(params: TransformerParams, x: Array, scope: Scope) -> Array:
+    head, cfg, scope = params.head, scope.cfg, scope.at("head", layer=scope.cfg.num_layers)
     if head is None:
         raise ValueError("params.head is None, so this model has no logits: use encode for its hidden states")
+    if callable(head):  # It may pool over the tokens.
+        out = site.call(head, x, scope)
+        return scope.clear(out) if out.shape[:-1] == x.shape[:-1] else out
+    if isinstance(head, Linear):
+        head = HeadParams(kernel=head.kernel, bias=head.bias)
     checks.instance("params.head", head, HeadParams)
     if head.transform is not None:
         transform = jax.tree.map(layouts.gathered, head.transform)
-        x = ACTIVATIONS[cfg.head_activation or cfg.activation](linear(transform, layouts.keep_whole(x)))
-    kernel = layouts.gathered(params.embedding.tokens).T if head.kernel is None else layouts.gathered(head.kernel)
-    return linear(Linear(kernel, head.bias), layouts.keep_whole(normalize(head.norm, x, cfg)))
+        x = project(transform, layouts.keep_whole(x), scope.at("transform"))
+        x = ACTIVATIONS[cfg.head_activation or cfg.activation](x)
+    x = layouts.keep_whole(normalize(head.norm, x, scope.at("norm")))
+    return scope.clear(affine(Linear(_head_kernel(params.embedding, head), head.bias), x))
+
+
+def _head_kernel(embedding: Any, head: HeadParams) -> Array:
+    if head.kernel is not None:
+        return layouts.gathered(head.kernel)
+    if not hasattr(embedding, "tokens"):
+        raise ValueError(f"the head is tied to the token table, but the {type(embedding).__name__} has no `tokens`")
+    return layouts.gathered(embedding.tokens).T

@@ -1,88 +1,209 @@
-"""Running one layer after another: by a Python loop over a tuple, or by `lax.scan` over stacked weights."""
+"""Running blocks: one alone, or many by a Python loop or by `lax.scan`, with remat and layer patterns."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import ArrayLike, Float
 
-from jaxformer.config import Config
-from jaxformer.layers.taps import MakeTap, Tap
+from jaxformer._core import checks
+from jaxformer.blocks import BlockParams, StackParams, init_block, run_block
+from jaxformer.config import Config, of_one_layer, period, read_input
+from jaxformer.layers.layer_cache import LayerCache
+from jaxformer.layers.norms import init_norm, normalize
+from jaxformer.layers.relations import Relations, for_self_attention
+from jaxformer.layers.scope import Options, Scope
+from jaxformer.layers.taps import NO_PROBE, Probe, Taps, compiled
+from jaxformer.masks import Mask
 from jaxformer.sharding import layouts
+from jaxformer.stacking import check_layers, stack_layers
 
-Layer = TypeVar("Layer")
-
-
-def stack_layers(blocks: Sequence[Layer]) -> Layer:
-    """A tuple of `BlockParams` as one with a leading layer axis: the layout for `scan_layers=True`."""
-    if not isinstance(blocks, tuple | list) or not blocks:
-        raise TypeError(f"blocks must be a non-empty tuple of BlockParams, got {type(blocks).__name__}")
-    shapes = [(jax.tree.structure(block), [jnp.shape(x) for x in jax.tree.leaves(block)]) for block in blocks]
-    for index, layout in enumerate(shapes):
-        if layout != shapes[0]:
-            raise ValueError(
-                f"blocks must be alike to be stacked, but block {index} has other parts or shapes than block 0"
-            )
-    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *blocks)
+Captures = dict[str, Any]
 
 
-def unstack_layers(blocks: Layer) -> tuple[Layer, ...]:
-    """The inverse of `stack_layers`."""
-    return tuple(jax.tree.map(lambda x, i=i: x[i], blocks) for i in range(_stacked_depth(blocks)))
+def block(
+    params: BlockParams,
+    x: Float[ArrayLike, "*batch length d_model"],
+    cfg: Config,
+    *,
+    mask: Mask | None = None,
+    bias: ArrayLike | None = None,
+    positions: ArrayLike | None = None,
+    key: Array | None = None,
+    cond: Any = None,
+) -> Float[Array, "*batch length d_model"]:
+    """One Transformer block (Vaswani et al., 2017; pre-norm: Xiong et al., 2020). Padded rows come out as zeros.
+
+    Sinusoidal and learned encodings are not added here: add them to x, or use `embed`. `positions` is for RoPE and
+    ALiBi, `bias` is added to the attention scores, and `key` switches on dropout. `cond` is any pytree of arrays,
+    which parts of your own read as `site.cond`.
+
+    >>> cfg = Config(d_model=8, num_heads=2)
+    >>> block(init_block(jax.random.key(0), cfg), jnp.ones((5, 8)), cfg).shape
+    (5, 8)
+    """
+    return probed_block(NO_PROBE, params, x, cfg, Options(mask, bias, positions, key, cond))[0]
 
 
-def _stacked_depth(blocks: Any) -> int:
-    if isinstance(blocks, tuple | list):
-        raise TypeError("expected blocks with a leading layer axis (scan_layers=True), got a tuple: use stack_layers")
-    shapes = [jnp.shape(x) for x in jax.tree.leaves(blocks)]
-    if len({shape[:1] for shape in shapes}) != 1 or max(map(len, shapes)) < 3:
-        raise ValueError(f"stacked blocks must all lead with one layer axis, got shapes {sorted(set(shapes))}")
-    return shapes[0][0]
+def stack(
+    params: StackParams,
+    x: Float[ArrayLike, "*batch length d_model"],
+    cfg: Config,
+    *,
+    mask: Mask | None = None,
+    bias: ArrayLike | None = None,
+    positions: ArrayLike | None = None,
+    key: Array | None = None,
+    cond: Any = None,
+) -> Float[Array, "*batch length d_model"]:
+    """`cfg.num_layers` blocks, then the final norm if there is one. The keywords are those of `block`."""
+    return probed_stack(NO_PROBE, params, x, cfg, Options(mask, bias, positions, key, cond))[0]
 
 
-def check_layers(blocks: Any, cfg: Config) -> None:
-    if not cfg.scan_layers and not isinstance(blocks, tuple | list):
-        raise TypeError(
-            f"blocks must be a tuple when scan_layers=False, got {type(blocks).__name__}: "
-            f"use unstack_layers, or set scan_layers=True"
-        )
-    depth = _stacked_depth(blocks) if cfg.scan_layers else len(blocks)
-    if depth != cfg.num_layers:
-        raise ValueError(f"params hold {depth} layers, but cfg.num_layers is {cfg.num_layers}")
+def init_stack(key: Array, cfg: Config) -> StackParams:
+    """Independent blocks, the same for one key in either layout. Unless it is post-norm, it gets a final norm."""
+    keys = jax.random.split(key, cfg.num_layers)
+    blocks: Any
+    if cfg.scan_layers and cfg.layer_pattern is None:
+        blocks = jax.vmap(init_block, (0, None))(keys, cfg)
+    else:
+        blocks = tuple(init_block(key, cfg.for_layer(index)) for index, key in enumerate(keys))
+        blocks = stack_layers(blocks) if cfg.scan_layers else blocks
+    return StackParams(blocks, None if cfg.norm_placement == "post" else init_norm(cfg))
+
+
+def probed_block(probe: Probe, params: Any, x: Any, cfg: Config, options: Options) -> tuple[Array, Captures]:
+    return compiled(_block, probe)(params, x, cfg, options.checked())
+
+
+def probed_stack(probe: Probe, params: Any, x: Any, cfg: Config, options: Options) -> tuple[Array, Captures]:
+    return compiled(_stack, probe)(params, x, cfg, options.checked())
+
+
+def _block(taps: Taps, params: BlockParams, x: Any, cfg: Config, options: Options) -> Array:
+    x, cfg = read_input(x, cfg, "length"), of_one_layer(cfg)
+    options.refuse_unread(params, cfg)
+    scope = Scope.open(cfg, x.shape[:-1], options, taps)
+    scope = scope.replace(relations=for_self_attention(x, scope.mask, options.bias, scope.positions, cfg))
+
+    def layer(params: BlockParams, x: Array) -> tuple[Array, Captures]:
+        own = scope.replace(taps=taps.for_layer())
+        return run_block(params, x, own), own.taps.captured
+
+    y, captured = (jax.checkpoint(layer) if cfg.remat else layer)(params, scope.clear(x))
+    taps.captured |= _with_layer_axis(captured)
+    return y
+
+
+def _stack(taps: Taps, params: StackParams, x: Any, cfg: Config, options: Options) -> Array:
+    x = read_input(x, cfg, "length")
+    options.refuse_unread(params, cfg)
+    return run_stack(params, x, Scope.open(cfg, x.shape[:-1], options, taps), options.bias)
+
+
+def run_stack(params: StackParams, x: Array, scope: Scope, bias: Any) -> Array:
+    """Each block in turn on a whole sequence, then the final norm."""
+    relate = functools.partial(for_self_attention, x, scope.mask, bias, scope.positions)
+    return run_layers(params, x, scope, relate)[0]
+
+
+class _Carry(NamedTuple):
+    x: Array
+    stores: Any  # A cache's keys and values. As a scanned input and output they would be copied.
+
+
+Step = Callable[[_Carry, BlockParams, Array], tuple[_Carry, Captures]]
 
 
 def run_layers(
-    layer: Callable[[Any, Array, Array | None, Tap], Array],
-    blocks: Any,
-    x: Array,
-    cfg: Config,
-    key: Array | None,
-    make_tap: MakeTap,
-    memory: Any,
-) -> tuple[Array, Any, dict[str, Array]]:
-    """x through `layer(params, x, key, tap)` for each block. Returns it with the taps' memory and captures."""
-    check_layers(blocks, cfg)
+    params: StackParams, x: Array, scope: Scope, relate: Callable[[Config], Relations],
+    stores: Any = None, slots: Any = None,
+) -> tuple[Array, Any]:  # fmt: skip
+    """The stack's output, and a cache's `stores` with the new tokens written at `slots`.
 
-    def step(carry: tuple[Array, Any], inputs: tuple[Any, Array]) -> tuple[tuple[Array, Any], dict[str, Array]]:
-        (x, memory), (params, index) = carry, inputs
-        tap = make_tap(index, memory)
-        x = layer(params, x, None if key is None else jax.random.fold_in(key, index), tap)
-        return (x, tap.memory), tap.captured
+    `relate` gives the relations for a layer's config. It is called once for each kind of layer, outside any loop.
+    """
+    checks.instance("params", params, StackParams)
+    check_layers(params.blocks, cfg := scope.cfg)
 
-    if cfg.remat:
-        step = jax.checkpoint(step, prevent_cse=not cfg.scan_layers)
+    @functools.cache
+    def step_for(own_cfg: Config) -> Step:
+        shared = scope.replace(cfg=own_cfg, relations=relate(own_cfg))
 
-    if cfg.scan_layers:  # Memory rides in the carry: as a scanned input and output it would be copied.
-        inputs = (blocks, jnp.arange(cfg.num_layers, dtype=jnp.int32))
-        carry = layouts.carry_for(lambda carry: step(carry, jax.tree.map(lambda x: x[0], inputs))[0], (x, memory))
-        (x, memory), captured = lax.scan(step, carry, inputs)
-        return x, memory, captured
+        def step(carry: _Carry, block: BlockParams, index: Array) -> tuple[_Carry, Captures]:
+            cache = None if stores is None else LayerCache(carry.stores, slots, index if cfg.scan_layers else None)
+            key = None if scope.key is None else jax.random.fold_in(scope.key, index)
+            own = shared.replace(layer=index, key=key, taps=scope.taps.for_layer(), cache=cache)
+            return _Carry(run_block(block, carry.x, own), cache and cache.stores), own.taps.captured
 
-    step = jax.jit(step)  # Layers that are alike are traced once.
-    memories, captures = [], []
-    for index, params in enumerate(blocks):
-        (x, own), captured = step((x, memory and memory[index]), (params, jnp.int32(index)))
-        memories.append(own)
-        captures.append(captured)
-    return x, memory and tuple(memories), jax.tree.map(lambda *values: jnp.stack(values), *captures)
+        # Outside a loop, and a loop of one turn is none, XLA would merge the recomputation with the forward pass.
+        is_in_a_loop = cfg.scan_layers and cfg.layer_pattern is None
+        return jax.jit(jax.checkpoint(step, prevent_cse=not is_in_a_loop) if cfg.remat else step)  # Traced once.
+
+    run = _scanned if cfg.scan_layers else _looped
+    steps = [step_for(own_cfg) for own_cfg in period(cfg)]
+    carry, captures = run(steps, params.blocks, _Carry(scope.clear(x), stores), cfg.num_layers)
+    for name, value in captures.items():
+        scope.taps.keep(name, value)
+    return final_norm(params, carry.x, scope), carry.stores
+
+
+def final_norm(params: StackParams, x: Array, scope: Scope) -> Array:
+    return scope.clear(normalize(params.final_norm, x, scope.at("final_norm", layer=scope.cfg.num_layers)))
+
+
+def _looped(steps: list[Step], blocks: Any, carry: _Carry, depth: int) -> tuple[_Carry, Captures]:
+    (x, stores), written, captures = carry, [], []
+    for index, block in enumerate(blocks):
+        (x, own), captured = steps[index % len(steps)](_Carry(x, stores and stores[index]), block, jnp.int32(index))
+        written.append(own)
+        captures.append(_with_layer_axis(captured))
+    return _Carry(x, stores and tuple(written)), _joined(captures, [1] * depth)
+
+
+def _scanned(steps: list[Step], blocks: Any, carry: _Carry, depth: int) -> tuple[_Carry, Captures]:
+    """A scan whose body is one period of the pattern, and then the layers that are left over."""
+    size = len(steps)
+    whole = depth - depth % size
+
+    def in_turn(carry: _Carry, inputs: Any) -> tuple[_Carry, Captures]:
+        captures, count = [], len(inputs[1])
+        for place in range(count):
+            carry, captured = steps[place](carry, *jax.tree.map(lambda x, place=place: x[place], inputs))
+            captures.append(_with_layer_axis(captured))
+        return carry, _joined(captures, [1] * count)
+
+    inputs = (blocks, jnp.arange(depth, dtype=jnp.int32))
+    periods = jax.tree.map(lambda x: x[:whole].reshape(whole // size, size, *x.shape[1:]), inputs)
+    carry = layouts.carry_for(lambda carry: in_turn(carry, jax.tree.map(lambda x: x[0], periods))[0], carry)
+    carry, captured = lax.scan(in_turn, carry, periods)
+    captured = jax.tree.map(lambda x: x.reshape(whole, *x.shape[2:]), captured)
+    if whole == depth:
+        return carry, captured
+    carry, rest = in_turn(carry, jax.tree.map(lambda x: x[whole:], inputs))
+    return carry, _joined([captured, rest], [whole, depth - whole])
+
+
+def _with_layer_axis(captured: Captures) -> Captures:
+    return jax.tree.map(lambda x: x[None], captured)
+
+
+def _joined(captures: list[Captures], depths: list[int]) -> Captures:
+    """Captures of runs of layers, joined along their layer axis. Layers that lack a name get zeros."""
+    joined = {}
+    for name in dict.fromkeys(name for captured in captures for name in captured):
+        found = [captured[name] for captured in captures if name in captured]
+        shapes = [jax.tree.map(lambda x: x.shape[1:], value) for value in found]
+        if any(shape != shapes[0] for shape in shapes):
+            raise ValueError(f"{name!r} cannot be captured, since its shape differs between layers: {shapes}")
+        zeros = jax.tree.map(lambda x: jnp.zeros_like(x[:1]), found[0])
+        pieces = [
+            piece
+            for captured, depth in zip(captures, depths, strict=True)
+            for piece in ([captured[name]] if name in captured else [zeros] * depth)
+        ]
+        joined[name] = jax.tree.map(lambda *xs: jnp.concatenate([layouts.like(x, xs[0]) for x in xs]), *pieces)
+    return joined

@@ -1,4 +1,5 @@
 import contextlib
+import importlib.util
 import os
 import re
 import subprocess
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from flax import struct
 from reference import f64
 
@@ -30,7 +32,7 @@ def make(init, cfg, seed=0):
     rng = np.random.default_rng(seed)
 
     def draw(path, x):
-        name = path[-1].name
+        name = getattr(path[-1], "name", None)
         values = rng.normal(size=x.shape) * (x.shape[-2] ** -0.5 if name == "kernel" else 0.3) + (name == "scale")
         return jax.device_put(values.astype(x.dtype))
 
@@ -68,6 +70,19 @@ class LoRA(struct.PyTreeNode):
 
     def merged(self):
         return self.base.replace(kernel=self.base.kernel + self.a @ self.b)
+
+
+def example(name):
+    """A file in examples/, as a module."""
+    spec = importlib.util.spec_from_file_location(name, ROOT / "examples" / f"{name}.py")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+def mesh_of(shape, names=("data", "model"), kind=jax.sharding.AxisType.Explicit):
+    if jax.device_count() < (count := int(np.prod(shape))):
+        pytest.skip(f"needs {count} devices")
+    return jax.make_mesh(shape, names, (kind,) * len(shape), devices=jax.devices()[:count])
 
 
 def environment(**extra):

@@ -1,5 +1,6 @@
 """The formulas in float64 NumPy, for one sequence at a time. Shares no code with the package."""
 
+import itertools
 import math
 
 import numpy as np
@@ -35,6 +36,8 @@ def linear(p, x):
 def norm(p, x, kind="layer", eps=1e-5):
     if p is None:
         return x
+    if not hasattr(p, "bias"):  # A plain scale.
+        return x * f64(p.scale)
     y = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + eps)
     y = y if kind == "layer" else x / np.sqrt((x**2).mean(-1, keepdims=True) + eps)
     return y * (1 if p.scale is None else f64(p.scale)) + (0 if p.bias is None else f64(p.bias))
@@ -104,19 +107,27 @@ def multi_head(p, x, cfg, positions=None, context=None):
 
 
 def block(p, x, cfg, positions=None):
+    def normed(n, h):
+        return norm(n, h, cfg.norm, cfg.norm_eps)
+
+    def attend(h):
+        return normed(p.attention_post, multi_head(p.attention, h, cfg, positions))
+
+    def feed(h):
+        return normed(p.ffn_post, feed_forward(p.ffn, h, cfg))
+
     x = f64(x)
-    sublayers = [lambda h: multi_head(p.attention, h, cfg, positions), lambda h: feed_forward(p.ffn, h, cfg)]
-    for sublayer, n in zip(sublayers, [p.attention_norm, p.ffn_norm], strict=True):
-        if cfg.norm_placement == "post":
-            x = norm(n, x + sublayer(x), cfg.norm, cfg.norm_eps)
-        else:
-            x = x + sublayer(norm(n, x, cfg.norm, cfg.norm_eps))
+    if cfg.norm_placement == "parallel":
+        return x + attend(normed(p.attention_norm, x)) + feed(normed(p.ffn_norm or p.attention_norm, x))
+    for part, sublayer, n in [(p.attention, attend, p.attention_norm), (p.ffn, feed, p.ffn_norm)]:
+        if part is not None:
+            x = normed(n, x + sublayer(x)) if cfg.norm_placement == "post" else x + sublayer(normed(n, x))
     return x
 
 
 def stack(p, x, cfg, positions=None):
-    for layer in p.blocks:
-        x = block(layer, x, cfg, positions)
+    for layer, overrides in zip(p.blocks, itertools.cycle(cfg.layer_pattern or [{}])):
+        x = block(layer, x, cfg.replace(layer_pattern=None, **overrides), positions)
     return norm(p.final_norm, x, cfg.norm, cfg.norm_eps)
 
 

@@ -14,7 +14,7 @@ from jaxformer import plot, training
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # From the bottom up. A module imports only from its own level or below.
 LEVELS = [
-    "_core", "config masks sharding", "kernels", "layers", "blocks embedding stacks", "model", "decoding",
+    "_core", "config masks sharding", "kernels", "layers", "blocks embedding stacking", "stacks", "model", "decoding",
     "analysis storage plot", "training interop",
 ]  # fmt: skip
 
@@ -51,7 +51,7 @@ def test_the_reference_has_every_name_and_argument():
     for field in dataclasses.fields(jf.Config):
         assert f"`{field.name}`" in text
     for module, prefix in [(jf, ""), (training, ""), (plot, r"plot\.")]:
-        for name in set(module.__all__) - {"Config", "Cache"}:
+        for name in set(module.__all__) - {"Config", "Cache", "Site"}:
             listed = re.search(rf"`{prefix}{name}\((.*?)\)`", text)
             assert listed, name
             assert re.findall(r"\b[a-z]\w*", listed[1]) == list(inspect.signature(getattr(module, name)).parameters), (

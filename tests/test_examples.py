@@ -1,6 +1,5 @@
 """Every example and benchmark, at a small size, in a process of its own."""
 
-import importlib.util
 import json
 import re
 import socket
@@ -8,15 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import ROOT, close, python
+from helpers import ROOT, close, example, python
 
 import jaxformer as jf
 
 EXAMPLES = ROOT / "examples"
 TINY = ["--steps", 6, "--batch", 4, "--length", 16, "--d-model", 16, "--heads", 2, "--layers", 1, "--every", 4]
 
-spec = importlib.util.spec_from_file_location("byte_corpus", EXAMPLES / "byte_corpus.py")
-spec.loader.exec_module(byte_corpus := importlib.util.module_from_spec(spec))
+byte_corpus = example("byte_corpus")
 
 
 @pytest.fixture
@@ -111,11 +109,26 @@ def test_experiments(tmp_path, name, flags, expected):
     assert (tmp_path / f"{name}.png").stat().st_size > 5000
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("diffusion", r"lie 0\.[0-2]\d from ±1, and the noise 0\.5"),
+        ("gated_attention", r"\[11, 14, 17, 0, 3\]"),
+        ("stochastic_depth", r"(?s)rate 0.0: loss 0\..*rate 0.8"),
+        ("logit_lens", r"(?s)0 layers, 1?\d%.*2 layers, 100%"),
+    ],
+)
+def test_changed_blocks_learn(name, expected):
+    assert re.search(expected, python(EXAMPLES / f"{name}.py").stdout)
+
+
 @pytest.mark.download
-def test_examples_with_published_models():
+def test_examples_with_published_models(tmp_path):
     assert "puppy" in python(EXAMPLES / "similarity.py").stdout.splitlines()[1]
     assert "Paris" in python(EXAMPLES / "generate_text.py", "--max-new-tokens", 12).stdout
-    first, last = map(float, re.findall(r"loss (\S+)", python(EXAMPLES / "lora.py", "--steps", 8).stdout))
+    printed = python(EXAMPLES / "lora.py", "--steps", 8, cwd=tmp_path).stdout
+    first, last = map(float, re.findall(r"loss (\S+)", printed))
     assert last < first - 1
 
 

@@ -5,12 +5,15 @@ that serves in several slots has the axes "in" and "out", and each slot says wha
 """
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 from flax import serialization, struct
+
+from jaxformer._core.printing import as_shapes
 
 T = TypeVar("T")
 
@@ -34,13 +37,38 @@ def layers(kind: type) -> Any:
 
 
 def part(kind: type[T]) -> type[T]:
-    """Registers a class whose fields are made by `array`, `slot` and `layers`."""
+    """Registers a class whose fields are made by `array`, `slot` and `layers`. It prints as shapes."""
+    kind.__repr__ = as_shapes  # type: ignore[assignment, method-assign]
     _PARTS.append(kind)
     return kind
 
 
 def is_part(node: Any) -> bool:
     return isinstance(node, tuple(_PARTS))
+
+
+def asks_for_site(own: Any) -> bool:
+    """Whether the signature of a user's part names `site`."""
+    try:
+        return "site" in inspect.signature(own).parameters
+    except ValueError:  # A built-in function has none.
+        return False
+
+
+def any_asks_for_site(params: Any) -> bool:
+    return any(callable(node) and asks_for_site(node) for node in jax.tree.leaves(params, is_leaf=callable))
+
+
+def one_level(node: Any) -> tuple[list[str], list[Any], Any]:
+    """The names and the children of any pytree node, with the treedef that puts them together again."""
+    seen_root = []
+
+    def is_child(_: Any) -> bool:
+        seen_root.append(True)
+        return len(seen_root) > 1
+
+    pairs, treedef = jax.tree.flatten_with_path(node, is_leaf=is_child)
+    return [jax.tree_util.keystr(path, simple=True) for path, _ in pairs], [child for _, child in pairs], treedef
 
 
 def grown(*fields: str) -> Callable[[type[T]], type[T]]:
@@ -116,7 +144,8 @@ def axes_of(path: Sequence[Any], ndim: int) -> Axes:
         for field in _fields_named(own):
             if ndim >= len(field.get("axes", ())) > 0:
                 return Axes(ndim - len(field["axes"]), field["axes"])
-    return Axes(int(_is_in_stacked_layers(words)), None)
+    is_plain_dict = all(isinstance(key, jax.tree_util.DictKey) for key in path)
+    return Axes(int(_is_in_stacked_layers(words) and not is_plain_dict), None)
 
 
 def _is_in_stacked_layers(words: list[str]) -> bool:

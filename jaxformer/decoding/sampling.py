@@ -1,6 +1,5 @@
 """`generate`: choosing tokens, in one compiled loop."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,8 +13,11 @@ from jaxtyping import ArrayLike, Integer
 from jaxformer._core import checks
 from jaxformer._core.dtypes import at_least_float32
 from jaxformer.config import Config
-from jaxformer.decoding.cache import count_real, decode_hidden, init_cache
-from jaxformer.embedding import as_array, read_tokens
+from jaxformer.decoding.cache import count_real, init_cache
+from jaxformer.decoding.step import decode_hidden, learned_length
+from jaxformer.embedding import EmbeddingParams, as_array, read_tokens, run_embedding
+from jaxformer.layers.scope import Options, Scope
+from jaxformer.layers.taps import NO_PROBE, Probe, Taps, compiled
 from jaxformer.masks import Mask
 from jaxformer.model import TransformerParams, check_tokens, run_head
 from jaxformer.sharding import layouts
@@ -35,6 +37,7 @@ def generate(
     top_k: int | None = None,
     top_p: ArrayLike | None = None,
     eos_id: ArrayLike | Sequence[int] | None = None,
+    cond: Any = None,
 ) -> Integer[Array, "*batch new"]:
     """The `max_new_tokens` tokens that follow each prompt. Greedy without a key, and at temperature 0.
 
@@ -44,6 +47,7 @@ def generate(
         top_k: sample among this many likeliest tokens.
         top_p: then among the fewest likeliest whose probability reaches this.
         eos_id: one id or several. A row stops at any of them, and is filled with the first.
+        cond: for parts of your own, the same at every step.
 
     Integers cannot be NaN, so a row whose logits are NaN gives -1 from there on. Under a trace, so does a row with a
     bad id, an empty prompt or a bad setting.
@@ -53,23 +57,37 @@ def generate(
     >>> generate(jf.init_transformer(jax.random.key(0), cfg), jnp.array([[3, 1]]), cfg, max_new_tokens=4).shape
     (1, 4)
     """
-    check_tokens(params, prompt, mask)
+    return probed_generate(
+        NO_PROBE, params, prompt, cfg, Options(mask, key=key, cond=cond),
+        max_new_tokens=max_new_tokens, temperature=temperature, top_k=top_k, top_p=top_p, eos_id=eos_id,
+    )[0]  # fmt: skip
+
+
+def probed_generate(
+    probe: Probe, params: Any, prompt: Any, cfg: Config, options: Options, *,
+    max_new_tokens: int, temperature: Any = None, top_k: int | None = None, top_p: Any = None, eos_id: Any = None,
+) -> Any:  # fmt: skip
+    if probe.capture:
+        raise ValueError("generate takes edits only. To capture, trace transformer on the prompt with the new tokens")
+    check_tokens(params, prompt, options)
     prompt = as_array(prompt)
     if isinstance(max_new_tokens, bool) or max_new_tokens != 0:
         max_new_tokens = checks.positive_int("max_new_tokens", max_new_tokens, checks.MOST_TOKENS)
     top_k = None if top_k is None else checks.positive_int("top_k", top_k)
-    _check_sampling(key, temperature, top_k, top_p)
-    checks.indices("eos_id", eos_id, len(params.embedding.tokens), None, "token")
-    if (lengths := count_real(np.shape(prompt), mask)) is not None and lengths.size:
+    _check_sampling(options.key, temperature, top_k, top_p)
+    if isinstance(params.embedding, EmbeddingParams):
+        checks.indices("eos_id", eos_id, len(params.embedding.tokens), None, "token")
+    if (lengths := count_real(np.shape(prompt), options.mask)) is not None and lengths.size:
         if lengths.min() == 0:
             raise ValueError("every prompt needs at least one real token, but one is empty")
-        table = params.embedding.positions
-        if table is not None and lengths.max() + max_new_tokens - 1 > len(table):  # The last token is never fed back.
+        rows = learned_length(params)
+        if rows is not None and lengths.max() + max_new_tokens - 1 > rows:  # The last token is never fed back.
             raise ValueError(
                 f"a prompt of {lengths.max()} tokens and max_new_tokens={max_new_tokens} pass the end of the learned "
-                f"position table, which has max_len={len(table)} rows"
+                f"position table, which has max_len={rows} rows"
             )
-    return _generate(params, prompt, cfg, mask, key, temperature, top_p, as_array(eos_id), max_new_tokens, top_k)
+    run = compiled(_generate, probe, count=max_new_tokens, top_k=top_k)
+    return run(params, prompt, cfg, options, temperature, top_p, as_array(eos_id))
 
 
 def _check_sampling(key: Array | None, temperature: Any, top_k: int | None, top_p: Any) -> None:
@@ -111,19 +129,20 @@ def _choose(logits: Array, key: Array | None, temperature: Any, top_k: int | Non
     return jnp.where(sound, jnp.where(temperature > 0, drawn, best), NO_TOKEN)
 
 
-@functools.partial(jax.jit, static_argnames=("count", "top_k"))
 def _generate(
-    params: TransformerParams, prompt: Any, cfg: Config, mask: Mask | None, key: Array | None,
-    temperature: Any, top_p: Any, eos_id: Any, count: int, top_k: int | None,
+    taps: Taps, params: TransformerParams, prompt: Any, cfg: Config, options: Options,
+    temperature: Any, top_p: Any, eos_id: Any, *, count: int, top_k: int | None,
 ) -> Array:  # fmt: skip
+    key, options = options.key, options._replace(key=None)  # The key is for sampling, and dropout stays off.
     prompt = read_tokens(prompt, "prompt")
     *batch, length = prompt.shape
     stops = (
         None if eos_id is None or not jnp.size(eos_id) else checks.integers("eos_id", eos_id).astype(jnp.int32).ravel()
     )
-    dtype = params.embedding.tokens.dtype if cfg.dtype is None else cfg.dtype
+    dtype = jax.eval_shape(lambda: run_embedding(params.embedding, prompt, cfg, options, None)[0]).dtype
     cache = init_cache(cfg, batch, length + count, dtype=dtype)
-    x, cache, mask = decode_hidden(params, prompt, cfg, cache, mask, empty=True)
+    x, cache, scope = decode_hidden(taps, params, prompt, cfg, cache, options, empty=True)
+    mask = scope.mask
     if count == 0:
         return prompt[..., :0].astype(jnp.int32)
     if mask.valid is None:
@@ -132,9 +151,10 @@ def _generate(
         last = mask.valid & (jnp.cumsum(mask.valid, axis=-1, dtype=jnp.int32) == cache.length[..., None])
         x = jnp.where(last[..., None], x, 0).sum(axis=-2, keepdims=True)
 
-    def choose(x: Array, step: Any) -> Array:
+    def choose(x: Array, length: Array, step: Any) -> Array:
+        scope = Scope.open(cfg, x.shape[:-1], Options(positions=length[..., None] - 1, cond=options.cond), taps)
         step_key = None if key is None else jax.random.fold_in(key, step)
-        return _choose(run_head(params, x, cfg)[..., 0, :], step_key, temperature, top_k, top_p)
+        return _choose(run_head(params, x, scope)[..., 0, :], step_key, temperature, top_k, top_p)
 
     def finished(token: Array) -> Array:
         ended = token == NO_TOKEN
@@ -156,10 +176,12 @@ def _generate(
 
     def advance(state: Any) -> Any:
         step, token, out, cache = state
-        x, cache, _ = decode_hidden(params, jnp.maximum(token, 0)[..., None], cfg, cache, None)
-        token = jnp.where(finished(token), filler(token), choose(x, step))
+        x, cache, _ = decode_hidden(
+            taps, params, jnp.maximum(token, 0)[..., None], cfg, cache, options._replace(mask=None)
+        )
+        token = jnp.where(finished(token), filler(token), choose(x, cache.length, step))
         return step + 1, token, write(out, step, token), cache
 
-    first = jnp.where(cache.length > 0, choose(x, 0), NO_TOKEN)
+    first = jnp.where(cache.length > 0, choose(x, cache.length, 0), NO_TOKEN)
     state = layouts.carry_for(advance, (jnp.int32(1), first, write(first[..., None] + 0 * steps, 0, first), cache))
     return lax.while_loop(lambda state: (state[0] < count) & ~finished(state[1]).all(), advance, state)[2]

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import flax.linen as nn
 from jax import Array
 
-from jaxformer import blocks, model
+from jaxformer import blocks, model, stacks
 from jaxformer._core import checks
 from jaxformer.config import Config
 from jaxformer.interop.nested import check_sizes, from_dict, has_dropout, to_dict
@@ -56,13 +56,13 @@ class _Module(nn.Module):
 class Block(_Module):
     """`jaxformer.block`. `Block(cfg).init(key, x)`, then `Block(cfg).apply(variables, x, mask=…)`."""
 
-    _kind, _init, _apply = blocks.BlockParams, staticmethod(blocks.init_block), staticmethod(blocks.block)
+    _kind, _init, _apply = blocks.BlockParams, staticmethod(blocks.init_block), staticmethod(stacks.block)
 
 
 class Stack(_Module):
     """`jaxformer.stack`."""
 
-    _kind, _init, _apply = blocks.StackParams, staticmethod(blocks.init_stack), staticmethod(blocks.stack)
+    _kind, _init, _apply = blocks.StackParams, staticmethod(stacks.init_stack), staticmethod(stacks.stack)
 
 
 class Transformer(_Module):

@@ -7,11 +7,17 @@ import jax
 import jax.numpy as jnp
 
 from jaxformer._core import parts
-from jaxformer.config import Config
+from jaxformer.config import Config, axis_sizes, period
+from jaxformer.layers.norms import Norm, Scale
 
 
 def to_dict(node: Any) -> Any:
-    """Fields and layer numbers become keys. An absent part has no key; a norm with no weights is an empty dict."""
+    """Fields and layer numbers become keys. An absent part has no key; a norm with no weights is an empty dict.
+
+    A `Scale` is its bare array, since as a dict it could not be told from a `Norm` with no bias.
+    """
+    if isinstance(node, Scale):
+        return node.scale
     if callable(node):
         raise TypeError(f"a Linen module holds plain weights only, not a custom {type(node).__name__}")
     if isinstance(node, tuple | list):
@@ -24,7 +30,7 @@ def to_dict(node: Any) -> Any:
 def from_dict(kind: type, tree: Any) -> Any:
     """The inverse of `to_dict`, for params of class `kind`. What is not a dict is a user's own part, and is kept."""
     if not isinstance(tree, Mapping):
-        return tree
+        return Scale(tree) if kind is Norm and hasattr(tree, "shape") else tree
     declared, fields = parts.declared(kind), dict[str, Any]()
     if unknown := sorted(set(tree) - set(declared)):
         raise ValueError(f"{kind.__name__} has no part named {', '.join(unknown)}; it has {', '.join(declared)}")
@@ -43,14 +49,13 @@ def from_dict(kind: type, tree: Any) -> Any:
 
 def check_sizes(params: Any, cfg: Config) -> None:
     """Raise if a weight has other sizes than `cfg` gives it."""
-    sizes = {
-        "embed": cfg.d_model, "heads": cfg.num_heads * cfg.head_size, "kv_heads": cfg.kv_heads * cfg.head_size,
-        "head_dim": cfg.head_size, "ffn": cfg.ffn_size, "vocab": cfg.vocab_size, "positions": cfg.max_len,
-    }  # fmt: skip
+    tables = {"vocab": cfg.vocab_size, "positions": cfg.max_len}
+    sizes = axis_sizes(cfg) | {meaning: {rows} for meaning, rows in tables.items() if rows}
     for path, x in jax.tree.leaves_with_path(params):
         leading, meanings = parts.axes_of(path, jnp.ndim(x))
         shape = jnp.shape(x)[leading:]
-        expected = tuple(sizes.get(meaning) or size for meaning, size in zip(meanings or (), shape, strict=False))
+        allowed = [sizes.get(meaning, {size}) for meaning, size in zip(meanings or (), shape, strict=False)]
+        expected = tuple(size if size in fits else min(fits) for size, fits in zip(shape, allowed, strict=False))
         if meanings and shape != expected:
             raise ValueError(
                 f"{'.'.join(parts.names(path))} has shape {shape}, but the module's config gives {expected}"
@@ -58,4 +63,4 @@ def check_sizes(params: Any, cfg: Config) -> None:
 
 
 def has_dropout(cfg: Config) -> bool:
-    return any((cfg.dropout, cfg.attention_dropout, cfg.ffn_dropout, cfg.embedding_dropout))
+    return any(any((c.dropout, c.attention_dropout, c.ffn_dropout, c.embedding_dropout)) for c in (cfg, *period(cfg)))

@@ -8,11 +8,12 @@ import jax
 from flax import nnx, struct
 from jax import Array
 
-from jaxformer import blocks, model
+from jaxformer import blocks, model, stacks
 from jaxformer._core import checks, parts
 from jaxformer.config import Config
 from jaxformer.interop.nested import from_dict, has_dropout
 from jaxformer.layers.linear import Linear, linear
+from jaxformer.layers.norms import Scale
 
 __all__ = ["Block", "Stack", "Transformer"]
 
@@ -39,10 +40,10 @@ class _Frozen(struct.PyTreeNode):
     graph: Any = struct.field(pytree_node=False)
     state: Any
 
-    def __call__(self, h: Array) -> Array:
+    def __call__(self, h: Array, **keywords: Any) -> Array:
         module = nnx.merge(self.graph, self.state, copy=True)
         before = dict(jax.tree.leaves_with_path(nnx.state(module)))
-        out = module(h)
+        out = module(h, **keywords)
         for path, value in jax.tree.leaves_with_path(nnx.state(module)):
             if before.get(path) is not value:
                 raise ValueError(
@@ -52,27 +53,49 @@ class _Frozen(struct.PyTreeNode):
         return out
 
 
+class _FrozenWithSite(_Frozen):
+    def __call__(self, h: Array, *, site: Any) -> Array:  # type: ignore[override]
+        return super().__call__(h, site=site)
+
+
+class _Own(nnx.Module):
+    """A user's callable pytree, with each of its arrays as a Param."""
+
+    def __init__(self, own: Any) -> None:
+        leaves, treedef = jax.tree.flatten_with_path(own)
+        self.treedef: Any = treedef
+        self.names = tuple("_".join(["own", *parts.names(path)]) for path, _ in leaves)
+        for name, (_, x) in zip(self.names, leaves, strict=True):
+            setattr(self, name, nnx.Param(x))
+
+
 def _wrap(node: Any) -> Any:
     if isinstance(node, tuple | list):
         return nnx.List(map(_wrap, node))
     if isinstance(node, _Frozen):
         return nnx.merge(node.graph, node.state, copy=True)
     if callable(node):
-        raise TypeError(f"an NNX module cannot hold a custom {type(node).__name__}: put an nnx.Module in its place")
+        return _Own(node)
+    if isinstance(node, Scale):
+        return nnx.Param(node.scale)
     if parts.is_part(node):
         return _Linear(node) if isinstance(node, Linear) else _Part(node)
     return nnx.Param(node)
 
 
-def _unwrap(node: Any, kind: type | None) -> Any:
+def _unwrap(node: Any, kind: type | None, *, is_root: bool = False) -> Any:
     """What is in a slot for `kind`, in the form that `from_dict` takes."""
     if isinstance(node, nnx.Variable):
         return node.get_value()
     if isinstance(node, nnx.List):
         return {str(index): _unwrap(child, kind) for index, child in enumerate(node)}
+    if isinstance(node, _Own):
+        return node.treedef.unflatten(_unwrap(getattr(node, name), None) for name in node.names)
+    if isinstance(node, _Module) and type(node).__call__ is not _Module.__call__ and not is_root:
+        warnings.warn(f"{type(node).__name__}.__call__ is never run here: only its weights are used", stacklevel=1)
     if not isinstance(node, _Part):
         if isinstance(node, nnx.Module):
-            return _Frozen(*nnx.split(node))
+            return (_FrozenWithSite if callable(node) and parts.asks_for_site(node) else _Frozen)(*nnx.split(node))
         is_function = callable(node) and jax.tree_util.all_leaves([node])
         return jax.tree_util.Partial(node) if is_function else node
 
@@ -80,7 +103,7 @@ def _unwrap(node: Any, kind: type | None) -> Any:
     for name, child in vars(node).items():
         if name in declared or isinstance(child, nnx.Param | nnx.List | _Part):  # `from_dict` refuses the misnamed.
             tree[name] = _unwrap(child, declared.get(name, {}).get("kind"))
-        elif isinstance(child, nnx.Module) and type(node).__module__ == __name__:
+        elif isinstance(child, nnx.Module | nnx.Variable) and type(node).__module__ == __name__:
             warnings.warn(f"{name} is never applied, since the parts there are {', '.join(declared)}", stacklevel=1)
     return tree
 
@@ -100,11 +123,12 @@ class _Module(_Part):
         checks.instance("params", params, self._kind)
         super().__init__(params)
         self.cfg, self.deterministic = cfg, False
-        self.rngs: Any = nnx.data(rngs["dropout"].fork() if rngs is not None and has_dropout(cfg) else None)
+        is_random = has_dropout(cfg) or parts.any_asks_for_site(params)
+        self.rngs: Any = nnx.data(rngs["dropout"].fork() if rngs is not None and is_random else None)
 
     def to_params(self) -> Any:
         """The current weights as plain params."""
-        return from_dict(self._kind, _unwrap(self, self._kind))
+        return from_dict(self._kind, _unwrap(self, self._kind, is_root=True))
 
     def set_view(self, deterministic: bool | None = None, **kwargs: Any) -> dict[str, Any]:
         """Used by `nnx.view`.
@@ -119,26 +143,27 @@ class _Module(_Part):
         self, x: Any, *, deterministic: bool | None = None, rngs: nnx.Rngs | None = None, **kwargs: Any
     ) -> Array:
         """The function's result, with its keywords. Dropout is on until `eval()` or `deterministic=True`."""
-        key = None
-        if has_dropout(self.cfg) and not (self.deterministic if deterministic is None else deterministic):
+        key, params = None, self.to_params()
+        wants_key = has_dropout(self.cfg) or (parts.any_asks_for_site(params) and not (rngs is self.rngs is None))
+        if wants_key and not (self.deterministic if deterministic is None else deterministic):
             if rngs is None and self.rngs is None:
                 raise ValueError(
                     "dropout needs rngs=, here or when the module is made; or call eval() to switch it off"
                 )
             key = self.rngs() if rngs is None else rngs.dropout()
-        return type(self)._apply(self.to_params(), x, self.cfg, key=key, **kwargs)
+        return type(self)._apply(params, x, self.cfg, key=key, **kwargs)
 
 
 class Block(_Module):
     """`jaxformer.block`. `Block(cfg, rngs=nnx.Rngs(0))(x, mask=…)`."""
 
-    _kind, _init, _apply = blocks.BlockParams, staticmethod(blocks.init_block), staticmethod(blocks.block)
+    _kind, _init, _apply = blocks.BlockParams, staticmethod(blocks.init_block), staticmethod(stacks.block)
 
 
 class Stack(_Module):
     """`jaxformer.stack`."""
 
-    _kind, _init, _apply = blocks.StackParams, staticmethod(blocks.init_stack), staticmethod(blocks.stack)
+    _kind, _init, _apply = blocks.StackParams, staticmethod(stacks.init_stack), staticmethod(stacks.stack)
 
 
 class Transformer(_Module):

@@ -2,17 +2,19 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxformer._core import parts
 from jaxformer.blocks import BlockParams, StackParams
 from jaxformer.config import Config
 from jaxformer.layers.ffn import FeedForwardParams
 from jaxformer.layers.linear import Linear
 from jaxformer.layers.multi_head import AttentionParams
 from jaxformer.layers.norms import Norm
-from jaxformer.stacks import check_layers, unstack_layers
+from jaxformer.stacking import check_layers, unstack_layers
 
 _ACTIVATIONS = ("relu", "gelu", "silu", "tanh")
 
@@ -122,6 +124,8 @@ def to_torch_state(params: BlockParams | StackParams, cfg: Config) -> dict[str, 
         "positions": cfg.positions in ("rope", "alibi"),
         "norm": cfg.norm != "layer",
         "gated": cfg.gated,
+        "norm_placement": cfg.norm_placement == "parallel",
+        "layer_pattern": cfg.layer_pattern is not None,
         "qk_norm": cfg.qk_norm,
     }
     if names := [f"{name}={getattr(cfg, name)!r}" for name, found in unsupported.items() if found]:
@@ -145,11 +149,13 @@ def to_torch_state(params: BlockParams | StackParams, cfg: Config) -> dict[str, 
 
 def _layer_state(params: BlockParams) -> dict[str, Array | None]:
     attention, ffn, norm1, norm2 = params.attention, params.ffn, params.attention_norm, params.ffn_norm
-    if callable(ffn) or any(callable(part) for part in (*vars(attention).values(), *vars(ffn).values())):
+    if any(map(callable, jax.tree.leaves(params, is_leaf=callable))):
         raise TypeError("PyTorch's layer has no slot for a custom layer: merge it into plain Linear weights first")
+    if attention is None or ffn is None or any(getattr(params, name) for name in parts.newer_fields(BlockParams)):
+        raise ValueError("PyTorch's layer has both sublayers, and no post slots; these params differ")
     if (
-        norm1 is None
-        or norm2 is None
+        not isinstance(norm1, Norm)
+        or not isinstance(norm2, Norm)
         or any(x is not None for x in (ffn.gate, attention.query_norm, attention.key_norm))
     ):
         raise ValueError("PyTorch's layer has both norms, and no gate, query_norm or key_norm; these params differ")

@@ -106,12 +106,14 @@ def attend(q: Array, k: Array, v: Array, scoring: Scoring, key: Array | None, ba
 
 
 def attend_through(
-    edit: Callable[[Array], Array], q: Array, k: Array, v: Array, scoring: Scoring, key: Array | None
-) -> Array:
-    """Dense attention that passes its weights, before dropout, through `edit`."""
+    see_scores: Callable[[Array], Array], see_pattern: Callable[[Array], Array],
+    q: Array, k: Array, v: Array, scoring: Scoring, key: Array | None,
+) -> Array:  # fmt: skip
+    """Dense attention that passes its masked scores, and then its weights before dropout, through two functions."""
     scoring, shards = scoring.seeded(key, q), Shards(q, k)
     with registry.labelled("dense", "the pattern is traced"):
-        weights = edit(shards.run(dense.pattern, (q, k), scoring, out=shards.scores))
+        scores = see_scores(shards.run(dense.scores, (q, k), scoring, out=shards.scores))
+        weights = see_pattern(dense.softmax(scores))
         return shards.run(lambda v, both: dense.apply_pattern(both[0], v, both[1]), (v,), (weights, scoring))
 
 

@@ -12,9 +12,11 @@ from jaxtyping import ArrayLike, Float
 
 from jaxformer._core import checks, parts
 from jaxformer._core.dtypes import at_least_float32
-from jaxformer.config import Config, read_input
+from jaxformer.config import Config, of_one_layer, read_input
+from jaxformer.layers import site
 from jaxformer.layers.dropout import dropout
-from jaxformer.layers.linear import Linear, init_linear, linear
+from jaxformer.layers.linear import Linear, init_linear, project
+from jaxformer.layers.scope import Options, Scope
 
 
 def _gelu(x: Array) -> Array:
@@ -44,6 +46,7 @@ class FeedForwardParams(struct.PyTreeNode):
 @jax.jit
 def init_feed_forward(key: Array, cfg: Config) -> FeedForwardParams:
     """Each map as in `init_linear`."""
+    cfg = of_one_layer(cfg)
     up, down, gate = jax.random.split(key, 3)
     init = functools.partial(init_linear, use_bias=cfg.use_bias, dtype=cfg.param_dtype)
     return FeedForwardParams(
@@ -62,9 +65,17 @@ def feed_forward(
     `key` switches on `cfg.ffn_dropout`. A callable pytree in place of `params` is called on x instead.
     """
     x = read_input(x, cfg)
+    return run_feed_forward(params, x, Scope.open(of_one_layer(cfg), x.shape[:-1], Options(key=key)).at("ffn"))
+
+
+def run_feed_forward(params: FeedForwardParams | Any, x: Array, scope: Scope) -> Array:
     if callable(params):
-        return params(x).astype(x.dtype)
-    checks.instance("params", params, FeedForwardParams)
-    activation, up = ACTIVATIONS[cfg.activation], linear(params.up, x)
-    hidden = activation(up) if params.gate is None else activation(linear(params.gate, x)) * up
-    return linear(params.down, dropout(hidden, cfg.ffn_dropout, key))
+        return site.apply(params, x, scope, keeps_width=False)
+    checks.instance(scope.slot, params, FeedForwardParams)
+    activation, up = ACTIVATIONS[scope.cfg.activation], project(params.up, x, scope.at("up"))
+    if params.gate is None:
+        hidden = activation(scope.tap("mlp_pre", up))
+    else:
+        hidden = activation(scope.tap("mlp_pre", project(params.gate, x, scope.at("gate")))) * up
+    hidden = dropout(scope.tap("mlp_post", hidden), scope.cfg.ffn_dropout, scope.key)
+    return project(params.down, hidden, scope.at("down"))

@@ -1,4 +1,4 @@
-"""The affine map, and the slot for a user's own layer."""
+"""The affine map."""
 
 import functools
 import math
@@ -13,6 +13,8 @@ from jaxtyping import ArrayLike, Float
 
 from jaxformer._core import checks, cpu_tuning, parts, unstable
 from jaxformer._core.dtypes import widened
+from jaxformer.layers import site
+from jaxformer.layers.scope import Scope
 from jaxformer.sharding import layouts
 
 
@@ -43,14 +45,25 @@ def linear(params: Linear | Any, x: Float[ArrayLike, "*batch d_in"]) -> Float[Ar
     >>> linear(Linear(jnp.array([[1.0], [2.0]]), jnp.array([0.5])), jnp.array([3.0, 4.0])).tolist()
     [11.5]
     """
+    x = checks.floats("x", x, "d_in")
+    return params(x).astype(x.dtype) if callable(params) else affine(params, x)
+
+
+def project(params: Linear | Any, x: Array, scope: Scope) -> Array:
+    """What is in a `Linear` slot, applied to `x`."""
     if callable(params):
-        x = checks.floats("x", x, "d_in")
-        return params(x).astype(x.dtype)
+        return site.apply(params, x, scope, keeps_width=False)
+    checks.instance(scope.slot, params, Linear)
+    return affine(params, x)
+
+
+@jax.jit
+def affine(params: Linear, x: Array) -> Array:
     checks.instance("params", params, Linear)
     kernel = jnp.asarray(params.kernel)
     if kernel.ndim != 2:
         raise ValueError(f"kernel must have shape [in, out], got {kernel.shape}")
-    x = checks.floats("x", x, "d_in", last=kernel.shape[0])
+    checks.floats("x", x, "d_in", last=kernel.shape[0])
     y = matmul(x, kernel.astype(x.dtype))
     if params.bias is None:
         return y

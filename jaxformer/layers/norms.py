@@ -1,6 +1,7 @@
-"""LayerNorm and RMSNorm."""
+"""LayerNorm, RMSNorm and a plain scale."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,11 @@ from jax import Array, lax
 from jaxtyping import ArrayLike, Float
 
 from jaxformer._core import checks, cpu_tuning, parts
-from jaxformer._core.dtypes import at_least_float32
+from jaxformer._core.dtypes import at_least_float32, widened
 from jaxformer.config import Config
+from jaxformer.layers import site
 from jaxformer.layers.linear import feature_vector
+from jaxformer.layers.scope import Scope
 
 
 @parts.part
@@ -20,6 +23,13 @@ class Norm(struct.PyTreeNode):
 
     scale: Array | None = parts.array("out")
     bias: Array | None = parts.array("out", default=None)
+
+
+@parts.part
+class Scale(struct.PyTreeNode):
+    """h · `scale`, which is [features] or a scalar. In a post slot it is LayerScale (Touvron et al., 2021)."""
+
+    scale: Array = parts.array("out")
 
 
 def init_norm(cfg: Config, *, size: int | None = None) -> Norm:
@@ -59,10 +69,14 @@ def _rescale(params: Norm, h: Array, eps: float) -> Array:
     return h if params.bias is None else h + feature_vector("bias", params.bias, h)
 
 
-def normalize(params: Norm | None, x: Array, cfg: Config) -> Array:
-    """The norm that `cfg` names, if `params` is there, or a user's own."""
+def normalize(params: Norm | Scale | Any, x: Array, scope: Scope) -> Array:
+    """What is in a `Norm` slot, applied to `x`: the norm that `cfg` names, a scale, a user's own part, or nothing."""
     if params is None:
         return x
     if callable(params):
-        return params(x).astype(x.dtype)
-    return (layer_norm if cfg.norm == "layer" else rms_norm)(params, x, eps=cfg.norm_eps)
+        return site.apply(params, x, scope)
+    if isinstance(params, Scale):
+        h, scale = widened(x), jnp.asarray(params.scale)
+        return (h * (feature_vector("scale", scale, h) if scale.ndim else scale.astype(h.dtype))).astype(x.dtype)
+    checks.instance(scope.slot, params, Norm)
+    return (layer_norm if scope.cfg.norm == "layer" else rms_norm)(params, x, eps=scope.cfg.norm_eps)

@@ -10,14 +10,17 @@ from jaxformer import masks
 from jaxformer._core.dtypes import at_least_float32
 from jaxformer.config import Config
 from jaxformer.kernels.scoring import Scoring, make_scoring, of_keys, of_queries
-from jaxformer.layers.positions import alibi_slopes, read_positions, waves
+from jaxformer.layers.positions import alibi_slopes, waves
 from jaxformer.masks import Mask
 from jaxformer.sharding import layouts
 
 
 class Relations(struct.PyTreeNode):
+    """How the queries of one kind of layer relate to its keys."""
+
     scoring: Scoring
-    valid: Array | None  # The real tokens of x.
+    source_shape: tuple[int, ...] = struct.field(pytree_node=False)  # Of the tokens that give new keys and values.
+    source_valid: Array | None
     rotation: tuple[Array, Array] | None = None  # RoPE's sines and cosines.
 
 
@@ -25,51 +28,40 @@ def attention_reads_positions(cfg: Config) -> bool:
     return cfg.positions in ("rope", "alibi")
 
 
-def refuse_unread_positions(positions: Any, cfg: Config) -> None:
-    if positions is not None and not attention_reads_positions(cfg):
-        raise ValueError(
-            f"nothing here reads positions= when cfg.positions is {cfg.positions!r}: only 'rope' and 'alibi' act "
-            f"inside attention. Add x + sinusoidal_encoding(positions, d_model) yourself, or use embed"
-        )
-
-
 def base_scoring(x: Array, keys: int, cfg: Config, mask: Mask, bias: Any = None, **settings: Any) -> Scoring:
     shape = (*x.shape[:-2], cfg.num_heads, x.shape[-2], keys)
     return make_scoring(shape, mask, bias, scale=cfg.head_size**-0.5, dropout=cfg.attention_dropout, **settings)
 
 
-def _with_padding(scoring: Scoring, valid: Array | None) -> Relations:
+def _without_unread_bias(scoring: Scoring, valid: Array | None) -> Scoring:
     """Clears the bias in rows that only padded queries read: a NaN there would reach gradients."""
     if scoring.bias is not None and valid is not None:
         shared = tuple(axis for axis, size in enumerate(scoring.bias.shape[:-3]) if size == 1)
         read = layouts.like(of_queries(valid.any(axis=shared, keepdims=True)), scoring.bias)
         scoring = scoring.replace(bias=jnp.where(read, scoring.bias, 0))
-    return Relations(scoring, valid)
+    return scoring
 
 
-def with_positions(info: Relations, cfg: Config, dtype: Any, positions: Array, key_positions: Any) -> Relations:
+def with_positions(relations: Relations, cfg: Config, dtype: Any, positions: Array, key_positions: Any) -> Relations:
     if cfg.positions == "rope":
-        return info.replace(rotation=waves(positions, cfg.head_size, cfg.rope_base, dtype, cfg.rope_scaling))
+        return relations.replace(rotation=waves(positions, cfg.head_size, cfg.rope_base, dtype, cfg.rope_scaling))
+    if cfg.positions != "alibi":
+        return relations
     slopes = jnp.asarray(alibi_slopes(cfg.num_heads), at_least_float32(dtype))
-    scoring = info.scoring.replace(
+    scoring = relations.scoring.replace(
         slopes=slopes.reshape((1,) * (positions.ndim - 1) + (-1, 1, 1)),
         query_position=of_queries(positions),
         key_position=of_keys(key_positions),
     )
-    return info.replace(scoring=scoring)
+    return relations.replace(scoring=scoring)
 
 
-def for_self_attention(x: Array, cfg: Config, mask: Mask | None, bias: Any, positions: Any) -> Relations:
-    refuse_unread_positions(positions, cfg)
-    mask = masks.read(mask, x.shape[:-1])
+def for_self_attention(x: Array, mask: Mask, bias: Any, positions: Array, cfg: Config) -> Relations:
     scoring = base_scoring(
         x, x.shape[-2], cfg, mask, bias, causal=cfg.causal, window=cfg.window, ignores_padded_queries=True
     )
-    info = _with_padding(scoring, mask.valid)
-    if not attention_reads_positions(cfg):
-        return info
-    positions = read_positions(positions, mask, x.shape[:-1])
-    return with_positions(info, cfg, x.dtype, positions, positions)
+    relations = Relations(_without_unread_bias(scoring, mask.valid), x.shape[:-1], mask.valid)
+    return with_positions(relations, cfg, x.dtype, positions, positions)
 
 
 def for_cross_attention(x: Array, context: Array, cfg: Config, mask: Mask, context_mask: Mask, bias: Any) -> Relations:
@@ -88,4 +80,4 @@ def for_cross_attention(x: Array, context: Array, cfg: Config, mask: Mask, conte
             key_segment=of_keys(starts[..., length:]),
             cross_segments=True,
         )
-    return _with_padding(scoring, mask.valid)
+    return Relations(_without_unread_bias(scoring, mask.valid), context.shape[:-1], context_mask.valid)

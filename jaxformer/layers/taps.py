@@ -1,28 +1,85 @@
-"""The seam through which tracing and decoding run the one block."""
+"""The seam through which `trace` watches and edits a running model."""
 
-from collections.abc import Callable
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax import Array
 
+from jaxformer.sharding import layouts
 
-class Tap:
-    """Sees each named activation of one layer and returns what the layer goes on with. This one changes nothing.
+NAMES = (
+    "resid_pre", "q", "k", "v", "scores", "pattern", "z", "result", "attn_out", "resid_mid", "mlp_in", "mlp_pre",
+    "mlp_post", "mlp_out", "resid_post",
+)  # fmt: skip
+Edit = Callable[[Any, Array], Any]
 
-    A tap is made and drained inside the function that is checkpointed or scanned, so that no tracer leaks. It gets
-    the layer's index, and `memory`, which it may update: this layer's own in a looped stack, all layers' in a scanned
-    one. What it puts in `captured` is stacked over the layers.
+
+@dataclasses.dataclass(frozen=True)
+class Probe:
+    """What `trace` was asked for. The default asks for nothing."""
+
+    capture: tuple[str, ...] = ()
+    edit: Mapping[str, Edit] | None = None
+
+    def wants(self, name: str) -> bool:
+        return name in self.capture or name in (self.edit or ())
+
+
+NO_PROBE = Probe()
+
+
+class Taps:
+    """What one layer, or the model outside its layers, has shown so far.
+
+    A layer's are made and drained inside the function that is checkpointed or scanned, so that no tracer leaks.
     """
 
-    wants_pattern = False
+    def __init__(self, probe: Probe, seen: set[str] | None = None) -> None:
+        self.probe, self.captured = probe, dict[str, Any]()
+        self.seen = set() if seen is None else seen  # Every name that was offered, in any layer.
 
-    def __init__(self, layer: Any = None, memory: Any = None) -> None:
-        self.layer = layer
-        self.memory = memory
-        self.captured: dict[str, Array] = {}
+    def for_layer(self) -> "Taps":
+        return Taps(self.probe, self.seen)
 
-    def __call__(self, name: str, value: Array) -> Array:
-        return value
+    def edited(self, name: str, value: Any, layer: Array) -> Any:
+        self.seen.add(name)
+        if self.probe.edit is None or name not in self.probe.edit:
+            return value
+        new = self.probe.edit[name](value, layer)
+        expected, found = (jax.tree.map(lambda x: getattr(x, "shape", type(x).__name__), x) for x in (value, new))
+        if found != expected:
+            raise ValueError(f"edit[{name!r}] must return an array of its input's shape {expected}, got {found}")
+        return jax.tree.map(lambda old, new: layouts.like(jnp.asarray(new).astype(old.dtype), old), value, new)
+
+    def keep(self, name: str, value: Any) -> None:
+        if name in self.captured:
+            raise ValueError(f"{name!r} is tapped twice in one layer, or both in and outside the layers: rename one")
+        if name in self.probe.capture:
+            self.captured[name] = value
 
 
-MakeTap = Callable[[Any, Any], Tap]
+def compiled(core: Callable[..., Any], probe: Probe, **static: Any) -> Callable[..., tuple[Any, dict[str, Any]]]:
+    """`core(taps, …, **static)` under `jit`, returning its result and the captures."""
+    # Edits may close over anything, so their programs are not kept.
+    return (_compile if probe.edit else _compile_once)(core, probe, **static)
+
+
+def _compile(core: Callable[..., Any], probe: Probe, **static: Any) -> Any:
+    def run(*args: Any) -> tuple[Any, dict[str, Any]]:
+        result = core(taps := Taps(probe), *args, **static)
+        if unknown := [name for name in (*probe.capture, *(probe.edit or ())) if name not in taps.seen]:
+            names = [name for name in NAMES if name in taps.seen] + sorted(taps.seen - set(NAMES))
+            raise ValueError(
+                f"no activation is named {', '.join(map(repr, unknown))}; the names are {', '.join(names)}"
+            )
+        return result, taps.captured
+
+    run.__name__ = core.__name__.strip("_")
+    return jax.jit(run)
+
+
+_compile_once = functools.lru_cache(maxsize=256)(_compile)

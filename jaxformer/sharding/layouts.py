@@ -9,7 +9,7 @@ import jax
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxformer._core.parts import axes_of
+from jaxformer._core.parts import axes_of, is_part
 
 
 def _type(x: Any) -> Any:
@@ -104,6 +104,23 @@ def without_fsdp(params: Any) -> Any:
         return keep_whole(x, (meanings.index("embed") - 2,)) if len(meanings) == 2 and "embed" in meanings else x
 
     return jax.tree.map_with_path(gather, params) if mesh_of(params).auto_axes else params
+
+
+def for_plain_jax(own: Any, h: Array) -> tuple[Any, Array]:
+    """A user's part and its input, laid out so that plain JAX code can multiply them under Explicit axes.
+
+    The input's last axis is whole, and no weight is split over a mesh axis that the tokens are split over.
+    """
+    if not mesh_of(own, h).explicit_axes:
+        return own, h
+    tokens = spec(h)[:-1]
+
+    def fit(x: Any) -> Any:
+        if not isinstance(x, Array):
+            return x
+        return place(x, [None if set(names(part)) & set(names(tokens)) else part for part in spec(x)], h)
+
+    return jax.tree.map(fit, own, is_leaf=is_part), place(h, tokens)
 
 
 def per_device(

@@ -9,7 +9,7 @@ from jax import Array
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxformer._core import checks, parts
-from jaxformer.config import Config
+from jaxformer.config import Config, axis_sizes, period
 
 Axes = str | Sequence[str] | None
 
@@ -41,7 +41,8 @@ def partition_specs(params: Any, cfg: Config, mesh: Any, *, fsdp: Axes = None, t
     def ways(axes: tuple[str, ...]) -> int:
         return math.prod(mesh.shape[name] for name in axes)
 
-    for name, size in (("num_heads", cfg.num_heads), ("d_ff", cfg.ffn_size)):
+    layers, sizes = period(cfg), axis_sizes(cfg)
+    for name, size in (pair for own in layers for pair in (("num_heads", own.num_heads), ("d_ff", own.ffn_size))):
         if size % ways(tensor_axes):
             raise ValueError(f"{name}={size} does not divide over the {ways(tensor_axes)} devices of tensor={tensor!r}")
 
@@ -49,7 +50,7 @@ def partition_specs(params: Any, cfg: Config, mesh: Any, *, fsdp: Axes = None, t
     by_tensor = {
         "heads": tensor_axes,
         "ffn": tensor_axes,
-        "kv_heads": () if cfg.kv_heads % ways(tensor_axes) else tensor_axes,
+        "kv_heads": () if any(own.kv_heads % ways(tensor_axes) for own in layers) else tensor_axes,
     }
 
     def split(meanings: tuple[str, ...] | None, shape: tuple[int, ...]) -> list[tuple[str, ...]]:
@@ -65,8 +66,10 @@ def partition_specs(params: Any, cfg: Config, mesh: Any, *, fsdp: Axes = None, t
     def spec(path: Any, leaf: Any) -> PartitionSpec:
         leading, meanings = parts.axes_of(path, len(jax.numpy.shape(leaf)))
         shape = jax.numpy.shape(leaf)[leading:]
-        if leading and meanings and "embed" in meanings and shape[meanings.index("embed")] != cfg.d_model:
-            meanings = None  # Another library's part with the same names, such as Flax's own attention.
+        # Other sizes mean another part with the same names, such as Flax's own attention or a value head in a dict.
+        odd = {name for name, size in zip(meanings or (), shape, strict=False) if size not in sizes.get(name, {size})}
+        if "embed" in odd or (odd and isinstance(path[-1], jax.tree_util.DictKey)):
+            meanings = None
         axes = split(meanings, shape)
         for size, names in zip(shape, axes, strict=True):
             if size % ways(names):

@@ -7,7 +7,8 @@ from jax import export
 from jaxformer.config import Config
 from jaxformer.decoding.cache import Cache
 from jaxformer.masks import Mask
-from jaxformer.storage.format import PARTS, config_from_json, config_to_json
+from jaxformer.storage.format import config_from_json, config_to_json
+from jaxformer.storage.trees import PARTS
 
 
 def _register(kind: type, serialize: Any, deserialize: Any, from_children: Any = None) -> None:

@@ -12,33 +12,20 @@ import safetensors
 import safetensors.numpy
 
 from jaxformer._core import checks, paths
-from jaxformer.blocks import BlockParams, StackParams
+from jaxformer.blocks import StackParams
 from jaxformer.config import Config, RopeScaling
-from jaxformer.embedding import EmbeddingParams
-from jaxformer.layers.ffn import FeedForwardParams
-from jaxformer.layers.linear import Linear
-from jaxformer.layers.multi_head import AttentionParams
-from jaxformer.layers.norms import Norm
-from jaxformer.model import HeadParams, TransformerParams
-from jaxformer.stacks import check_layers
-from jaxformer.storage.tensor_files import DTYPES, read_header
+from jaxformer.stacking import check_layers
+from jaxformer.storage import trees
+from jaxformer.storage.tensor_files import read_header
 
 FORMAT_VERSION = 2
 # Fields of Config that format 1 lacks. They are written only where they differ from their defaults.
-_NEWER_FIELDS = ("head_activation",)
-
-PARTS: dict[str, type] = {
-    part.__name__: part
-    for part in (
-        Linear, Norm, AttentionParams, FeedForwardParams, BlockParams, StackParams, EmbeddingParams, HeadParams,
-        TransformerParams,
-    )
-}  # fmt: skip
+_NEWER_FIELDS = ("head_activation", "layer_pattern")
 
 
 def config_to_json(cfg: Config) -> str:
     checks.instance("cfg", cfg, Config)
-    if callable(cfg.backend):
+    if callable(cfg.backend) or any(callable(layer.get("backend")) for layer in cfg.layer_pattern or ()):
         raise ValueError("cfg.backend is a function, which cannot be saved: save cfg.replace(backend='auto')")
     fields = dataclasses.asdict(cfg)
     for name in _NEWER_FIELDS:
@@ -48,40 +35,12 @@ def config_to_json(cfg: Config) -> str:
 
 
 def config_from_json(text: str | bytes) -> Config:
-    fields = json.loads(text)
-    scaling = fields.pop("rope_scaling", None)
-    return Config(**fields, rope_scaling=scaling and RopeScaling(**scaling))
-
-
-def _flatten(node: Any, path: str, tensors: dict[str, np.ndarray]) -> Any:
-    """The structure of `node` as JSON values, with each array replaced by its name in `tensors`."""
-    if node is None:
-        return None
-    if type(node) in PARTS.values():
-        fields = {name: _flatten(value, f"{path}{name}.", tensors) for name, value in vars(node).items()}
-        return {"type": type(node).__name__, **fields}
-    if type(node) in (tuple, list):
-        return [_flatten(value, f"{path}{index}.", tensors) for index, value in enumerate(node)]
-    name = path.rstrip(".")
-    if not isinstance(node, jax.Array | np.ndarray):
-        raise TypeError(
-            f"params.{name} is a {type(node).__name__}, and only jaxformer's own parts can be saved: "
-            f"merge a custom layer into plain weights, or checkpoint with Orbax"
+    def with_classes(fields: dict[str, Any]) -> dict[str, Any]:
+        return (
+            fields | {"rope_scaling": RopeScaling(**fields["rope_scaling"])} if fields.get("rope_scaling") else fields
         )
-    if not getattr(node, "is_fully_addressable", True):
-        raise ValueError(f"params.{name} is spread over several processes: gather it first with process_allgather")
-    if node.dtype not in DTYPES.values():
-        raise TypeError(f"params.{name} has dtype {node.dtype}, which the file format cannot hold")
-    tensors[name] = np.asarray(node, order="C")
-    return name
 
-
-def _unflatten(node: Any, tensors: dict[str, Any]) -> Any:
-    if isinstance(node, dict):
-        return PARTS[node["type"]](**{key: _unflatten(value, tensors) for key, value in node.items() if key != "type"})
-    if isinstance(node, list):
-        return tuple(_unflatten(value, tensors) for value in node)
-    return None if node is None else tensors.pop(node)
+    return Config(**json.loads(text, object_hook=with_classes))
 
 
 def _checksum(previous: int, x: np.ndarray) -> int:
@@ -91,22 +50,21 @@ def _checksum(previous: int, x: np.ndarray) -> int:
 
 
 def save(path: paths.PathLike, params: Any, cfg: Config) -> None:
-    """Write `params` (any of jaxformer's parameter classes) and `cfg` to one safetensors file, exactly.
+    """Write `params`, which may be any pytree of arrays, and `cfg` to one safetensors file, exactly.
 
     The file is replaced in one step, so a save that fails or is killed leaves the old one whole. `path` may be
     a bucket's URL.
     """
     target, config = paths.resolve(path), config_to_json(cfg)
-    if type(params) not in PARTS.values():
-        raise TypeError(f"params must be one of {', '.join(PARTS)}; got {type(params).__name__}")
     if isinstance(stack := getattr(params, "stack", params), StackParams):
         check_layers(stack.blocks, cfg)
-    tensors: dict[str, np.ndarray] = {}
-    tree = json.dumps(_flatten(params, "", tensors))
+    writer = trees.Writer(params)
+    tensors, tree = writer.tensors, json.dumps(writer.structure)
     checksum = zlib.crc32((config + tree).encode())
     for name in sorted(tensors):
         checksum = _checksum(checksum, tensors[name])
-    version = 2 if set(_NEWER_FIELDS) & set(json.loads(config)) else 1
+    is_newer = set(_NEWER_FIELDS) & set(json.loads(config)) or cfg.norm_placement == "parallel"
+    version = 2 if is_newer else writer.version
     header = {"format": "jaxformer", "format_version": str(version), "config": config, "tree": tree}
     try:
         with paths.replacing(target) as draft:
@@ -115,13 +73,17 @@ def save(path: paths.PathLike, params: Any, cfg: Config) -> None:
         raise OSError(f"could not save {path}, and what was there is unchanged: {error}") from error
 
 
-def load(path: paths.PathLike) -> tuple[Any, Config]:
-    """The params and the `Config` that `save` wrote. With x64 off, float64 weights stay NumPy arrays, unrounded."""
+def load(path: paths.PathLike, *, like: Any = None) -> tuple[Any, Config]:
+    """The params and the `Config` that `save` wrote. With x64 off, float64 weights stay NumPy arrays, unrounded.
+
+    Loading never imports or runs anything. So a file with classes of your own needs `like`: a tree that has them in
+    the same places, with any arrays or shapes in them.
+    """
     with paths.readable(paths.resolve(path)) as file:
-        return _read(file, str(path))
+        return _read(file, str(path), like)
 
 
-def _read(file: Path, path: str) -> tuple[Any, Config]:
+def _read(file: Path, path: str, like: Any) -> tuple[Any, Config]:
     header, stored = read_header(file, path)
     if header.get("format") != "jaxformer":
         raise ValueError(f"{path} was not written by jaxformer.save. For a published model, use from_pretrained")
@@ -138,6 +100,8 @@ def _read(file: Path, path: str) -> tuple[Any, Config]:
             tensors[name] = jax.device_put(x) if jax.dtypes.canonicalize_dtype(x.dtype) == x.dtype else x
         if str(checksum) != header["crc32"]:
             raise ValueError("its checksum does not match its contents")
-        return _unflatten(json.loads(header["tree"]), tensors), config_from_json(header["config"])
+        return trees.rebuild(json.loads(header["tree"]), tensors, like, []), config_from_json(header["config"])
+    except trees.Mismatch as error:
+        raise ValueError(f"cannot load {path}: {error}") from None
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: {error}") from error

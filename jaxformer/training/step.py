@@ -92,8 +92,12 @@ def _remember(step: Array, value: int) -> None:
 
 
 def make_step(
-    loss_fn: Callable[[Any, Any, Array], Any], optimizer: optax.GradientTransformation, *, microbatches: int = 1
-) -> Callable[[TrainState, Any], tuple[TrainState, dict[str, Array]]]:
+    loss_fn: Callable[[Any, Any, Array], Any],
+    optimizer: optax.GradientTransformation,
+    *,
+    microbatches: int = 1,
+    has_aux: bool = False,
+) -> Callable[[TrainState, Any], tuple[TrainState, dict[str, Any]]]:
     """A compiled `step(state, batch) -> (state, metrics)` that donates the old state's buffers.
 
     Args:
@@ -101,47 +105,61 @@ def make_step(
             weight is not an `aux`. The key depends on the state's key and step alone.
         microbatches: cut the leading axis of every array in the batch into this many parts, and accumulate their
             gradients in proportion to their weights. That equals the whole batch's gradient however it is padded.
+        has_aux: `loss_fn` returns `(what it otherwise would, aux)`, and the pytree `aux` comes back as
+            `metrics["aux"]`. Over microbatches, its float scalars are averaged like the loss, and the rest is stacked.
 
     The metrics are `loss`, `weight`, `grad_norm` and `finite`. Where the loss, the gradient or the new state is not
     finite, the params and the optimizer state stay as they were, `finite` is False and `state.skipped` goes up.
     """
-    microbatches = checks.positive_int("microbatches", microbatches)
+    microbatches, has_aux = checks.positive_int("microbatches", microbatches), checks.flag("has_aux", has_aux)
 
-    def gradient(params: Any, batch: Any, key: Array) -> tuple[Array, Array, Any]:
-        def loss_and_weight(params: Any) -> tuple[Array, Any]:
+    def gradient(params: Any, batch: Any, key: Array) -> tuple[Array, Array, Any, Any]:
+        def loss_and_rest(params: Any) -> tuple[Array, Any]:
             result: Any = loss_fn(params, batch, key)
+            if has_aux and not (isinstance(result, tuple) and len(result) == 2):
+                raise TypeError("with has_aux=True, loss_fn must return (loss, aux) or ((loss, weight), aux)")
+            result, aux = result if has_aux else (result, None)
             result = result if isinstance(result, tuple) else (result, 1.0)
             if len(result) != 2 or not isinstance(result[1], Array | numbers.Real) or jnp.ndim(result[-1]):
-                raise TypeError("loss_fn must return the loss, or (loss, weight) with a scalar weight; it has no aux")
-            return result
+                raise TypeError(
+                    "loss_fn must return the loss, or (loss, weight) with a scalar weight. For an aux, set has_aux=True"
+                )
+            return result[0], (result[1], aux)
 
-        (loss, weight), grads = jax.value_and_grad(loss_and_weight, has_aux=True)(params)
-        return loss, jnp.asarray(weight).astype(at_least_float32(loss.dtype)), grads
+        (loss, (weight, aux)), grads = jax.value_and_grad(loss_and_rest, has_aux=True)(params)
+        return loss, jnp.asarray(weight).astype(at_least_float32(loss.dtype)), grads, aux
 
-    def accumulated(params: Any, batch: Any, key: Array) -> tuple[Array, Array, Any]:
+    def accumulated(params: Any, batch: Any, key: Array) -> tuple[Array, Array, Any, Any]:
         def add(totals: Any, index: Array) -> Any:
             part = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, 1, keepdims=False), parts)
-            loss, weight, grads = gradient(params, part, jax.random.fold_in(key, index))
+            loss, weight, grads, aux = gradient(params, part, jax.random.fold_in(key, index))
 
             def weighted(x: Array) -> Array:  # A part with no targets may well have a loss of 0 / 0.
                 return jnp.where(weight == 0, 0, x.astype(at_least_float32(x.dtype))) * weight.astype(
                     at_least_float32(x.dtype)
                 )
 
-            return jax.tree.map(lambda total, x: total + weighted(x), totals, grads), (weighted(loss), weight)
+            return jax.tree.map(lambda total, x: total + weighted(x), totals, grads), (weighted(loss), weight, aux)
 
         parts = jax.tree.map(functools.partial(_deal, microbatches), batch)
         zeros = jax.tree.map(lambda x: jnp.zeros_like(x, at_least_float32(x.dtype)), params)
-        totals, (losses, weights) = lax.scan(add, zeros, jnp.arange(microbatches))
+        totals, (losses, weights, aux) = lax.scan(add, zeros, jnp.arange(microbatches))
         weight = weights.sum()
         loss, grads = jax.tree.map(
             lambda x: x / jnp.where(weight == 0, 1, weight).astype(x.dtype), (losses.sum(), totals)
         )
-        return loss, weight, jax.tree.map(lambda grad, param: grad.astype(param.dtype), grads, params)
+
+        def averaged(x: Array) -> Array:
+            if x.ndim > 1 or not _is_float(x):
+                return x
+            return (jnp.where(weights == 0, 0, x) * (weights / jnp.where(weight == 0, 1, weight)).astype(x.dtype)).sum()
+
+        grads = jax.tree.map(lambda grad, param: grad.astype(param.dtype), grads, params)
+        return loss, weight, grads, jax.tree.map(averaged, aux)
 
     def step(state: TrainState, batch: Any) -> tuple[TrainState, dict[str, Array]]:
         key = jax.random.fold_in(state.key, state.step)
-        loss, weight, grads = (gradient if microbatches == 1 else accumulated)(state.params, batch, key)
+        loss, weight, grads, aux = (gradient if microbatches == 1 else accumulated)(state.params, batch, key)
         updates, opt_state = optax.with_extra_args_support(optimizer).update(
             grads, state.opt_state, state.params, value=loss
         )
@@ -152,7 +170,8 @@ def make_step(
         finite = jnp.stack([jnp.isfinite(loss), jnp.isfinite(norm), *jax.tree.leaves(sound)]).all()
         params, opt_state = jax.tree.map(lambda a, b: jnp.where(finite, b, a).astype(a.dtype), old, new)
         state = TrainState(params, opt_state, state.key, state.step + 1, state.skipped + (~finite).astype(jnp.int32))
-        return state, {"loss": loss, "weight": weight, "grad_norm": norm, "finite": finite}
+        metrics = {"loss": loss, "weight": weight, "grad_norm": norm, "finite": finite}
+        return state, metrics | ({"aux": aux} if has_aux else {})
 
     @functools.cache
     def compiled(tree: Any, shardings: tuple[Any, ...]) -> Any:

@@ -9,7 +9,7 @@ from helpers import SMALL, close, make, normal, token_ids
 
 import jaxformer as jf
 from jaxformer import plot
-from jaxformer.analysis.tracing import NAMES
+from jaxformer.layers.taps import NAMES
 
 CFG = SMALL.replace(positions="rope", norm_placement="pre")
 
@@ -32,11 +32,17 @@ def test_every_capture_equals_numpy(scan, remat):
     e["attn_out"] = reference.linear(p.attention.out, e["z"].reshape(5, 16))
     e["resid_mid"] = e["resid_pre"] + e["attn_out"]
     e["mlp_in"] = reference.norm(p.ffn_norm, e["resid_mid"])
+    e["mlp_pre"] = reference.linear(p.ffn.up, e["mlp_in"])
+    e["mlp_post"] = np.maximum(e["mlp_pre"], 0)
+    e["result"] = np.einsum("thd,hdm->thm", e["z"], np.reshape(p.attention.out.kernel, (4, 4, 16)))
     e["mlp_out"] = reference.feed_forward(p.ffn, e["mlp_in"], CFG)
     e["resid_post"] = e["resid_mid"] + e["mlp_out"]
     for name, value in e.items():
         close(seen[name][1, 2], np.concatenate([value, 0 * value[:1]]))
     close(seen["pattern"][1, 2], np.pad(reference.weights(e["q"], e["k"], causal=True), ((0, 0), (0, 1), (0, 1))))
+    scores = np.einsum("thd,shd->hts", e["q"], e["k"].repeat(2, axis=1)) / 2
+    scores = np.pad(np.where(np.tri(5), scores, -np.inf), ((0, 0), (0, 1), (0, 1)), constant_values=-np.inf)
+    np.testing.assert_allclose(seen["scores"][1, 2], scores, atol=1e-5)
 
 
 def test_ablating_a_head_equals_zeroing_its_weights():
@@ -45,10 +51,15 @@ def test_ablating_a_head_equals_zeroing_its_weights():
     expected = reference.block(
         params.replace(attention=params.attention.replace(out=out.replace(kernel=out.kernel.at[4:8].set(0)))), x, CFG
     )
-    for edit in ({"z": lambda z, _: z.at[:, 1].set(0)}, {"pattern": lambda w, _: w.at[1].set(0)}):
+    for edit in (
+        {"z": lambda z, _: z.at[:, 1].set(0)},
+        {"scores": lambda s, _: s.at[1].set(-np.inf)},
+        {"pattern": lambda w, _: w.at[1].set(0)},
+    ):
         y, seen = jf.trace(jf.block, params, x, CFG, capture="z", edit=edit)
         close(y, expected)
         assert seen["z"].shape == (1, 5, 4, 4) and not seen["z"][0, :, 1].any()
+    close(jf.trace(jf.block, params, x, CFG, edit={"result": lambda r, _: r.at[:, 1].set(0)})[0], expected)
 
 
 @pytest.mark.parametrize("scan", [False, True])
@@ -96,7 +107,7 @@ def test_the_seam_costs_nothing():
         (jf.block, {"edit": {"Q": print}}, "'Q'"),
         (jf.block, {"edit": {"q": lambda q, _: q[0]}}, "input's shape"),
         (jf.block, {"token_types": 0}, "token_types"),
-        (jf.embed, {}, "block, stack, encode or transformer"),
+        (jf.embed, {}, "block, stack, encode, transformer, decode"),
     ],
 )
 def test_trace_refuses(fn, options, message):

@@ -214,3 +214,11 @@ def test_generate_refuses(changes, options, message):
 def test_a_cache_for_another_batch_is_refused():
     with pytest.raises(ValueError, match="cache does not fit"):
         jf.decode(make(jf.init_transformer, SMALL), token_ids(2, 3), SMALL, jf.init_cache(SMALL, 3, 8))
+
+
+def test_float64_timestamps_in_a_float32_cache():
+    cfg, steps = SMALL.replace(positions="alibi"), np.array([0, 1.5, 3, 4, 7.25, 9])
+    params, x = make(jf.init_stack, cfg), normal(6, 16)
+    with jax.enable_x64():
+        y, _ = jf.decode_stack(params, x, cfg, jf.init_cache(cfg, (), 6), positions=steps + 1.7e9)
+    close(y, reference.stack(params, x, cfg, steps))

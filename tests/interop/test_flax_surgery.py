@@ -96,3 +96,19 @@ def test_linen_unboxes_weights_and_checks_their_sizes():
     close(jf_linen.Block(CFG).apply(boxed, X), reference.block(params, X, CFG))
     with pytest.raises(ValueError, match=r"ffn\.up\.kernel has shape \(16, 64\).*\(16, 32\)"):
         jf_linen.Block(CFG.replace(d_ff=32)).apply(variables, X)
+
+
+def test_a_users_dicts_with_our_names_are_left_alone():
+    tree = {"value": {"kernel": np.ones((16, 1))}, "blocks": {"ffn": {"w1": np.ones((16, 4))}}}
+    specs = jf.partition_specs(tree, CFG, jax.sharding.AbstractMesh((2,), ("model",)), tensor="model")
+    assert not any(specs["value"]["kernel"]) and all(jax.tree.leaves(training.weight_decay_mask(tree)))
+
+
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+def test_own_modules_run_under_fsdp_with_tensor_parallelism():
+    block, rngs, x = jf_nnx.Block(CFG, rngs=nnx.Rngs(0)), nnx.Rngs(1), normal(2, 5, 16)
+    block.ffn_norm, block.ffn.down = nnx.LayerNorm(16, rngs=rngs), nnx.Linear(64, 16, rngs=rngs)
+    expected, (graph, state) = block(x), nnx.split(block)
+    with jax.set_mesh(mesh := jax.make_mesh((2, 2), ("data", "model"), devices=jax.devices()[:4])):
+        state = jax.device_put(state, jf.partition_specs(state, CFG, mesh, fsdp="data", tensor="model"))
+        close(nnx.merge(graph, state)(jax.device_put(x, jax.P("data"))), expected)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import reference
 import safetensors.numpy
-from helpers import ROOT, SMALL, LoRA, close, make, normal, python
+from helpers import ROOT, SMALL, close, make, python
 
 import jaxformer as jf
 from jaxformer._core import paths
@@ -143,5 +143,5 @@ def test_what_cannot_be_saved(saved):
     params = make(jf.init_feed_forward, SMALL)
     with pytest.raises(ValueError, match="backend"):
         jf.save(saved, params, SMALL.replace(backend=print))
-    with pytest.raises(TypeError, match=r"params\.up is a LoRA"):
-        jf.save(saved, params.replace(up=LoRA(params.up, normal(16, 1), normal(1, 64))), SMALL)
+    with pytest.raises(TypeError, match=r"params\.up is a builtin"):
+        jf.save(saved, params.replace(up=print), SMALL)

@@ -108,7 +108,7 @@ def test_an_overflow_in_the_optimizer_is_a_bad_step_and_shared_arrays_are_fine()
 
 def test_an_aux_is_refused():
     step = training.make_step(lambda w, x, key: (w * x, {"accuracy": x}), optax.sgd(1.0))
-    with pytest.raises(TypeError, match="no aux"):
+    with pytest.raises(TypeError, match="has_aux=True"):
         step(training.init_state(jnp.ones(()), optax.sgd(1.0), KEY), 1.0)
 
 
@@ -116,3 +116,13 @@ def test_a_batch_that_does_not_divide():
     step = training.make_step(lambda w, x, key: (w * x).sum(), optax.sgd(1.0), microbatches=3)
     with pytest.raises(ValueError, match="microbatches=3"):
         step(training.init_state(jnp.ones(()), optax.sgd(1.0), KEY), np.ones(4))
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_an_aux_comes_back_weighted_like_the_loss(microbatches):
+    def loss_fn(w, x, key):
+        return ((w * x).mean(), x.sum()), {"mean": (x * x).sum() / x.sum()}
+
+    step = training.make_step(loss_fn, optax.sgd(1.0), microbatches=microbatches, has_aux=True)
+    _, metrics = step(training.init_state(jnp.ones(()), optax.sgd(1.0), KEY), jnp.array([1.0, 3.0]))
+    assert metrics["aux"] == {"mean": 2.5}

@@ -15,9 +15,13 @@ from jaxformer.kernels.protocol import Call, Kernel
 from jaxformer.kernels.scoring import Scoring
 
 
-def pattern(q: Array, k: Array, scoring: Scoring) -> Array:
-    """The attention weights [*batch, heads, T, S]. A query that may see nothing gets zeros."""
-    scores = scoring.hide(scoring.scores(products(heads_first(q), heads_first(k))))
+def scores(q: Array, k: Array, scoring: Scoring) -> Array:
+    """[*batch, heads, T, S], with -inf where a key is hidden."""
+    return scoring.hide(scoring.scores(products(heads_first(q), heads_first(k))))
+
+
+def softmax(scores: Array) -> Array:
+    """The attention weights. A query that may see nothing gets zeros."""
     peak = lax.stop_gradient(scores).max(axis=-1, keepdims=True, initial=jnp.finfo(scores.dtype).min)
     weights = jnp.exp(scores - peak)
     total = weights.sum(axis=-1, keepdims=True)
@@ -29,7 +33,7 @@ def apply_pattern(weights: Array, v: Array, scoring: Scoring) -> Array:
 
 
 def attention(q: Array, k: Array, v: Array, scoring: Scoring) -> Array:
-    return apply_pattern(pattern(q, k, scoring), v, scoring)
+    return apply_pattern(softmax(scores(q, k, scoring)), v, scoring)
 
 
 def _one_tile(call: Call) -> Grid:

@@ -1,0 +1,58 @@
+"""`summary`: params as a table."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxformer._core import parts
+from jaxformer._core.printing import as_shapes
+
+
+class _Row(NamedTuple):
+    path: tuple[str, ...]
+    part: str
+    shape: str
+    weights: int
+    bytes: int
+
+
+def _rows(node: Any, owner: str = "") -> Iterator[_Row]:
+    if jax.tree_util.all_leaves([node]):
+        x = node if hasattr(node, "dtype") else jnp.asarray(node)
+        yield _Row((), owner, as_shapes(x), math.prod(x.shape), math.prod(x.shape) * x.dtype.itemsize)
+        return
+    names, children, _ = parts.one_level(node)
+    tables = [list(_rows(child, type(node).__name__)) for child in children]
+    copies = 1
+    if type(node) in (tuple, list) and len(tables) > 1 and all(table == tables[0] for table in tables):
+        names, tables, copies = ["*"], tables[:1], len(tables)
+    for name, table in zip(names, tables, strict=True):
+        for row in table:
+            shape = row.shape if copies == 1 else f"{copies} × {row.shape}"
+            yield _Row((name, *row.path), row.part, shape, row.weights * copies, row.bytes * copies)
+
+
+def summary(params: Any) -> str:
+    """A table of every array's path, part, shape, count and bytes, with the total. Layers that are alike share rows.
+
+    `params` is any pytree of arrays, or of their shapes from `jax.eval_shape`.
+
+    >>> import jaxformer as jf
+    >>> print(summary(jf.init_linear(jax.random.key(0), 100, 20)))
+    path    part    shape             count  bytes
+    kernel  Linear  float32[100, 20]  2,000  8,000
+    bias    Linear  float32[20]          20     80
+    total                             2,020  8,080
+    """
+    rows = list(_rows(params))
+    rows.append(_Row(("total",), "", "", sum(row.weights for row in rows), sum(row.bytes for row in rows)))
+    cells = [("path", "part", "shape", "count", "bytes")]
+    cells += [(".".join(row.path), row.part, row.shape, f"{row.weights:,}", f"{row.bytes:,}") for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(line, "<<<>>", widths, strict=True))
+        for line in cells
+    )

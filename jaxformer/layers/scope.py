@@ -1,0 +1,92 @@
+"""What travels down with the activations: a call's keywords, checked once, and the place that they have reached."""
+
+import dataclasses
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxformer import masks
+from jaxformer._core import checks, parts
+from jaxformer.config import Config, period
+from jaxformer.layers.layer_cache import LayerCache
+from jaxformer.layers.positions import read_positions
+from jaxformer.layers.relations import Relations, attention_reads_positions
+from jaxformer.layers.taps import NAMES, NO_PROBE, Taps
+from jaxformer.masks import Mask
+
+
+class Options(NamedTuple):
+    """The keywords of a public function, as they were given."""
+
+    mask: Any = None
+    bias: Any = None
+    positions: Any = None
+    key: Any = None
+    cond: Any = None
+    token_types: Any = None
+    context: Any = None
+    context_mask: Any = None
+
+    def checked(self) -> Self:
+        """Check the values that are concrete. That must come before `jit`, and shapes are checked inside it."""
+        masks.check_concrete("mask", self.mask)
+        masks.check_concrete("context_mask", self.context_mask)
+        checks.positions(self.positions, getattr(self.mask, "valid", None))
+        return self
+
+    def refuse_unread(self, params: Any, cfg: Config, *, embedding_reads_positions: bool = False) -> None:
+        if (self.positions is None and self.cond is None) or parts.any_asks_for_site(params):
+            return
+        if self.cond is not None:
+            raise ValueError("nothing here reads cond=: it goes to a part whose __call__ takes `site`, as site.cond")
+        if not (embedding_reads_positions or any(map(attention_reads_positions, period(cfg)))):
+            raise ValueError(
+                f"nothing here reads positions= when cfg.positions is {cfg.positions!r}: only 'rope' and 'alibi' act "
+                f"inside attention. Add x + sinusoidal_encoding(positions, d_model) yourself, or use embed"
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    """Where a part is running. Users' parts see it through a `Site`."""
+
+    cfg: Config  # Inside a layer, that layer's own.
+    shape: tuple[int, ...]  # Of the tokens: (*batch, length).
+    mask: Mask  # As `masks.read` gives it.
+    positions: Any
+    taps: Taps
+    key: Array | None = None
+    cond: Any = None
+    layer: Any = 0
+    slot: str = ""  # The path from the layer or the model down to the part.
+    relations: Relations | None = None  # In an attention slot.
+    cache: LayerCache | None = None
+
+    @classmethod
+    def open(cls, cfg: Config, shape: tuple[int, ...], options: Options, taps: Taps | None = None) -> Self:
+        mask = masks.read(options.mask, shape)
+        positions = read_positions(options.positions, mask, shape) if shape else jnp.int32(0)
+        return cls(cfg, shape, mask, positions, taps or Taps(NO_PROBE), options.key, options.cond)
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def at(self, slot: str, **changes: Any) -> Self:
+        """The scope of the part in one of this part's slots."""
+        return self.replace(slot=f"{self.slot}.{slot}".lstrip("."), **changes)
+
+    def clear(self, x: Array) -> Array:
+        """`x` [*batch, length, …] with zeros at padded tokens."""
+        return masks.zero_padding(x, self.mask.valid)
+
+    def tap(self, name: str, value: Any, tidy: Any = None) -> Any:
+        """Show `value` to `trace`, and go on with what it returns. By default, `tidy` clears our own names' padding."""
+        if not self.taps.probe.wants(name):
+            self.taps.seen.add(name)
+            return value
+        value = self.taps.edited(name, jax.tree.map(jnp.asarray, value), jnp.asarray(self.layer, jnp.int32))
+        value = (tidy or self.clear)(value) if name in NAMES else value
+        self.taps.keep(name, value)
+        return value

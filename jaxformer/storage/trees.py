@@ -1,0 +1,133 @@
+"""Any pytree as JSON and named tensors, and back. A class is never looked up by a name that a file gives."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxformer._core import parts
+from jaxformer.blocks import BlockParams, StackParams
+from jaxformer.embedding import EmbeddingParams
+from jaxformer.layers.ffn import FeedForwardParams
+from jaxformer.layers.linear import Linear
+from jaxformer.layers.multi_head import AttentionParams
+from jaxformer.layers.norms import Norm, Scale
+from jaxformer.model import HeadParams, TransformerParams
+from jaxformer.storage.tensor_files import DTYPES
+
+_OF_FORMAT_1 = (
+    Linear, Norm, AttentionParams, FeedForwardParams, BlockParams, StackParams, EmbeddingParams, HeadParams,
+    TransformerParams,
+)  # fmt: skip
+PARTS: dict[str, type] = {part.__name__: part for part in (*_OF_FORMAT_1, Scale)}
+_PLAIN = bool | int | float | str
+
+
+class Writer:
+    """Takes a tree apart. `tensors` then holds its arrays, and `version` the first format that can hold it."""
+
+    def __init__(self, tree: Any) -> None:
+        self.tensors: dict[str, np.ndarray] = {}
+        self.version = 1 if type(tree) in _OF_FORMAT_1 else 2
+        self.structure = self._describe(tree, [])
+
+    def _describe(self, node: Any, path: list[str], is_layers: bool = False) -> Any:
+        kind = type(node)
+        if node is None:
+            return None
+        if kind is tuple or (kind is list and is_layers):
+            return [self._describe(child, [*path, str(index)]) for index, child in enumerate(node)]
+        if kind in PARTS.values():
+            fields = parts.children(node)
+            if kind not in _OF_FORMAT_1 or set(parts.newer_fields(kind)) & set(fields):
+                self.version = 2
+            described = {name: self._describe(x, [*path, name], name == "blocks") for name, x in fields.items()}
+            return {"type": kind.__name__, **described}
+        is_array = isinstance(node, jax.Array | np.ndarray | np.generic)
+        if is_array and not jax.dtypes.issubdtype(node.dtype, jax.dtypes.prng_key):
+            return self._tensor(node, path)
+
+        self.version = 2
+        if is_array:
+            words = self._tensor(jax.random.key_data(node), path)
+            return {"type": "key", "impl": str(jax.random.key_impl(node)), "words": words}
+        if isinstance(node, _PLAIN):
+            return {"type": "value", "value": node}
+        if kind is list:
+            return {"type": "list", "items": self._describe(tuple(node), path)}
+        if kind is dict and all(type(key) in (str, int) for key in node):
+            return {"type": "dict", "items": [[key, self._describe(x, [*path, str(key)])] for key, x in node.items()]}
+        if jax.tree_util.all_leaves([node]):
+            raise TypeError(f"{_spelt(path)} is a {kind.__name__}, which is neither an array nor a pytree")
+        names, children, _ = parts.one_level(node)
+        items = [[name, self._describe(x, [*path, name])] for name, x in zip(names, children, strict=True)]
+        return {"type": "custom", "class": kind.__name__, "static": _static_fields(node, names), "items": items}
+
+    def _tensor(self, x: Any, path: list[str]) -> str:
+        if not getattr(x, "is_fully_addressable", True):
+            raise ValueError(f"{_spelt(path)} is spread over several processes: gather it first with process_allgather")
+        if x.dtype not in DTYPES.values():
+            raise TypeError(f"{_spelt(path)} has dtype {x.dtype}, which the file format cannot hold")
+        name = ".".join(path) or "array"
+        while name in self.tensors or name == "__metadata__":  # A dict's keys may hold dots.
+            name += "'"
+        self.tensors[name] = np.asarray(x, order="C")
+        return name
+
+
+def _spelt(path: list[str]) -> str:
+    return ".".join(["params", *path])
+
+
+def _static_fields(node: Any, children: list[str]) -> dict[str, Any]:
+    """The plain settings of a user's dataclass, such as a LoRA's alpha."""
+    names = [field.name for field in dataclasses.fields(node)] if dataclasses.is_dataclass(node) else []
+    return {
+        name: getattr(node, name) for name in names if name not in children and isinstance(getattr(node, name), _PLAIN)
+    }
+
+
+class Mismatch(Exception):
+    """The file is sound, and `like` does not fit it."""
+
+
+def rebuild(node: Any, tensors: dict[str, Any], like: Any, path: list[str]) -> Any:
+    """The tree that `Writer` described as `node`. Users' classes come from the same place in `like`."""
+    if node is None or isinstance(node, str):
+        return None if node is None else tensors.pop(node)
+    kind = "tuple" if isinstance(node, list) else node["type"]
+    if kind == "value":
+        return node["value"]
+    if kind == "key":
+        return jax.random.wrap_key_data(tensors.pop(node["words"]), impl=node["impl"])
+    items: list[Any]
+    if kind in ("tuple", "list"):
+        items = list(enumerate(node if kind == "tuple" else node["items"]))
+    else:
+        items = node["items"] if kind in ("dict", "custom") else [item for item in node.items() if item[0] != "type"]
+
+    names, models, treedef = parts.one_level(like)
+    if kind == "custom":
+        _check_like(node, like, names, path)
+    like_of = dict(zip(names, models, strict=True))
+    children = {key: rebuild(child, tensors, like_of.get(str(key)), [*path, str(key)]) for key, child in items}
+    if kind == "custom":
+        return treedef.unflatten([children[name] for name in names])
+    if kind in ("tuple", "list"):
+        return (tuple if kind == "tuple" else list)(children.values())
+    return children if kind == "dict" else PARTS[kind](**children)
+
+
+def _check_like(node: dict[str, Any], like: Any, names: list[str], path: list[str]) -> None:
+    saved = [name for name, _ in node["items"]]
+    if like is None:
+        raise Mismatch(f"{_spelt(path)} is a {node['class']}, a class of your own: pass like= with one in that place")
+    if sorted(names) != sorted(saved) or type(like).__name__ != node["class"]:
+        raise Mismatch(
+            f"{_spelt(path)} is a {node['class']} of {', '.join(saved)}, "
+            f"but like= has a {type(like).__name__} of {', '.join(names)}"
+        )
+    for name, value in node["static"].items():
+        if getattr(like, name, value) != value:
+            raise Mismatch(f"{_spelt([*path, name])} was {value!r}, but in like= it is {getattr(like, name)!r}")

@@ -1,0 +1,69 @@
+"""Slots, absent sublayers, the parallel block and layer patterns."""
+
+import jax
+import numpy as np
+import pytest
+import reference
+from helpers import SMALL, close, make, normal, token_ids
+
+import jaxformer as jf
+
+X = normal(7, 16)
+PATTERN = ({"window": 2}, {"rope_base": 50.0, "activation": "silu"}, {"positions": "alibi"})
+
+
+@pytest.mark.parametrize("placement", ["post", "pre"])
+@pytest.mark.parametrize("absent", ["attention", "ffn"])
+def test_an_absent_sublayer_is_skipped_with_its_norm(placement, absent):
+    cfg = SMALL.replace(norm_placement=placement)
+    params = make(jf.init_block, cfg).replace(**{absent: None})
+    close(jf.block(params, X, cfg), reference.block(params, X, cfg))
+
+
+@pytest.mark.parametrize(("placement", "norms"), [("post", 2), ("pre", 2), ("parallel", 2), ("parallel", 1)])
+def test_post_slots_in_every_placement(placement, norms):
+    cfg = SMALL.replace(norm_placement=placement)
+    params = make(jf.init_block, cfg).replace(attention_post=jf.Norm(normal(16)), ffn_post=jf.Scale(normal(16, seed=1)))
+    params = params if norms == 2 else params.replace(ffn_norm=None)
+    close(jf.block(params, X, cfg), reference.block(params, X, cfg))
+
+
+@pytest.mark.parametrize(("depth", "scan"), [(4, False), (2, True), (6, True), (7, True)])
+def test_a_layer_pattern_whole_traced_and_decoded(depth, scan):
+    looped = SMALL.replace(positions="rope", num_layers=depth, layer_pattern=PATTERN)
+    plain, tokens, cfg = make(jf.init_transformer, looped), token_ids(6), looped.replace(scan_layers=scan, remat=scan)
+    params = jf.modify(plain, "stack.blocks", jf.stack_layers) if scan else plain
+    expected = reference.transformer(plain, tokens, looped)
+    logits, seen = jf.trace(jf.transformer, params, tokens, cfg, capture="pattern")
+    assert (seen["pattern"][:, 0, 5, 0] == 0).tolist() == [layer % 3 == 0 for layer in range(depth)]
+    first, cache = jf.decode(params, tokens[:3], cfg, jf.init_cache(cfg, (), 8))
+    close([logits, np.concatenate([first, jf.decode(params, tokens[3:], cfg, cache)[0]])], [expected] * 2, 1e-4)
+
+
+def test_a_pattern_keeps_a_keys_weights_and_dropout_in_either_layout():
+    cfg, key = SMALL.replace(num_layers=4, dropout=0.3, layer_pattern=PATTERN), jax.random.key(0)
+    scanned = cfg.replace(scan_layers=True)
+    close(*(jf.stack(jf.init_stack(key, own), X, own, key=key) for own in (cfg, scanned)))
+
+
+def test_looped_layers_may_differ_in_size():
+    cfg = SMALL.replace(layer_pattern=({"d_ff": 8, "num_kv_heads": 1}, {}))
+    params = make(jf.init_stack, cfg)
+    assert [block.ffn.up.kernel.shape[1] for block in params.blocks] == [8, 64]
+    close(jf.decode_stack(params, X, cfg, jf.init_cache(cfg, (), 7))[0], reference.stack(params, X, cfg))
+    with pytest.raises(ValueError, match="must be alike"):
+        jf.init_stack(jax.random.key(0), cfg.replace(scan_layers=True))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "message"),
+    [({"window": 2}, "tuple of one or more"), (({"d_model": 8},), "'d_model'"), (({"window": 0},), "at least 1")],
+)
+def test_bad_patterns(pattern, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        SMALL.replace(layer_pattern=pattern)
+
+
+def test_one_block_needs_its_layers_config():
+    with pytest.raises(ValueError, match="for_layer"):
+        jf.block(make(jf.init_block, SMALL), X, SMALL.replace(layer_pattern=PATTERN))
