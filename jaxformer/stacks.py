@@ -177,6 +177,9 @@ def _scanned(steps: list[Step], blocks: Any, carry: _Carry, depth: int) -> tuple
         return carry, _joined(captures, [1] * count)
 
     inputs = (blocks, jnp.arange(depth, dtype=jnp.int32))
+    if size == 1:
+        carry = layouts.carry_for(lambda carry: steps[0](carry, *jax.tree.map(lambda x: x[0], inputs))[0], carry)
+        return lax.scan(lambda carry, inputs: steps[0](carry, *inputs), carry, inputs)
     periods = jax.tree.map(lambda x: x[:whole].reshape(whole // size, size, *x.shape[1:]), inputs)
     carry = layouts.carry_for(lambda carry: in_turn(carry, jax.tree.map(lambda x: x[0], periods))[0], carry)
     carry, captured = lax.scan(in_turn, carry, periods)
