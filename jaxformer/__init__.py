@@ -18,6 +18,7 @@ from jaxformer.layers.linear import Linear, init_linear, linear
 from jaxformer.layers.multi_head import AttentionParams, init_attention, multi_head_attention
 from jaxformer.layers.norms import Norm, Scale, init_norm, layer_norm, rms_norm
 from jaxformer.layers.positions import rope, sinusoidal_encoding
+from jaxformer.layers.relative_bias import RelativeBias
 from jaxformer.layers.site import Site
 from jaxformer.masks import Mask
 from jaxformer.model import HeadParams, TransformerParams, encode, init_transformer, transformer, unembed
@@ -38,6 +39,7 @@ __all__ = [
     "Linear",
     "Mask",
     "Norm",
+    "RelativeBias",
     "RopeScaling",
     "Scale",
     "Site",

@@ -13,13 +13,14 @@ from flax import struct
 from jax import Array
 from jaxtyping import ArrayLike, Float
 
-from jaxformer._core import checks, parts
+from jaxformer._core import checks, closures, parts
 from jaxformer.config import Config, of_one_layer, read_input
 from jaxformer.layers.branches import Function, Sublayer, branch
 from jaxformer.layers.dropout import split_key
 from jaxformer.layers.ffn import FeedForwardParams, init_feed_forward
 from jaxformer.layers.multi_head import AttentionParams, init_attention
 from jaxformer.layers.norms import Norm, init_norm, normalize
+from jaxformer.layers.relative_bias import RelativeBias
 from jaxformer.layers.scope import Options, Scope
 from jaxformer.masks import Mask
 from jaxformer.sharding import layouts
@@ -42,11 +43,19 @@ class BlockParams(struct.PyTreeNode):
 
 
 @parts.part
+@parts.grown("score")
 class StackParams(struct.PyTreeNode):
-    """`blocks` is a tuple of `BlockParams`, or with `scan_layers=True` one `BlockParams` with a leading layer axis."""
+    """`blocks` is a tuple of `BlockParams`, or with `scan_layers=True` one `BlockParams` with a leading layer axis.
+
+    `score` is a score function that the layers' self-attention shares. It acts before each layer's own.
+    """
 
     blocks: Any = parts.layers(BlockParams)
     final_norm: Any = parts.slot(Norm, "embed", default=None)
+    score: Any = parts.slot(RelativeBias, default=None)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "score", closures.as_pytree(self.score))
 
 
 def add_and_norm(x: Array, sublayer: Function, norm: Function, cfg: Config) -> Array:

@@ -103,6 +103,8 @@ class Config:
     backend: Backend = "auto"
     head_activation: str | None = None
     layer_pattern: Sequence[Mapping[str, Any]] | None = None
+    attention_scale: float | None = None
+    score_cap: float | None = None
 
     def __post_init__(self) -> None:
         def settle(check: Callable[[str, Any], Any], *names: str, optional: bool = False) -> None:
@@ -114,6 +116,11 @@ class Config:
         def rate(name: str, value: Any) -> float:
             return checks.number(name, value, below=1.0)
 
+        def above_zero(name: str, value: Any) -> float:
+            if checks.number(name, value) == 0:
+                raise ValueError(f"{name} must be above 0, or None; got {value}")
+            return float(value)
+
         def up_to(most: int) -> Callable[[str, Any], int]:
             return functools.partial(checks.positive_int, most=most)
 
@@ -124,6 +131,7 @@ class Config:
         settle(checks.positive_int, "window", "max_len", optional=True)
         settle(checks.flag, "qk_norm", "gated", "use_bias", "causal", "tie_embeddings", "scan_layers", "remat")
         settle(checks.number, "norm_eps")
+        settle(above_zero, "attention_scale", "score_cap", optional=True)
         settle(lambda name, value: checks.number(name, value, least=1.0), "rope_base")
         settle(rate, "dropout", "attention_dropout", "ffn_dropout")
         settle(rate, "embedding_dropout", optional=True)

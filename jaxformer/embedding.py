@@ -152,7 +152,7 @@ def _from_tables(params: EmbeddingParams, tokens: Array, token_types: Any, scope
         rows, outside = _look_up(name, table, layouts.like(ids, tokens), cfg)
         x, wild = x + rows.astype(x.dtype), wild | outside
     if cfg.positions == "sinusoidal":
-        x = x + layouts.like(sinusoidal_encoding(positions, cfg.d_model, dtype=x.dtype), x)
+        x = x + layouts.like(sinusoidal_encoding(layouts.like(positions, tokens), cfg.d_model, dtype=x.dtype), x)
     x = normalize(params.norm, x, scope.at("norm")).astype(dtype)
     x = dropout(x, cfg.dropout if cfg.embedding_dropout is None else cfg.embedding_dropout, scope.key)
     return scope.clear(poison(x, scope.clear(wild).any(axis=-1)))

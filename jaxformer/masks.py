@@ -9,12 +9,13 @@ import numpy as np
 from flax import struct
 from jax import Array, lax
 
-from jaxformer._core import checks
+from jaxformer._core import checks, closures, parts
 from jaxformer.sharding import layouts
 
 _RIGHT_CALL = "Mask(valid=real_tokens) for padding, Mask(segments=ids) for packing or Mask(pairs=allowed)"
 
 
+@parts.grown("rule")
 class Mask(struct.PyTreeNode):
     """Which tokens take part. True means "takes part".
 
@@ -22,11 +23,17 @@ class Mask(struct.PyTreeNode):
         valid: [*batch, S] booleans, or a tokenizer's 0/1 integers: the real tokens.
         segments: [*batch, S] integers: packed sequences, each a contiguous run. Not BERT's token types.
         pairs: booleans [T, S] or [*batch, heads or 1, T, S]: the keys that each query may see.
+        rule: `rule(at) -> booleans`, which narrows what the others allow. `at.batch`, `at.head`, `at.query` and
+            `at.key` are arrays that broadcast against each other, and the last two are positions.
     """
 
     valid: Any = None
     segments: Any = None
     pairs: Any = None
+    rule: Any = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "rule", closures.as_pytree(self.rule))
 
 
 def check_concrete(name: str, mask: Any) -> None:
@@ -85,7 +92,7 @@ def read(mask: Mask | None, shape: tuple[int, ...], name: str = "mask") -> Mask:
     if segments is not None:
         segments = checks.per_token(f"{name}.segments", checks.integers(f"{name}.segments", segments), shape)
     valid, segments = jax.tree.map(lambda x: layouts.place(x, (*layouts.spec(x)[:-1], None)), (valid, segments))
-    return Mask(valid, segments, None if pairs is None else _booleans(name, "pairs", pairs))
+    return Mask(valid, segments, None if pairs is None else _booleans(name, "pairs", pairs), mask.rule)
 
 
 def per_pair(name: str, x: Array, shape: tuple[int, ...]) -> Array:

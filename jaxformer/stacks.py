@@ -131,7 +131,7 @@ def run_layers(
 
     @functools.cache
     def step_for(own_cfg: Config) -> Step:
-        shared = scope.replace(cfg=own_cfg, relations=relate(own_cfg))
+        shared = scope.replace(cfg=own_cfg, relations=relate(own_cfg).replace(shared_score=params.score))
 
         def step(carry: _Carry, block: BlockParams, index: Array) -> tuple[_Carry, Captures]:
             cache = None if stores is None else LayerCache(carry.stores, slots, index if cfg.scan_layers else None)

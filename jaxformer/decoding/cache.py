@@ -100,4 +100,6 @@ def check_fit(cache: Cache, cfg: Config, mask: Mask | None, batch: tuple[int, ..
             f"{expected[0]}; got {len(found)}, starting with {found[0]}. Make it with init_cache"
         )
     if mask is not None and (mask.segments is not None or mask.pairs is not None):
-        raise ValueError("decoding reads only mask.valid: segments and pairs cannot describe the cached tokens")
+        raise ValueError(
+            "decoding reads only mask.valid and mask.rule: segments and pairs cannot describe the cached tokens"
+        )

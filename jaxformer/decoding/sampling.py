@@ -177,7 +177,7 @@ def _generate(
     def advance(state: Any) -> Any:
         step, token, out, cache = state
         x, cache, _ = decode_hidden(
-            taps, params, jnp.maximum(token, 0)[..., None], cfg, cache, options._replace(mask=None)
+            taps, params, jnp.maximum(token, 0)[..., None], cfg, cache, options._replace(mask=Mask(rule=mask.rule))
         )
         token = jnp.where(finished(token), filler(token), choose(x, cache.length, step))
         return step + 1, token, write(out, step, token), cache

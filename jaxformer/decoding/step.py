@@ -77,8 +77,9 @@ def probed_decode(probe: Probe, params: Any, tokens: Any, cfg: Config, options: 
 def _decode_stack(taps: Taps, params: Any, x: Any, cfg: Config, cache: Cache, options: Options) -> tuple[Array, Cache]:
     x = read_input(x, cfg, "length")
     options.refuse_unread(params, cfg)
+    is_counted = options.positions is None
     options, slots = _place(cache, cfg, options, x.shape[:-1])
-    return _run(params, x, Scope.open(cfg, x.shape[:-1], options, taps), cache, slots, empty=False)
+    return _run(params, x, Scope.open(cfg, x.shape[:-1], options, taps), cache, slots, False, is_counted)
 
 
 def _decode(taps: Taps, params: Any, tokens: Any, cfg: Config, cache: Cache, options: Options) -> tuple[Array, Cache]:
@@ -104,7 +105,9 @@ def _place(cache: Cache, cfg: Config, options: Options, shape: tuple[int, ...]) 
     return options._replace(positions=slots) if options.positions is None else options, slots
 
 
-def _run(params: StackParams, x: Array, scope: Scope, cache: Cache, slots: Array, empty: bool) -> tuple[Array, Cache]:
+def _run(
+    params: StackParams, x: Array, scope: Scope, cache: Cache, slots: Array, empty: bool, is_counted: bool = True
+) -> tuple[Array, Cache]:
     slots, valid, max_len = layouts.like(slots, x[..., 0]), scope.mask.valid, cache.max_len
     real = jnp.ones_like(slots, bool) if valid is None else jnp.ones_like(slots, bool) & valid
     count = real.sum(axis=-1, dtype=jnp.int32)
@@ -119,11 +122,14 @@ def _run(params: StackParams, x: Array, scope: Scope, cache: Cache, slots: Array
         # Slots are filled in order, so causality alone hides the empty ones.
         scoring = base_scoring(x, max_len, cfg, Mask(), causal=True, window=cfg.window, starts_empty=empty)
         scoring = scoring.replace(query_slot=of_queries(slots), filled=filled)
-        if cfg.positions != "alibi":
-            return with_positions(Relations(scoring, scope.shape, valid), cfg, x.dtype, scope.positions, None)
-        if cache.remainders is not None:
+        if cfg.positions == "alibi" and cache.remainders is not None:
             scoring = scoring.replace(query_remainder=of_queries(remainders), key_remainder=of_keys(cache.remainders))
-        return with_positions(Relations(scoring, scope.shape, valid), cfg, x.dtype, rounded, cache.positions)
+        positions = scope.positions, scoring.key_slot[..., 0, 0, :] if is_counted else None
+        relations = Relations(scoring, scope.shape, valid, positions=positions)
+        relations = relations.with_rule(scope.mask.rule, x, cfg.num_heads)
+        if cfg.positions == "alibi":
+            return with_positions(relations, cfg, x, rounded, cache.positions)
+        return with_positions(relations, cfg, x, scope.positions, None)
 
     y, layers = run_layers(params, x, scope, relate, cache.layers, targets)
     return scope.clear(poison(y, overflow)), cache.replace(layers=layers)

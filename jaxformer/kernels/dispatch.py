@@ -3,7 +3,7 @@
 import functools
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,12 +12,13 @@ from jax import Array
 from jaxtyping import ArrayLike, Float
 
 from jaxformer import masks
-from jaxformer._core import checks
+from jaxformer._core import checks, closures
 from jaxformer._core.dtypes import at_least_float32, spread, widened
 from jaxformer.config import BACKENDS, Backend
 from jaxformer.kernels import primitive, registry
 from jaxformer.kernels.backends import dense
-from jaxformer.kernels.scoring import Scoring, make_scoring
+from jaxformer.kernels.custom import call_users
+from jaxformer.kernels.scoring import Scoring, locate, make_scoring
 from jaxformer.kernels.shards import Shards
 from jaxformer.masks import Mask
 from jaxformer.sharding import layouts
@@ -26,7 +27,7 @@ from jaxformer.sharding import layouts
 def attention(
     q: Float[ArrayLike, "*batch T heads head_dim"],
     k: Float[ArrayLike, "*batch S kv_heads head_dim"],
-    v: Float[ArrayLike, "*batch S kv_heads head_dim"],
+    v: Float[ArrayLike, "*batch S kv_heads value_dim"],
     *,
     causal: bool = False,
     window: int | None = None,
@@ -36,18 +37,25 @@ def attention(
     dropout: float = 0.0,
     key: Array | None = None,
     backend: Backend = "auto",
-) -> Float[Array, "*batch T heads head_dim"]:
+    score: Callable[..., Array] | None = None,
+    return_logsumexp: bool = False,
+) -> Any:
     """softmax(scale · Q Kᵀ + bias) V for each head (Vaswani et al., 2017). A query that may see nothing gives zeros.
 
     Args:
         q, k, v: `heads` is a multiple of `kv_heads`. When T ≠ S the queries are the last T positions.
         causal: a query sees no later key.
         window: a query sees keys less than this many slots away.
-        mask: padding, packing and pairs. `valid` and `segments` describe the keys.
+        mask: padding, packing, pairs and a rule. `valid` and `segments` describe the keys.
         bias: added to the scores; [T, S] or [*batch, heads or 1, T, S].
         scale: a scalar, by default 1 / √head_dim.
         dropout: the share of attention weights dropped when `key` is given.
-        backend: "auto", "dense", "tiled", "cudnn", "splash", or a function with this signature less `backend`.
+        backend: "auto", "dense", "tiled", "cudnn", "splash", or a function with this signature up to `key`.
+        score: `score(scores, at) -> scores`, applied element by element after the bias and before the mask.
+        return_logsumexp: also give log Σ exp(score) over the keys that each query sees, [*batch, T, heads].
+
+    Returns:
+        [*batch, T, heads, value_dim], or that and the logsumexp, which is in at least float32 and differentiable.
 
     >>> zeros, v = jnp.zeros((3, 1, 1)), jnp.array([2.0, 4.0, 6.0]).reshape(3, 1, 1)
     >>> attention(zeros, zeros, v, causal=True).ravel().tolist()
@@ -63,20 +71,23 @@ def attention(
         gain, scale = scale, 1.0
     window = None if window is None else checks.positive_int("window", window)
     causal, dropout = checks.flag("causal", causal), checks.number("dropout", dropout, below=1.0)
-    return _attention(q, k, v, mask, bias, gain, key, causal, window, scale, dropout, backend)
+    settings = causal, window, scale, dropout, backend, checks.flag("return_logsumexp", return_logsumexp)
+    results = _attention(q, k, v, mask, bias, gain, key, closures.as_pytree(score), *settings)
+    return tuple(results) if return_logsumexp else results[0]
 
 
-@functools.partial(jax.jit, static_argnames=("causal", "window", "scale", "dropout", "backend"))
+@functools.partial(jax.jit, static_argnames=("causal", "window", "scale", "dropout", "backend", "with_logsumexp"))
 def _attention(
-    q: Any, k: Any, v: Any, mask: Mask | None, bias: Any, gain: Any, key: Array | None,
-    causal: bool, window: int | None, scale: float | None, dropout: float, backend: Backend,
-) -> Array:  # fmt: skip
+    q: Any, k: Any, v: Any, mask: Mask | None, bias: Any, gain: Any, key: Array | None, score: Any,
+    causal: bool, window: int | None, scale: float | None, dropout: float, backend: Backend, with_logsumexp: bool,
+) -> Sequence[Array]:  # fmt: skip
     q = checks.floats("q", q, "T", "heads", "head_dim")
-    k, v = (checks.floats(name, x, "S", "kv_heads", "head_dim", last=q.shape[-1]) for name, x in (("k", k), ("v", v)))
+    k = checks.floats("k", k, "S", "kv_heads", "head_dim", last=q.shape[-1])
+    v = checks.floats("v", v, "S", "kv_heads", "value_dim")
     *batch, queries, heads, width = q.shape
-    if k.shape != v.shape or k.shape[:-3] != q.shape[:-3] or heads % k.shape[-2]:
+    if k.shape[:-1] != v.shape[:-1] or k.shape[:-3] != q.shape[:-3] or heads % k.shape[-2]:
         raise ValueError(
-            f"k and v must both have shape [*batch, S, kv_heads, head_dim], with q's batch axes and kv_heads "
+            f"k and v must both have shape [*batch, S, kv_heads, width], with q's batch axes and kv_heads "
             f"dividing q's heads; got q {q.shape}, k {k.shape} and v {v.shape}"
         )
     if not q.dtype == k.dtype == v.dtype:
@@ -89,32 +100,58 @@ def _attention(
     scale = width**-0.5 if scale is None else scale
     shape = (*batch, heads, queries, k.shape[-3])
     scoring = make_scoring(shape, mask, bias, causal=causal, window=window, scale=scale, dropout=dropout)
-    return attend(q, masks.zero_padding(k, mask.valid), masks.zero_padding(v, mask.valid), scoring, key, backend)
+    if score is not None or mask.rule is not None:
+        at = locate(tuple(batch), heads, *_positions(mask, queries, k.shape[:-2]))
+        scoring = scoring.with_rule(mask.rule, at, q).with_scores(
+            {} if score is None else {"score": score}, at, q.dtype
+        )
+    k, v = (masks.zero_padding(x, mask.valid) for x in (k, v))
+    return attend(q, k, v, scoring, key, backend, with_logsumexp)
 
 
-def attend(q: Array, k: Array, v: Array, scoring: Scoring, key: Array | None, backend: Backend) -> Array:
-    """Attention on checked arrays whose padded keys and values are finite."""
+def _positions(mask: Mask, queries: int, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    """Of the queries and of the keys. The queries are the last T, and any before the first key count up to -1."""
+    of_keys = masks.count_positions(mask, shape)
+    extra = queries - shape[-1]
+    if not isinstance(extra, int) or extra <= 0:
+        return of_keys[..., -extra:], of_keys
+    early = jnp.zeros_like(of_keys[..., :1]) + layouts.like(jnp.arange(-extra, 0, dtype=jnp.int32), of_keys)
+    return jnp.concatenate([early, of_keys], axis=-1), of_keys
+
+
+def attend(
+    q: Array, k: Array, v: Array, scoring: Scoring, key: Array | None, backend: Backend, with_logsumexp: bool = False
+) -> Sequence[Array]:
+    """The output, and the logsumexp if asked for, from checked arrays whose padded keys and values are finite."""
     if callable(backend):
+        if with_logsumexp:
+            raise ValueError("a function as backend gives no logsumexp")
         with registry.labelled("custom", "a function was given"):
-            return _call_users(backend, q, k, v, scoring, key)
+            return [call_users(backend, q, k, v, scoring, key)]
     k, v = _for_each_device(k, q), _for_each_device(v, q)
     scoring, shards = scoring.seeded(key, q), Shards(q, k)
     if reason := registry.reason_for_definition(backend, q, k):
         with registry.labelled("dense", reason):
-            return shards.run(dense.attention, (q, k, v), scoring)
-    return shards.run(functools.partial(_by_kernel, backend), (q, k, v), scoring)
+            return shards.run(dense.attention, (q, k, v), scoring, whole=2)[: 1 + with_logsumexp]
+    scoring = scoring.replace(split_over=layouts.names(shards.length) or None)
+    # A cache's keys, or a context's, may be whole while the queries are split.
+    keys_are_split = layouts.spec(k)[-3] == shards.length and not scoring.cached
+    run = functools.partial(_by_kernel, backend, with_logsumexp)
+    return shards.run(run, (q, k, v), scoring, whole=0 if keys_are_split else 2)
 
 
 def attend_through(
     see_scores: Callable[[Array], Array], see_pattern: Callable[[Array], Array],
     q: Array, k: Array, v: Array, scoring: Scoring, key: Array | None,
-) -> Array:  # fmt: skip
+) -> Sequence[Array]:  # fmt: skip
     """Dense attention that passes its masked scores, and then its weights before dropout, through two functions."""
     scoring, shards = scoring.seeded(key, q), Shards(q, k)
     with registry.labelled("dense", "the pattern is traced"):
-        scores = see_scores(shards.run(dense.scores, (q, k), scoring, out=shards.scores))
-        weights = see_pattern(dense.softmax(scores))
-        return shards.run(lambda v, both: dense.apply_pattern(both[0], v, both[1]), (v,), (weights, scoring))
+        weights, logsumexp = dense.softmax(
+            see_scores(shards.run(dense.scores, (q, k), scoring, whole=1, out=shards.scores))
+        )
+        both = see_pattern(weights), scoring
+        return shards.run(lambda v, both: dense.apply_pattern(both[0], v, both[1]), (v,), both, whole=1), logsumexp
 
 
 def _for_each_device(x: Array, q: Array) -> Array:
@@ -127,49 +164,14 @@ def _for_each_device(x: Array, q: Array) -> Array:
     return spread(x[..., None, :], (*rest, heads, copies, width)).reshape(*rest, heads * copies, width)
 
 
-def _by_kernel(backend: str, q: Array, k: Array, v: Array, scoring: Scoring) -> Array:
+def _by_kernel(backend: str, with_logsumexp: bool, q: Array, k: Array, v: Array, scoring: Scoring) -> list[Array]:
     batch = q.shape[:-3]
 
     def flatten(x: Array) -> Array:
-        shared = all(size == 1 for size in x.shape[:-3])
-        x = x if shared else spread(x, batch + x.shape[-3:])
+        shared = all(size == 1 for size in x.shape[: len(batch)])
+        x = x if shared else spread(x, batch + x.shape[len(batch) :])
         return layouts.merge_leading(x, len(batch))
 
-    flat = jax.tree.map(flatten, (q, k, v, scoring))
-    out = primitive.attention(*flat, backend=backend)  # type: ignore[misc]
-    return layouts.split_leading(out, batch, layouts.spec(q)[:-3])
-
-
-# The features that can be put into `attention`'s own words.
-_USERS_SUPPORT = {"causality", "window", "padding", "packing", "pairs", "cache", "bias", "ALiBi"}
-
-
-def _call_users(
-    backend: Callable[..., Array], q: Array, k: Array, v: Array, scoring: Scoring, key: Array | None
-) -> Array:
-    if unsupported := scoring.features() - _USERS_SUPPORT:
-        raise ValueError(f"a function as backend cannot be given {' or '.join(sorted(unsupported))}")
-    *batch, queries, _, _ = q.shape
-    keys = k.shape[-3]
-
-    def per_key(x: Array | None) -> Array | None:
-        return None if x is None else jnp.broadcast_to(x[..., 0, 0, :], (*batch, keys))
-
-    def per_pair(x: Array | None) -> Array | None:
-        if x is None or all(size == 1 for size in x.shape[:-2]):
-            return None if x is None else jnp.broadcast_to(x.reshape(x.shape[-2:]), (queries, keys))
-        return spread(x, (*batch, x.shape[-3], queries, keys))
-
-    if scoring.cached or scoring.cross_segments:
-        mask, causal, window = Mask(pairs=per_pair(scoring.allowed())), False, None
-    else:
-        mask = Mask(per_key(scoring.valid), per_key(scoring.key_segment), per_pair(scoring.pairs))
-        causal, window = scoring.causal, scoring.window
-    bias = per_pair(scoring.offsets(at_least_float32(q.dtype)))
-    out = backend(
-        q, k, v, causal=causal, window=window, mask=mask if jax.tree.leaves(mask) else None,
-        bias=bias, scale=scoring.scale, dropout=scoring.dropout, key=key,
-    )  # fmt: skip
-    if jnp.shape(out) != q.shape:
-        raise ValueError(f"backend must return an array of q's shape {q.shape}, got {jnp.shape(out)}")
-    return out.astype(q.dtype)
+    q_rows, k, v, scoring = jax.tree.map(flatten, (q, k, v, scoring))
+    results = primitive.attention(q_rows, k, v, scoring, backend, with_logsumexp)
+    return [layouts.split_leading(x, batch, layouts.spec(q)[:-3]) for x in results]

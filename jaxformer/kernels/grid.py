@@ -19,7 +19,7 @@ Arrays = tuple[Array, ...]
 class Pass(Protocol):
     """What is done with the tiles. A row is the tiles that share their queries."""
 
-    def begin(self, row: Tile) -> tuple[Any, Any]:
+    def begin(self, row: Tile, outputs: Arrays) -> tuple[Any, Any]:
         """What a row reads once for all its tiles, and the state that it starts in."""
 
     def visit(self, inputs: Any, state: Any, at: Tile) -> tuple[Any, Arrays]:
@@ -89,7 +89,7 @@ class Grid:
         def row(number: Any, results: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
             batch, heads, queries = _unravel(number, self.counts[:3])
             start, own = self._start_of(Tile(batch, heads, queries, 0)), (batch if len(need) > 1 else 0, queries)
-            inputs, state = work.begin(start)
+            inputs, state = work.begin(start, results[0])
 
             def step(turn: Any, carry: tuple[Any, Arrays]) -> tuple[Any, Arrays]:
                 at = self._start_of(Tile(batch, heads, queries, order[*own, turn]))
@@ -105,16 +105,16 @@ class Grid:
         """One loop over the tiles that causality and the window leave, listed beforehand."""
         rows, columns = np.nonzero(tiles.possibly_needed(self.call, self.size))
         schedule = jnp.asarray(np.stack([rows, columns, np.diff(rows, prepend=-1) != 0], axis=1), jnp.int32)
-        # Packing and a cache can hide most tiles. One large tile outweighs the wait for its condition.
-        scoring = self.call.scoring
-        need = self._needed() if len(rows) > 1 and (scoring.key_segment is not None or scoring.cached) else None
+        # These can hide most tiles. One large tile outweighs the wait for its condition.
+        may_skip = self.call.features() & {"packing", "cache", "mask rule", "split length"}
+        need = self._needed() if len(rows) > 1 and may_skip else None
 
         def step(number: Any, carry: tuple[Any, Arrays, Arrays]) -> tuple[Any, Arrays, Arrays]:
             state, outputs, totals = carry
             batch, heads, entry = _unravel(number, (*self.counts[:2], len(rows)))
             queries, keys, starts_row = schedule[entry]
             at = self._start_of(Tile(batch, heads, queries, keys))
-            inputs, fresh = work.begin(at)
+            inputs, fresh = work.begin(at, outputs)
             state = jax.tree.map(lambda new, old: jnp.where(starts_row == 1, new, old), fresh, state)
 
             def visit() -> tuple[Any, Arrays]:
@@ -129,7 +129,7 @@ class Grid:
                 after, shares = lax.cond(need[batch if len(need) > 1 else 0, queries, keys], visit, skip)
             return after, _store(outputs, at, work.finish(after)), _add(totals, work.corners(at), shares)
 
-        first = work.begin(Tile(0, 0, 0, 0))[1]
+        first = work.begin(Tile(0, 0, 0, 0), outputs)[1]
         return _loop(math.prod(self.counts[:2]) * len(rows), step, (first, outputs, totals))[1:]
 
 

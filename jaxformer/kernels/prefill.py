@@ -12,7 +12,8 @@ from jaxformer.kernels.protocol import Call, Kernel, Target
 
 
 def may_be(call: Call) -> bool:
-    return call.scoring.cached and not call.backward and call.q.shape[1] <= call.k.shape[1]
+    is_plain = call.scoring.at is None and call.scoring.split_over is None
+    return call.scoring.cached and is_plain and not call.backward and call.q.shape[1] <= call.k.shape[1]
 
 
 def _take(x: Array, order: Array, axis: int) -> Array:

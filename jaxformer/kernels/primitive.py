@@ -6,7 +6,8 @@ Three primitives stand for attention, its linearisation and the transpose of tha
     tangent   (q, k, v, scoring, out, logsumexp, dq, dk, dv) -> d_out             linear in dq, dk and dv
     pullback  (q, k, v, scoring, out, logsumexp, d_out)      -> dq, dk, dv        the kernel's backward pass
 
-The tangents of the scoring's learned arrays, such as a bias, follow dv. `grad` transposes `tangent` into `pullback`,
+The tangents of the scoring's learned arrays, such as a bias, follow dv, and where the caller takes the logsumexp, its
+tangent follows d_out. `grad` transposes `tangent` into `pullback`,
 so it runs a kernel both ways. Forward mode and higher orders go through `tiled.differentiable`. `vmap` folds its axis
 into the batch, so no kernel ever sees it. The kernel is chosen while lowering, when the target is known.
 """
@@ -23,7 +24,7 @@ from jax import Array
 
 from jaxformer._core import unstable
 from jaxformer._core.dtypes import at_least_float32, spread
-from jaxformer.kernels import registry
+from jaxformer.kernels import across, registry
 from jaxformer.kernels.backends import tiled
 from jaxformer.kernels.protocol import Call, Target
 from jaxformer.kernels.scoring import Scoring
@@ -43,6 +44,7 @@ class _Static(NamedTuple):
     tree: Any  # Of (q, k, v, scoring), whose leaves are every primitive's first operands.
     precision: Any
     x64: bool
+    results: int  # How many have a derivative: the output, or the logsumexp too.
     moving: tuple[int, ...] = (0, 1, 2)  # Those leaves that have a tangent.
 
     def split(self, args: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
@@ -60,19 +62,20 @@ class _Static(NamedTuple):
             yield
 
 
-def attention(q: Array, k: Array, v: Array, scoring: Scoring, backend: str) -> Array:
-    """Attention by the kernel that `backend` selects, for arrays with exactly one batch axis."""
+def attention(q: Array, k: Array, v: Array, scoring: Scoring, backend: str, with_logsumexp: bool) -> list[Array]:
+    """The output, and the logsumexp if asked for, by the kernel that `backend` selects. There is one batch axis."""
+    leaves, tree = jax.tree.flatten((q, k, v, scoring))
+    settings = jax.config.jax_default_matmul_precision, jax.config.jax_enable_x64  # type: ignore[attr-defined]
+    static = _Static(backend, tree, *settings, results=1 + with_logsumexp)
     if reason := unstable.missing(NEEDS):
         if backend not in ("auto", "tiled"):
             raise ValueError(f"backend={backend!r} cannot take this call: {reason}. backend='auto' falls back to tiled")
         with registry.labelled("tiled", f"in its slower form, because {reason}"):
-            return tiled.differentiable(q, k, v, scoring)
-    leaves, tree = jax.tree.flatten((q, k, v, scoring))
-    static = _Static(backend, tree, jax.config.jax_default_matmul_precision, jax.config.jax_enable_x64)  # type: ignore
+            return _plain_attend(*leaves, static=static)
     if backend != "auto":  # What can be refused already is refused where the user called.
         with static.settings():
             registry.choose(backend, Call(q, k, v, scoring), Target())
-    return _bind("attend", *layouts.varying(leaves), static=static)[0]
+    return _bind("attend", *layouts.varying(leaves), static=static)[: static.results]
 
 
 def _bind(name: str, *args: Any, static: _Static) -> list[Array]:
@@ -84,7 +87,8 @@ def _bind(name: str, *args: Any, static: _Static) -> list[Array]:
 
 def _plain_attend(*args: Array, static: _Static) -> list[Array]:
     with static.settings():
-        return [tiled.differentiable(*static.split(args)[0])]
+        call = across.with_all_keys(Call(*static.split(args)[0]))
+        return list(tiled.differentiable(*call[:4])[: static.results])
 
 
 def _as_function_of(chosen: Sequence[int], plain: Any, args: Sequence[Any], static: _Static) -> tuple[Any, list[Any]]:
@@ -104,7 +108,7 @@ def _plain_tangent(*args: Array, static: _Static) -> list[Array]:
 
 def _plain_pullback(*args: Array, static: _Static) -> list[Array]:
     fn, values = _as_function_of(static.moving, _plain_attend, args, static)
-    return list(jax.vjp(fn, *values)[1]([args[-1]]))
+    return list(jax.vjp(fn, *values)[1](list(args[-static.results :])))
 
 
 # Derivatives
@@ -123,8 +127,8 @@ def _attend_jvp(args: Sequence[Any], tangents: Sequence[Any], *, static: _Static
     out, logsumexp = _bind("attend", *args, static=static)
     static = static._replace(moving=tuple(sorted({0, 1, 2, *_with_tangent(tangents)})))
     moved = [unstable.instantiate_zeros(tangents[i]) for i in static.moving]
-    (d_out,) = _bind("tangent", *args, out, logsumexp, *moved, static=static)
-    return [out, logsumexp], [d_out, unstable.Zero(jax.typeof(logsumexp).to_tangent_aval())]
+    moved = _bind("tangent", *args, out, logsumexp, *moved, static=static)
+    return [out, logsumexp], [*moved, unstable.Zero(jax.typeof(logsumexp).to_tangent_aval())][:2]
 
 
 def _transpose(into: str, cotangents: Sequence[Any], *args: Any, static: _Static) -> list[Any]:
@@ -188,14 +192,28 @@ def _lower(name: str, platform: str, ctx: Any, *operands: Any, static: _Static) 
     def emit(fn: Callable[..., Sequence[Array]], ctx: Any) -> Any:
         return unstable.lower_fun(functools.partial(_pruned, fn))(ctx, *operands)
 
+    def emit_untyped(fn: Callable[..., Sequence[Array]], ctx: Any) -> Any:
+        """On plain arrays. What a collective gives would be typed by its mesh axes, and not fit them."""
+        is_split = static.split(operands)[0][3].split_over is not None
+        with unstable.check_vma(False) if is_split else contextlib.nullcontext():
+            return emit(fn, unstable.without_mesh_types(ctx))
+
     def call_of(args: Sequence[Any]) -> Call:
         q, k, v, scoring = static.split(args)[0]
-        return Call(q, k, v, scoring, backward=name == "pullback", learned=tuple(i - 3 for i in static.moving[3:]))
+        learned, backward = tuple(i - 3 for i in static.moving[3:]), name == "pullback"
+        return Call(q, k, v, scoring, backward, learned, through_logsumexp=backward and static.results == 2)
 
     def run_kernel(*args: Array) -> Sequence[Array]:
         with registry.labelled(kernel.name, reason):
             run = kernel.backward if name == "pullback" else kernel.forward
             return run(call_of(args), target, *static.split(args)[1])
+
+    def on_whole_length(*args: Array) -> Sequence[Array]:
+        def again(call: Call, *saved: Array) -> list[Array]:
+            leaves, tree = jax.tree.flatten(call[:4])
+            return _bind(name, *layouts.varying([*leaves, *saved]), static=static._replace(tree=tree))
+
+        return across.by_heads(again, call_of(args), *static.split(args)[1])
 
     def nothing(*args: Array) -> Sequence[Array]:
         return [jnp.zeros(x.shape, x.dtype) for x in ctx.avals_out]
@@ -204,14 +222,15 @@ def _lower(name: str, platform: str, ctx: Any, *operands: Any, static: _Static) 
         if ctx.avals_in[0].size == 0:  # A vmap of size 0.
             return emit(nothing, ctx)
         if name == "tangent":
-            return emit(functools.partial(_plain_tangent, static=static), unstable.without_mesh_types(ctx))
+            return emit_untyped(functools.partial(_plain_tangent, static=static), ctx)
         target = _target(platform, ctx, *ctx.avals_in[:2])
         shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in ctx.avals_in]
-        kernel, reason = registry.choose(static.backend, call_of(shapes), target)
+        kernel, reason, by_heads = registry.choose(static.backend, call_of(shapes), target)
+        if by_heads:
+            return emit(on_whole_length, ctx)
         if kernel.platform is not None and target.has_mesh:
             return emit(functools.partial(_on_each_device, name, static), ctx)
-        ctx = unstable.without_mesh_types(ctx)
-        return emit(run_kernel, unstable.on_one_device(ctx) if kernel.platform == "cuda" else ctx)
+        return emit_untyped(run_kernel, unstable.on_one_device(ctx) if kernel.platform == "cuda" else ctx)
 
 
 def _on_each_device(name: str, static: _Static, *args: Array) -> Sequence[Array]:
@@ -242,7 +261,8 @@ def _result_types(name: str, *args: Any, static: _Static) -> list[Any]:
     q = types[0]
     sharding = q.sharding.update(spec=jax.P(*layouts.spec(q)[:3]))
     logsumexp = q.update(shape=q.shape[:3], dtype=at_least_float32(q.dtype), sharding=sharding)
-    return [q, logsumexp] if name == "attend" else [q]
+    results = [q.update(shape=(*q.shape[:3], types[2].shape[3])), logsumexp]
+    return results if name == "attend" else results[: static.results]
 
 
 def _define(name: str) -> Any:

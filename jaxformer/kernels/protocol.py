@@ -33,9 +33,15 @@ class Call(NamedTuple):
     scoring: Scoring
     backward: bool = False
     learned: tuple[int, ...] = ()  # The leaves of `scoring` whose gradients the backward pass must give too.
+    through_logsumexp: bool = False  # Whether the backward pass gets a cotangent of the logsumexp.
 
     def features(self) -> set[str]:
-        return self.scoring.features() | ({"gradient for a bias or for positions"} if self.learned else set())
+        own = {
+            "gradient for a bias, a score's arrays or positions": self.learned,
+            "gradient for the logsumexp": self.through_logsumexp,
+            "values of another width": self.v.shape[-1] != self.q.shape[-1],
+        }
+        return self.scoring.features() | {name for name, is_used in own.items() if is_used}
 
     def fits_budget(self, target: Target) -> bool:
         batch, queries, heads, _ = self.q.shape
@@ -56,6 +62,7 @@ class Kernel(NamedTuple):
     Attributes:
         forward: `(call, target) -> out, logsumexp`.
         backward: `(call, target, out, logsumexp, d_out) -> dq, dk, dv`, then a cotangent for each of `call.learned`.
+            With `call.through_logsumexp`, `d_logsumexp` follows `d_out`.
         supports: the features that it implements. None for a kernel that leaves them all to `Scoring`'s own methods.
         refusal: why else it cannot take a call, if it cannot.
         caution: why `auto` leaves a call alone that it could take.

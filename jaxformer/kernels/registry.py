@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxformer._core import checks, unstable
-from jaxformer.kernels import prefill
+from jaxformer.kernels import across, prefill
 from jaxformer.kernels.backends import cudnn, dense, splash, tiled
 from jaxformer.kernels.protocol import Call, Kernel, Target
 
@@ -18,6 +18,7 @@ _NAMED = "asked for by name"
 class Choice(NamedTuple):
     kernel: Kernel
     reason: str
+    by_heads: bool = False  # The devices that split the length must first trade heads for the whole of it.
 
 
 def labelled(name: str, reason: str) -> Any:
@@ -54,6 +55,8 @@ def refusal(kernel: Kernel, call: Call, target: Target) -> str | None:
 
 def choose(backend: str, call: Call, target: Target) -> Choice:
     """The kernel for one pass. A kernel that was asked for by name raises if it cannot take the forward pass."""
+    if across.keys_are_split(call):
+        return _across_devices(backend, call, target)
     if backend == "auto":
         return _automatic(call, target)
     reason = refusal(KERNELS[backend], call, target)
@@ -62,6 +65,22 @@ def choose(backend: str, call: Call, target: Target) -> Choice:
     if call.backward:
         return _portable(call, target, f"not {backend} for the backward pass, because {reason}")
     raise ValueError(f"backend={backend!r} cannot take this call: {reason}. backend='auto' falls back to another")
+
+
+def _across_devices(backend: str, call: Call, target: Target) -> Choice:
+    """For a sequence that is split between devices: a fused kernel if the heads can be shared out, or else tiles."""
+    reason = "the keys go round the devices in turns"
+    if (traded := across.shapes_by_heads(call)) is not None:
+        kernel, why, _ = choose(backend, traded, target)
+        if kernel.name in ("cudnn", "splash"):
+            return Choice(kernel, why, by_heads=True)
+        reason = f"{why}. So {reason}"
+    elif backend in ("cudnn", "splash") and not call.backward:
+        raise ValueError(
+            f"backend={backend!r} takes a split length only if the key heads divide between its devices, and with no "
+            f"pairs, bias or function. backend='auto' falls back to another"
+        )
+    return Choice(across.IN_TURNS, reason)
 
 
 def _automatic(call: Call, target: Target) -> Choice:

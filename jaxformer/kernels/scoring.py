@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import operator
 from typing import Any, Self
 
@@ -12,10 +13,14 @@ from jax import Array
 
 from jaxformer import masks
 from jaxformer._core import checks
+from jaxformer._core.dtypes import at_least_float32
+from jaxformer.kernels import functions, sparsity
+from jaxformer.kernels.functions import At, Function
 from jaxformer.masks import Mask
+from jaxformer.sharding import layouts
 
 
-def _array(feature: str) -> Any:
+def _array(feature: str | None) -> Any:
     return struct.field(default=None, metadata={"feature": feature})
 
 
@@ -27,7 +32,8 @@ class Scoring(struct.PyTreeNode):
     """All that lies between the products Q Kᵀ and the attention weights.
 
     Every array broadcasts against the scores [*batch, heads, T, S] and has that rank: one about queries ends in
-    [T, 1], one about keys in [1, S]. So slicing each array like a tile of scores gives that tile's scoring.
+    [T, 1], one about keys in [1, S]. So slicing each array like a tile of scores gives that tile's scoring. Any
+    further axes are an array's own, and are never cut.
 
     Each field names the feature that it belongs to. A kernel lists the features that it supports, so it refuses a
     new field until it has been taught it.
@@ -49,13 +55,19 @@ class Scoring(struct.PyTreeNode):
     key_seed: Array | None = _array("attention dropout")
     # How many slots of a cache each row had filled. Without a cache, the queries' slots are the last T.
     filled: Array | None = _array("cache")
+    at: At | None = _array(None)  # For users' functions.
+    score_functions: tuple[Function, ...] | None = _array("score function")
+    rule: Function | None = _array("mask rule")
+    rule_sparsity: sparsity.Sparsity | None = _array("mask rule")
     scale: float = _static(1.0, None)
+    cap: float | None = _static(None, "soft cap")
     causal: bool = _static(False, "causality")
     window: int | None = _static(None, "window")
     dropout: float = _static(0.0, None)  # The rate, which acts once there are seeds.
     ignores_padded_queries: bool = _static(False, None)  # T = S, and the caller discards rows that are not valid.
     starts_empty: bool = _static(False, "cache")  # `filled` is known to be zero.
     cross_segments: bool = _static(False, "packing")  # The queries' segments are not those of the last T keys.
+    split_over: tuple[str, ...] | None = _static(None, "split length")  # The mesh axes that share out the queries.
 
     def features(self) -> set[str]:
         """The features that this call uses."""
@@ -75,6 +87,8 @@ class Scoring(struct.PyTreeNode):
             rules.append(jnp.abs(self.query_slot - self.key_slot) < min(self.window, 2**31 - 1))
         if self.query_segment is not None and self.key_segment is not None:
             rules.append(self.query_segment == self.key_segment)
+        if self.rule is not None:
+            rules.append(self.rule(self.at) & jnp.ones_like(self.key_slot, bool))
         return functools.reduce(operator.and_, rules) if rules else None
 
     def offsets(self, dtype: Any) -> Array | None:
@@ -89,8 +103,12 @@ class Scoring(struct.PyTreeNode):
 
     def scores(self, products: Array) -> Array:
         """The scores of the products Q Kᵀ, before the mask."""
-        scores, offsets = products * self.scale, self.offsets(products.dtype)
-        return scores if offsets is None else scores + offsets
+        scores = products * self.scale if self.cap is None else self.cap * jnp.tanh(products * (self.scale / self.cap))
+        if (offsets := self.offsets(products.dtype)) is not None:
+            scores = scores + offsets
+        if self.score_functions is None or self.at is None:
+            return scores
+        return functions.apply_scores(self.score_functions, scores, self.at, self.allowed())
 
     def hide(self, scores: Array) -> Array:
         """What softmax takes: the scores, with -inf where a key is hidden."""
@@ -114,6 +132,23 @@ class Scoring(struct.PyTreeNode):
         words = jax.random.bits(key, (*batch, heads, length + self.key_slot.shape[-1]), jnp.uint32)
         return self.replace(query_seed=words[..., :length, None], key_seed=words[..., None, length:])
 
+    def with_rule(self, rule: Any, at: At, like: Array) -> Self:
+        """This scoring narrowed by a user's rule, for tokens whose batch is laid out like that of `like`."""
+        if rule is None:
+            return self
+        rule = rule if isinstance(rule, Function) else functions.read_rule(rule, at)
+        layout = layouts.spec(like)[: at.key.ndim - 3]
+        return self.replace(at=at, rule=rule, rule_sparsity=sparsity.find(rule, at, layout))
+
+    def with_scores(self, named: dict[str, Any], at: At, dtype: Any) -> Self:
+        """This scoring with users' score functions, in order, for queries of `dtype`."""
+        read = [functions.read_score(name, fn, at, at_least_float32(dtype)) for name, fn in named.items()]
+        return self.replace(at=at, score_functions=tuple(read)) if read else self
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.window is not None or self.key_segment is not None or self.rule is not None
+
     @property
     def has_offsets(self) -> bool:
         return self.bias is not None or self.slopes is not None
@@ -129,8 +164,18 @@ def of_keys(x: Array) -> Array:
     return x[..., None, None, :]
 
 
+def locate(batch: tuple[int, ...], heads: int, query_positions: Array, key_positions: Array) -> At:
+    """`at` for all the scores [*batch, heads, T, S], from positions [*batch, T] and [*batch, S]."""
+    rows = jnp.arange(math.prod(batch), dtype=jnp.int32).reshape(*batch, 1, 1, 1)
+    head = jnp.arange(heads, dtype=jnp.int32).reshape(*[1] * len(batch), heads, 1, 1)
+    return At(rows, head, of_queries(query_positions), of_keys(key_positions))
+
+
 def make_scoring(shape: tuple[int, ...], mask: Mask, bias: Any = None, **settings: Any) -> Scoring:
-    """The scoring of scores of `shape` = (*batch, heads, T, S), given a mask from `masks.read` for the keys."""
+    """The scoring of scores of `shape` = (*batch, heads, T, S), given a mask from `masks.read` for the keys.
+
+    The mask's rule needs positions, so it is left to `with_rule`.
+    """
     *batch, _, queries, keys = shape
     if queries == 0 or keys == 0:
         raise ValueError(f"attention needs a length of at least 1, got {queries} queries and {keys} keys")

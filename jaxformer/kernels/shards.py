@@ -1,4 +1,4 @@
-"""How a call is split over a mesh: by batch and by heads, so that devices need not talk."""
+"""How a call is split over a mesh: by batch and by heads, so that devices need not talk, and by queries."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,10 @@ class Shards:
 
     def __init__(self, q: Array, k: Array) -> None:
         self.every_axis = False
-        *self.batch, _, heads, _ = layouts.spec(q)
+        *self.batch, length, heads, _ = layouts.spec(q)
+        # Inside a shard_map there is no second one, in which devices could exchange keys.
+        is_split = layouts.ways(length, q, k) > 1 and not layouts.mesh_of(q, k).manual_axes
+        self.length = length if is_split else None
         self.heads = heads if heads and k.shape[-2] % layouts.ways(heads, q, k) == 0 else None
 
     @classmethod
@@ -39,14 +42,24 @@ class Shards:
     @property
     def tokens(self) -> tuple[Any, ...]:
         """How arrays that start [*batch, T, heads] are split."""
+        return (*self.batch, self.length, self.heads)
+
+    @property
+    def all_keys(self) -> tuple[Any, ...]:
+        """The same for arrays that every device holds at their whole length."""
         return (*self.batch, None, self.heads)
 
     @property
     def scores(self) -> tuple[Any, ...]:
-        """How arrays that start [*batch, heads] are split."""
-        return (*self.batch, self.heads)
+        """How arrays that start [*batch, heads, T] are split."""
+        return (*self.batch, self.heads, self.length)
 
-    def run(self, fn: Callable[..., Any], tokens: tuple[Array, ...], scores: Any, out: Any = None) -> Any:
-        """`fn(*tokens, scores)` on each device's share: of arrays like q, and of a tree like the scores."""
-        parts = (*[self.tokens] * len(tokens), self.scores)
+    def run(
+        self, fn: Callable[..., Any], tokens: tuple[Array, ...], scores: Any, *, whole: int = 0, out: Any = None
+    ) -> Any:
+        """`fn(*tokens, scores)` on each device's share: of arrays like q, and of a tree like the scores.
+
+        The last `whole` of `tokens` are keys or values that are not split along their length.
+        """
+        parts = (*[self.tokens] * (len(tokens) - whole), *[self.all_keys] * whole, self.scores)
         return layouts.per_device(fn, (*tokens, scores), parts, out or self.tokens, every_axis=self.every_axis)

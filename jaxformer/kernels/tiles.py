@@ -40,7 +40,7 @@ def with_side(call: Call, side: int) -> Tile:
 
 
 def tile_size(call: Call, target: Target) -> Tile:
-    sparse = call.scoring.window is not None or call.scoring.key_segment is not None
+    sparse = call.scoring.is_sparse
     if target.platform == "cpu":
         budget, side = cpu_tuning.TILE_SCORES, cpu_tuning.SPARSE_TILE_SIDE if sparse else cpu_tuning.TILE_SIDE
     else:
@@ -91,11 +91,11 @@ def pad_scoring(scoring: Scoring, queries: int, keys: int) -> Scoring:
 
 def corner(x: Array, start: Tile) -> tuple[Any, ...]:
     """Where a tile starts in an array that broadcasts against the scores."""
-    return tuple(0 if length == 1 else at for length, at in zip(x.shape, start, strict=True))
+    return tuple(0 if length == 1 else at for length, at in zip(x.shape[:4], start, strict=True))
 
 
 def slice_like_scores(x: Array, start: Tile, size: Tile) -> Array:
-    return read(x, corner(x, start), tuple(1 if n == 1 else width for n, width in zip(x.shape, size, strict=True)))
+    return read(x, corner(x, start), tuple(1 if n == 1 else width for n, width in zip(x.shape[:4], size, strict=True)))
 
 
 def _starts(x: Array, start: tuple[Any, ...]) -> list[Array]:
@@ -130,7 +130,7 @@ def _within_reach(query_slot: Any, key_slot: Any, scoring: Scoring, size: Tile) 
 def needed(scoring: Scoring, size: Tile) -> Array:
     """[batch or 1, query tiles, key tiles]: False where no query of the tile can see any of its keys.
 
-    Decided at run time from each tile's least and greatest slot and segment, and from its padding.
+    Decided at run time from each tile's least and greatest slot and segment, its padding and the rule.
     """
     need = _within_reach(scoring.query_slot, scoring.key_slot, scoring, size)
     if scoring.query_segment is not None and scoring.key_segment is not None:
@@ -139,6 +139,8 @@ def needed(scoring: Scoring, size: Tile) -> Array:
         need &= (k_low <= q_high) & (q_low <= k_high)
     if scoring.valid is not None:
         need &= _key_span(scoring.valid, size)[1]
+    if (found := scoring.rule_sparsity) is not None:
+        need &= found.any_between(_query_span(found.query_block, size), _key_span(found.key_block, size))
     return need
 
 
@@ -148,4 +150,4 @@ def possibly_needed(call: Call, size: Tile) -> np.ndarray:
     query_slot = np.arange(round_up(queries, size.queries)).clip(max=queries - 1) + keys - queries
     key_slot = np.arange(round_up(keys, size.keys))
     need = _within_reach(query_slot[None, None, :, None], key_slot[None, None, None], call.scoring, size)[0]
-    return need | call.scoring.cached
+    return need | call.scoring.cached | (call.scoring.split_over is not None)

@@ -10,21 +10,23 @@ from jax import Array
 from jaxtyping import ArrayLike, Float
 
 from jaxformer import masks
-from jaxformer._core import checks, parts
+from jaxformer._core import checks, closures, parts
 from jaxformer._core.dtypes import at_least_float32, widened
 from jaxformer.config import Config, of_one_layer, read_input
 from jaxformer.layers import relations, site
 from jaxformer.layers.attending import attend
 from jaxformer.layers.linear import Linear, feature_vector, init_linear, project
 from jaxformer.layers.norms import Norm, init_norm, normalize
+from jaxformer.layers.relative_bias import RelativeBias
 from jaxformer.layers.scope import Options, Scope
 from jaxformer.masks import Mask
 from jaxformer.sharding import layouts
 
 
 @parts.part
+@parts.grown("score")
 class AttentionParams(struct.PyTreeNode):
-    """The four projections, and optional norms [head_dim] on each head's queries and keys."""
+    """The four projections, optional norms [head_dim] on each head's queries and keys, and a score function."""
 
     query: Linear = parts.slot(Linear, "embed", "heads")
     key: Linear = parts.slot(Linear, "embed", "kv_heads")
@@ -32,6 +34,10 @@ class AttentionParams(struct.PyTreeNode):
     out: Linear = parts.slot(Linear, "heads", "embed")
     query_norm: Norm | None = parts.slot(Norm, "head_dim", default=None)
     key_norm: Norm | None = parts.slot(Norm, "head_dim", default=None)
+    score: Any = parts.slot(RelativeBias, default=None)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "score", closures.as_pytree(self.score))
 
 
 @jax.jit
@@ -91,11 +97,13 @@ def _multi_head_attention(params: Any, x: Any, cfg: Config, options: Options) ->
     checks.instance("params, with context=,", params, AttentionParams)
     context_mask = masks.read(options.context_mask, context.shape[:-1], "context_mask")
     scope = scope.replace(
-        relations=relations.for_cross_attention(x, context, cfg, scope.mask, context_mask, options.bias)
+        relations=relations.for_cross_attention(
+            x, scope.mask, scope.positions, context.shape[:-1], context_mask, options.bias, cfg
+        )
     )
     source = Scope.open(cfg, context.shape[:-1], Options(context_mask, key=options.key)).at("attention")
     k, v = keys_and_values(params, source.clear(context), source)
-    return scope.clear(merge_heads(params.out, attend(queries(params, x, scope), k, v, scope), scope))
+    return scope.clear(merge_heads(params.out, attend(queries(params, x, scope), k, v, scope, params.score), scope))
 
 
 def run_attention(params: AttentionParams | Any, x: Array, scope: Scope) -> Array:
@@ -109,7 +117,7 @@ def run_attention(params: AttentionParams | Any, x: Array, scope: Scope) -> Arra
             )
         return out
     checks.instance(scope.slot, params, AttentionParams)
-    z = attend(queries(params, x, scope), *keys_and_values(params, x, scope), scope)
+    z = attend(queries(params, x, scope), *keys_and_values(params, x, scope), scope, params.score)
     return merge_heads(params.out, z, scope)
 
 

@@ -1,6 +1,6 @@
 """What the mask and the positions mean, worked out once for all layers."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 from flax import struct
@@ -9,7 +9,8 @@ from jax import Array
 from jaxformer import masks
 from jaxformer._core.dtypes import at_least_float32
 from jaxformer.config import Config
-from jaxformer.kernels.scoring import Scoring, make_scoring, of_keys, of_queries
+from jaxformer.kernels.functions import At
+from jaxformer.kernels.scoring import Scoring, locate, make_scoring, of_keys, of_queries
 from jaxformer.layers.positions import alibi_slopes, waves
 from jaxformer.masks import Mask
 from jaxformer.sharding import layouts
@@ -22,6 +23,23 @@ class Relations(struct.PyTreeNode):
     source_shape: tuple[int, ...] = struct.field(pytree_node=False)  # Of the tokens that give new keys and values.
     source_valid: Array | None
     rotation: tuple[Array, Array] | None = None  # RoPE's sines and cosines.
+    positions: tuple[Array, Array | None] | None = None  # Of the queries, and of the keys if those are known.
+    shared_score: Any = None  # The stack's.
+
+    def at(self, batch: tuple[int, ...], heads: int) -> At:
+        if self.positions is None or self.positions[1] is None:
+            raise ValueError(
+                "a score function or a rule cannot be decoded with positions=, since the cache does not keep those of "
+                "earlier tokens. Leave positions= out, and they are counted"
+            )
+        return locate(batch, heads, self.positions[0], self.positions[1])
+
+    def with_rule(self, rule: Any, x: Array, heads: int) -> Self:
+        """These relations narrowed by a mask's rule, for queries made from `x` [*batch, T, …]."""
+        if rule is None:
+            return self
+        batch = x.shape[: len(self.source_shape) - 1]
+        return self.replace(scoring=self.scoring.with_rule(rule, self.at(batch, heads), x))
 
 
 def attention_reads_positions(cfg: Config) -> bool:
@@ -30,7 +48,8 @@ def attention_reads_positions(cfg: Config) -> bool:
 
 def base_scoring(x: Array, keys: int, cfg: Config, mask: Mask, bias: Any = None, **settings: Any) -> Scoring:
     shape = (*x.shape[:-2], cfg.num_heads, x.shape[-2], keys)
-    return make_scoring(shape, mask, bias, scale=cfg.head_size**-0.5, dropout=cfg.attention_dropout, **settings)
+    scale = cfg.attention_scale or cfg.head_size**-0.5
+    return make_scoring(shape, mask, bias, scale=scale, cap=cfg.score_cap, dropout=cfg.attention_dropout, **settings)
 
 
 def _without_unread_bias(scoring: Scoring, valid: Array | None) -> Scoring:
@@ -42,12 +61,13 @@ def _without_unread_bias(scoring: Scoring, valid: Array | None) -> Scoring:
     return scoring
 
 
-def with_positions(relations: Relations, cfg: Config, dtype: Any, positions: Array, key_positions: Any) -> Relations:
+def with_positions(relations: Relations, cfg: Config, x: Array, positions: Array, key_positions: Any) -> Relations:
     if cfg.positions == "rope":
-        return relations.replace(rotation=waves(positions, cfg.head_size, cfg.rope_base, dtype, cfg.rope_scaling))
+        positions = layouts.place(positions, layouts.spec(x)[:-1], x)
+        return relations.replace(rotation=waves(positions, cfg.head_size, cfg.rope_base, x.dtype, cfg.rope_scaling))
     if cfg.positions != "alibi":
         return relations
-    slopes = jnp.asarray(alibi_slopes(cfg.num_heads), at_least_float32(dtype))
+    slopes = jnp.asarray(alibi_slopes(cfg.num_heads), at_least_float32(x.dtype))
     scoring = relations.scoring.replace(
         slopes=slopes.reshape((1,) * (positions.ndim - 1) + (-1, 1, 1)),
         query_position=of_queries(positions),
@@ -60,17 +80,23 @@ def for_self_attention(x: Array, mask: Mask, bias: Any, positions: Array, cfg: C
     scoring = base_scoring(
         x, x.shape[-2], cfg, mask, bias, causal=cfg.causal, window=cfg.window, ignores_padded_queries=True
     )
-    relations = Relations(_without_unread_bias(scoring, mask.valid), x.shape[:-1], mask.valid)
-    return with_positions(relations, cfg, x.dtype, positions, positions)
+    relations = Relations(
+        _without_unread_bias(scoring, mask.valid), x.shape[:-1], mask.valid, positions=(positions, positions)
+    )
+    return with_positions(relations.with_rule(mask.rule, x, cfg.num_heads), cfg, x, positions, positions)
 
 
-def for_cross_attention(x: Array, context: Array, cfg: Config, mask: Mask, context_mask: Mask, bias: Any) -> Relations:
+def for_cross_attention(
+    x: Array, mask: Mask, positions: Array, shape: tuple[int, ...], context_mask: Mask, bias: Any, cfg: Config
+) -> Relations:
+    """Queries from `x`, and keys from a context whose tokens have `shape`."""
     if (mask.segments is None) != (context_mask.segments is None):
         raise ValueError("with context=, give segments in both mask and context_mask (equal ids attend), or in neither")
-    if mask.pairs is not None and context_mask.pairs is not None:
-        raise ValueError("with context=, give pairs in mask or in context_mask, not in both")
+    for name in ("pairs", "rule"):
+        if getattr(mask, name) is not None and getattr(context_mask, name) is not None:
+            raise ValueError(f"with context=, give {name} in mask or in context_mask, not in both")
     pairs = context_mask.pairs if mask.pairs is None else mask.pairs
-    scoring = base_scoring(x, context.shape[-2], cfg, Mask(valid=context_mask.valid, pairs=pairs), bias)
+    scoring = base_scoring(x, shape[-1], cfg, Mask(valid=context_mask.valid, pairs=pairs), bias)
     if mask.segments is not None:
         rows, length = jnp.broadcast_shapes(mask.segments.shape[:-1], context_mask.segments.shape[:-1]), x.shape[-2]
         both = [jnp.broadcast_to(ids, (*rows, ids.shape[-1])) for ids in (mask.segments, context_mask.segments)]
@@ -80,4 +106,6 @@ def for_cross_attention(x: Array, context: Array, cfg: Config, mask: Mask, conte
             key_segment=of_keys(starts[..., length:]),
             cross_segments=True,
         )
-    return Relations(_without_unread_bias(scoring, mask.valid), context.shape[:-1], context_mask.valid)
+    both_sides = positions, masks.count_positions(context_mask, shape)
+    relations = Relations(_without_unread_bias(scoring, mask.valid), shape, context_mask.valid, positions=both_sides)
+    return relations.with_rule(context_mask.rule if mask.rule is None else mask.rule, x, cfg.num_heads)

@@ -41,11 +41,20 @@ class Options(NamedTuple):
             return
         if self.cond is not None:
             raise ValueError("nothing here reads cond=: it goes to a part whose __call__ takes `site`, as site.cond")
+        if getattr(self.mask, "rule", None) is not None or _has_score(params):
+            return
         if not (embedding_reads_positions or any(map(attention_reads_positions, period(cfg)))):
             raise ValueError(
                 f"nothing here reads positions= when cfg.positions is {cfg.positions!r}: only 'rope' and 'alibi' act "
                 f"inside attention. Add x + sinusoidal_encoding(positions, d_model) yourself, or use embed"
             )
+
+
+def _has_score(node: Any) -> bool:
+    if isinstance(node, tuple | list):
+        return any(map(_has_score, node))
+    found = parts.children(node) if parts.is_part(node) else {}
+    return "score" in found or any(map(_has_score, found.values()))
 
 
 @dataclasses.dataclass(frozen=True)

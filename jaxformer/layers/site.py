@@ -62,10 +62,13 @@ class Site:
         checks.instance("name", name, str)
         return self._scope.tap(name, value)
 
-    def attend(self, q: ArrayLike, k: ArrayLike, v: ArrayLike) -> Array:
+    def attend(
+        self, q: ArrayLike, k: ArrayLike, v: ArrayLike, *, score: Any = None, return_logsumexp: bool = False
+    ) -> Any:
         """In an attention slot, all that follows the projections: RoPE, the mask, the cache, dropout, the back end.
 
-        `q` is [*batch, length, heads, head_dim], and `k` and `v` may have fewer heads. The result is shaped like `q`.
+        `q` is [*batch, length, heads, head_dim], and `k` and `v` may have fewer heads. The keywords and the
+        result are those of `attention`.
         """
         scope, relations = self._scope, self._scope.relations
         if relations is None:
@@ -74,7 +77,7 @@ class Site:
         k, v = (
             checks.floats(name, x, "length", "heads", "head_dim").astype(q.dtype) for name, x in (("k", k), ("v", v))
         )
-        if q.shape[:-2] != scope.shape or k.shape[:-2] != relations.source_shape or k.shape != v.shape:
+        if q.shape[:-2] != scope.shape or k.shape[:-2] != relations.source_shape or k.shape[:-1] != v.shape[:-1]:
             raise ValueError(
                 f"site.attend takes q [{scope.shape}, heads, head_dim] and k and v [{relations.source_shape}, "
                 f"kv_heads, head_dim]; got {q.shape}, {k.shape} and {v.shape}"
@@ -85,9 +88,19 @@ class Site:
             raise ValueError(f"RoPE is set up for cfg's head_dim of {scope.cfg.head_size}, but q has shape {q.shape}")
         if scope.cfg.positions == "alibi" and q.shape[-2] != scope.cfg.num_heads:
             raise ValueError(f"ALiBi is set up for cfg's {scope.cfg.num_heads} heads, but q has shape {q.shape}")
-        relations = relations.replace(scoring=relations.scoring.replace(scale=q.shape[-1] ** -0.5))
+        scale = scope.cfg.attention_scale or q.shape[-1] ** -0.5
+        relations = relations.replace(scoring=relations.scoring.replace(scale=scale))
+        if q.shape[-2] != scope.cfg.num_heads:  # The rule was asked about other heads.
+            relations = relations.with_rule(relations.scoring.rule, q, q.shape[-2])
         k, v = (masks.zero_padding(x, relations.source_valid) for x in (k, v))
-        return attending.attend(scope.clear(q), k, v, scope.replace(relations=relations))
+        return attending.attend(
+            scope.clear(q),
+            k,
+            v,
+            scope.replace(relations=relations),
+            score,
+            checks.flag("return_logsumexp", return_logsumexp),
+        )
 
 
 def call(own: Any, h: Any, scope: Scope) -> Array:

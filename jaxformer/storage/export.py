@@ -1,9 +1,11 @@
 """Lets `jax.export` serialize programs whose arguments are jaxformer's pytrees."""
 
+import json
 from typing import Any
 
 from jax import export
 
+from jaxformer._core import parts
 from jaxformer.config import Config
 from jaxformer.decoding.cache import Cache
 from jaxformer.masks import Mask
@@ -21,7 +23,17 @@ def _register(kind: type, serialize: Any, deserialize: Any, from_children: Any =
     )
 
 
+def _register_part(kind: type) -> None:
+    settings = [name for name, field in parts.declared(kind).items() if field.get("pytree_node") is False]
+    _register(
+        kind,
+        lambda values: json.dumps(values).encode() if values else b"",
+        lambda text: tuple(json.loads(text)) if text else (),
+        # The constructor fills in the fields that a class has gained since the program was exported.
+        lambda values, children: kind(*children, **dict(zip(settings, values, strict=True))),
+    )
+
+
 _register(Config, lambda cfg: config_to_json(cfg).encode(), config_from_json)
 for _kind in (*PARTS.values(), Mask, Cache):
-    # The constructor fills in the fields that a class has gained since the program was exported.
-    _register(_kind, lambda _: b"", lambda _: (), lambda _, children, kind=_kind: kind(*children))
+    _register_part(_kind)

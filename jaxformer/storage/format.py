@@ -20,7 +20,7 @@ from jaxformer.storage.tensor_files import read_header
 
 FORMAT_VERSION = 2
 # Fields of Config that format 1 lacks. They are written only where they differ from their defaults.
-_NEWER_FIELDS = ("head_activation", "layer_pattern")
+_NEWER_FIELDS = ("head_activation", "layer_pattern", "attention_scale", "score_cap")
 
 
 def config_to_json(cfg: Config) -> str:

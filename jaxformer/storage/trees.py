@@ -13,6 +13,7 @@ from jaxformer.layers.ffn import FeedForwardParams
 from jaxformer.layers.linear import Linear
 from jaxformer.layers.multi_head import AttentionParams
 from jaxformer.layers.norms import Norm, Scale
+from jaxformer.layers.relative_bias import RelativeBias
 from jaxformer.model import HeadParams, TransformerParams
 from jaxformer.storage.tensor_files import DTYPES
 
@@ -20,7 +21,7 @@ _OF_FORMAT_1 = (
     Linear, Norm, AttentionParams, FeedForwardParams, BlockParams, StackParams, EmbeddingParams, HeadParams,
     TransformerParams,
 )  # fmt: skip
-PARTS: dict[str, type] = {part.__name__: part for part in (*_OF_FORMAT_1, Scale)}
+PARTS: dict[str, type] = {part.__name__: part for part in (*_OF_FORMAT_1, Scale, RelativeBias)}
 _PLAIN = bool | int | float | str
 
 

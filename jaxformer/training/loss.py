@@ -34,11 +34,12 @@ def next_token_loss(
     (0.693, 2)
     """
     masks.check_concrete("mask", mask)
-    if mask is not None and mask.pairs is not None:
-        raise ValueError(
-            "next_token_loss does not read mask.pairs, which cannot say which tokens are targets: pass "
-            "mask.replace(pairs=None), and give weights= of 0 to any token that its predecessor can see"
-        )
+    for name in ("pairs", "rule"):
+        if getattr(mask, name, None) is not None:
+            raise ValueError(
+                f"next_token_loss does not read mask.{name}, which cannot say which tokens are targets: pass "
+                f"mask.replace({name}=None), and give weights= of 0 to any token that its predecessor can see"
+            )
     _check_targets(tokens, np.shape(logits), mask, weights)
     return _loss(logits, tokens, mask, weights)
 
@@ -60,16 +61,39 @@ def _check_targets(tokens: Any, shape: tuple[int, ...], mask: Mask | None, weigh
         )
 
 
+def _whole_rows(x: Array) -> Array:
+    return layouts.place(x, layouts.spec(x)[:-1])
+
+
 def _target_weights(tokens: Array, mask: Mask | None, weights: Any, dtype: Any) -> Array:
     """The weight of each token but the first."""
-    mask, weight = masks.read(mask, tokens.shape), jnp.ones_like(tokens[..., 1:], dtype)
+    mask, weight = masks.read(mask, tokens.shape), jnp.ones_like(_whole_rows(tokens)[..., 1:], dtype)
     if weights is not None:
-        weight *= checks.per_token("weights", jnp.asarray(weights), tokens.shape)[..., 1:].astype(dtype)
+        weight *= _whole_rows(checks.per_token("weights", jnp.asarray(weights), tokens.shape))[..., 1:].astype(dtype)
     if mask.valid is not None:
         weight = jnp.where(mask.valid[..., :-1] & mask.valid[..., 1:], weight, 0)
     if mask.segments is not None:
         weight = jnp.where(mask.segments[..., :-1] == mask.segments[..., 1:], weight, 0)
     return weight
+
+
+def shifted(tokens: Array, mask: Mask | None, weights: Any, like: Array) -> tuple[Array, Array]:
+    """The target that follows each token, and its weight, laid out like the tokens of `like` [*batch, length, n]."""
+    weight = _target_weights(tokens, mask, weights, at_least_float32(like.dtype))
+    ends = [(0, 0)] * (tokens.ndim - 1) + [(0, 1)]
+    targets, weight = (
+        layouts.place(jnp.pad(x, ends), layouts.spec(like)[:-1], like) for x in (_whole_rows(tokens)[..., 1:], weight)
+    )
+    return targets.astype(jnp.int32), weight
+
+
+def summed_loss(logits: Array, targets: Array, weight: Array) -> Array:
+    """Σ weight · cross-entropy. A target outside the vocabulary makes it NaN."""
+    log_shares = jax.nn.log_softmax(masks.zero_padding(logits, weight != 0).astype(weight.dtype))
+    is_target = targets[..., None] == layouts.like(lax.iota(jnp.int32, logits.shape[-1]), logits)
+    losses = -jnp.where(is_target, log_shares, 0).sum(axis=-1)
+    is_known = (targets >= 0) & (targets < logits.shape[-1])
+    return (weight * jnp.where(is_known | (weight == 0), losses, jnp.nan)).sum()
 
 
 @jax.jit
@@ -79,15 +103,9 @@ def _loss(logits: Any, tokens: Any, mask: Mask | None, weights: Any) -> tuple[Ar
         raise ValueError(
             f"tokens must have the shape of logits less its last axis, {logits.shape[:-1]}; got {tokens.shape}"
         )
-    dtype = at_least_float32(logits.dtype)
-    weight = _target_weights(tokens, mask, weights, dtype)
-    log_shares = jax.nn.log_softmax(masks.zero_padding(logits[..., :-1, :], weight != 0).astype(dtype))
-    ids = layouts.like(lax.iota(jnp.int32, logits.shape[-1]), logits)
-    is_target = tokens[..., 1:, None].astype(jnp.int32) == ids
-    losses = -jnp.where(is_target, log_shares, 0).sum(axis=-1)
-    losses = jnp.where(is_target.any(axis=-1) | (weight == 0), losses, jnp.nan)
+    targets, weight = shifted(tokens, mask, weights, logits)
     count = weight.sum()
-    return (weight * losses).sum() / jnp.where(count == 0, 1, count), count
+    return summed_loss(logits, targets, weight) / jnp.where(count == 0, 1, count), count
 
 
 def weight_decay_mask(params: Any) -> Any:

@@ -111,7 +111,7 @@ def test_a_prompt_into_an_empty_cache(chip):
 
     cache = jax.eval_shape(lambda: jf.init_cache(DECODER, 2, 2176))
     decode = build(jf.decode, params_of(DECODER), prompt, DECODER, cache, chip=chip)
-    assert decode.kernels == {"cudnn"} and decode.count('"mask_type":"CAUSAL"') == 1
+    assert decode.kernels == {"cudnn"} and decode.count('"mask_type": ?"CAUSAL"') == 1
 
 
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "auto"])

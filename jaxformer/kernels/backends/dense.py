@@ -20,20 +20,21 @@ def scores(q: Array, k: Array, scoring: Scoring) -> Array:
     return scoring.hide(scoring.scores(products(heads_first(q), heads_first(k))))
 
 
-def softmax(scores: Array) -> Array:
-    """The attention weights. A query that may see nothing gets zeros."""
+def softmax(scores: Array) -> tuple[Array, Array]:
+    """The attention weights, and the logsumexp [*batch, T, heads]. A query that may see nothing gets 0 and -inf."""
     peak = lax.stop_gradient(scores).max(axis=-1, keepdims=True, initial=jnp.finfo(scores.dtype).min)
     weights = jnp.exp(scores - peak)
     total = weights.sum(axis=-1, keepdims=True)
-    return weights / jnp.where(total == 0, 1, total)
+    return weights / jnp.where(total == 0, 1, total), tiled.log_of_sum(peak, total)[..., 0].mT
 
 
 def apply_pattern(weights: Array, v: Array, scoring: Scoring) -> Array:
     return heads_first(mix(scoring.drop(weights), heads_first(v))).astype(v.dtype)
 
 
-def attention(q: Array, k: Array, v: Array, scoring: Scoring) -> Array:
-    return apply_pattern(softmax(scores(q, k, scoring)), v, scoring)
+def attention(q: Array, k: Array, v: Array, scoring: Scoring) -> tuple[Array, Array]:
+    weights, logsumexp = softmax(scores(q, k, scoring))
+    return apply_pattern(weights, v, scoring), logsumexp
 
 
 def _one_tile(call: Call) -> Grid:

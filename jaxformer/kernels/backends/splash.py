@@ -101,7 +101,11 @@ class _Form:
             block_q_dq=rows, block_kv_dq=columns,
         )  # fmt: skip
         self.make = functools.partial(
-            splash.make_splash_mha_single_device, mask, block_sizes=blocks, interpret=target.platform != "tpu"
+            splash.make_splash_mha_single_device,
+            mask,
+            block_sizes=blocks,
+            attn_logits_soft_cap=scoring.cap,
+            interpret=target.platform != "tpu",
         )
 
     def kernel(self, q: Array, k: Array, v: Array, **options: Any) -> Any:
@@ -164,7 +168,7 @@ KERNEL = Kernel(
     "splash",
     forward,
     backward,
-    supports=frozenset({"causality", "window", "padding", "packing", "pairs", "cache"}),
+    supports=frozenset({"causality", "window", "padding", "packing", "pairs", "cache", "soft cap"}),
     refusal=refusal,
     caution=caution,
     platform="tpu",

@@ -4,6 +4,7 @@
 loops that it can.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +21,15 @@ from jaxformer.kernels.tiles import Tile
 from jaxformer.sharding import layouts
 
 
+def log_of_sum(peak: Array, total: Array) -> Array:
+    """log(exp(peak) · total). It is -inf for a query that sees nothing, and its derivative there is 0."""
+    return jnp.where(total == 0, -jnp.inf, peak + jnp.log(jnp.where(total == 0, 1, total)))
+
+
+def zeros_per_query(q: Array, width: int, dtype: Any) -> Array:
+    return jnp.broadcast_to(jnp.zeros_like(q[..., :1], dtype), (*q.shape[:-1], width))
+
+
 class _Softmax(NamedTuple):
     """Each query's greatest score so far, and its sums of exp(score - peak) and exp(score - peak) · value."""
 
@@ -28,8 +38,8 @@ class _Softmax(NamedTuple):
     values: Array
 
     @classmethod
-    def start(cls, q: Array) -> "_Softmax":
-        values = jnp.zeros_like(q, at_least_float32(q.dtype))
+    def start(cls, q: Array, width: int) -> "_Softmax":
+        values = zeros_per_query(q, width, at_least_float32(q.dtype))
         return cls(values[..., :1] + jnp.finfo(values.dtype).min, values[..., :1], values)
 
     def absorb(self, q: Array, k: Array, v: Array, scoring: Scoring) -> "_Softmax":
@@ -44,13 +54,18 @@ class _Softmax(NamedTuple):
         return self.values * (1 / jnp.where(self.total == 0, 1, self.total))
 
 
-class _Forward:
-    def __init__(self, grid: Grid) -> None:
-        self.grid = grid
+class Forward:
+    """The online softmax over a grid's keys. It can go on from what `run` gave for `earlier` keys."""
 
-    def begin(self, row: Tile) -> tuple[Array, _Softmax]:
+    def __init__(self, grid: Grid, earlier: Arrays | None = None) -> None:
+        self.grid, self.earlier = grid, earlier
+
+    def begin(self, row: Tile, outputs: Arrays) -> tuple[Array, _Softmax]:
         q = self.grid.query_tile(self.grid.q, row)
-        return q, _Softmax.start(q)
+        if self.earlier is None:
+            return q, _Softmax.start(q, self.grid.v.shape[-1])
+        out, peak, total = (self.grid.query_tile(x, row) for x in outputs)
+        return q, _Softmax(peak, total, out * total)
 
     def visit(self, q: Array, softmax: _Softmax, at: Tile) -> tuple[_Softmax, Arrays]:
         grid = self.grid
@@ -65,31 +80,46 @@ class _Forward:
 
     def run(self, dtype: Any) -> Arrays:
         """The output in `dtype`, and each query's peak and total [batch, T, heads, 1]."""
-        q = self.grid.call.q
-        zeros = jnp.zeros_like(q[..., :1], at_least_float32(q.dtype))
-        return self.grid.sweep(self, (jnp.zeros_like(q, dtype), zeros, zeros))[0]
+        q, width = self.grid.call.q, self.grid.v.shape[-1]
+        zeros = zeros_per_query(q, 1, at_least_float32(q.dtype))
+        return self.grid.sweep(self, self.earlier or (zeros_per_query(q, width, dtype), zeros, zeros))[0]
 
 
 def forward_on(grid: Grid) -> tuple[Array, Array]:
-    out, peak, total = _Forward(grid).run(grid.q.dtype)
-    return out, (peak + jnp.log(total))[..., 0]
+    out, peak, total = Forward(grid).run(grid.q.dtype)
+    return out, log_of_sum(peak, total)[..., 0]
 
 
-class _Backward:
-    """Makes each tile's weights again, as exp(score - peak) · share, and pulls the cotangent back through them."""
+class Saved(NamedTuple):
+    """What the backward pass reads for each query, as [batch, T, heads, n]."""
 
-    def __init__(self, grid: Grid, out: Array, d_out: Array, peak: Array, share: Array | None) -> None:
-        self.grid, self.per_query = grid, jax.tree.map(grid.pad_queries, (out, d_out, peak, share))
-        self.learned = [tiles.pad_like_scores(x, grid.queries, grid.keys) for x in _learned(grid.call)]
+    out: Array
+    peak: Array
+    share: Array | None
+    d_out: Array
+    d_logsumexp: Array | None
+
+
+class Backward:
+    """Makes each tile's weights again, as exp(score - peak) · share, and pulls the cotangent back through them.
+
+    The queries' gradient can be added to that from `earlier` keys.
+    """
+
+    def __init__(self, grid: Grid, saved: Saved, earlier: Array | None = None) -> None:
+        self.grid, self.saved, self.earlier = grid, jax.tree.map(grid.pad_queries, saved), earlier
+        self.learned = [tiles.pad_like_scores(x, grid.queries, grid.keys) for x in learned_of(grid.call)]
         # Padding to whole tiles may have added a leaf, so they are found by name.
         paths = [path for path, _ in jax.tree.leaves_with_path(grid.call.scoring)]
         self.paths = [paths[index] for index in grid.call.learned]
 
-    def begin(self, row: Tile) -> tuple[Arrays, Array]:
-        tiles_of = jax.tree.map(lambda x: self.grid.query_tile(x, row), (self.grid.q, *self.per_query))
-        q, out, d_out, peak, share = tiles_of
+    def begin(self, row: Tile, outputs: Arrays) -> tuple[Arrays, Array]:
+        q, saved = jax.tree.map(lambda x: self.grid.query_tile(x, row), (self.grid.q, self.saved))
+        out, peak, share, d_out, d_logsumexp = saved
         mean = (widened(d_out) * widened(out)).sum(axis=-1, keepdims=True)
-        return (q, d_out, peak, share, mean), jnp.zeros_like(q, peak.dtype)
+        mean = mean if d_logsumexp is None else mean - d_logsumexp
+        dq = jnp.zeros_like(q, peak.dtype) if self.earlier is None else self.grid.query_tile(outputs[0], row)
+        return (q, d_out, peak, share, mean), dq
 
     def visit(self, inputs: Arrays, dq: Array, at: Tile) -> tuple[Array, Arrays]:
         grid, (q, d_out, peak, share, mean) = self.grid, inputs
@@ -116,36 +146,49 @@ class _Backward:
         return (dq,)
 
     def run(self) -> Arrays:
-        call, (batch, keys, kv_heads, width) = self.grid.call, self.grid.call.k.shape
+        call, (batch, keys, kv_heads, _) = self.grid.call, self.grid.call.k.shape
         # Keys run along the last axis here, so that no product has to transpose a whole tile of scores.
-        zeros = jnp.zeros((batch, kv_heads, width, self.grid.keys), at_least_float32(call.k.dtype))
-        totals = (zeros, zeros, *(jnp.zeros_like(widened(x)) for x in self.learned))
-        (dq,), totals = self.grid.sweep(self, (jnp.zeros_like(call.q),), totals)
+        shapes: list[tuple[int, ...]] = [(batch, kv_heads, x.shape[-1], self.grid.keys) for x in (call.k, call.v)]
+        shapes += [x.shape for x in self.learned]
+        totals = tuple(jnp.zeros(shape, at_least_float32(call.k.dtype)) for shape in shapes)
+        (dq,), totals = self.grid.sweep(
+            self, (jnp.zeros_like(call.q) if self.earlier is None else self.earlier,), totals
+        )
         dk, dv = (x[..., :keys].transpose(0, 3, 1, 2).astype(call.k.dtype) for x in totals[:2])
-        pairs = zip(totals[2:], _learned(call), strict=True)
+        pairs = zip(totals[2:], learned_of(call), strict=True)
         return dq, dk, dv, *(total[:, :, : x.shape[2], : x.shape[3]].astype(x.dtype) for total, x in pairs)
 
 
-def _learned(call: Call) -> list[Array]:
+def learned_of(call: Call) -> list[Array]:
     return [jax.tree.leaves(call.scoring)[index] for index in call.learned]
 
 
-def backward_on(grid: Grid, out: Array, logsumexp: Array, d_out: Array) -> Arrays:
+def settle(
+    call: Call, forward: Callable[[Any], Arrays], may_branch: bool,
+    out: Array, logsumexp: Array, d_out: Array, d_logsumexp: Array | None = None,
+) -> Saved:  # fmt: skip
+    """The forward pass's results, made again by `forward(dtype)` where their rounding would spoil a gradient."""
     peak, share = jnp.where(logsumexp == -jnp.inf, 0, logsumexp)[..., None], None
 
     def summed_again() -> Arrays:
-        out, peak, total = _Forward(grid).run(logsumexp.dtype)
+        out, peak, total = forward(logsumexp.dtype)
         return out, peak, 1 / jnp.where(total == 0, 1, total)
 
-    if grid.call.learned and is_narrow(out.dtype):
+    if call.learned and is_narrow(out.dtype):
         # A bias's gradient is a small difference from d_out · out, so the output's rounding would double its error.
         out, peak, share = summed_again()
-    elif grid.call.scoring.bias is not None:
+    elif call.features() & {"bias", "score function"}:
         # Where a bias such as -1e9 covers a whole row, the logsumexp is too coarse to tell how many keys share it.
         saved = widened(out), peak, jnp.ones_like(peak)
         is_coarse = jnp.abs(peak).max() > 256
-        out, peak, share = summed_again() if grid.fixed_loops else lax.cond(is_coarse, summed_again, lambda: saved)
-    return _Backward(grid, out, d_out, peak, share).run()
+        out, peak, share = lax.cond(is_coarse, summed_again, lambda: saved) if may_branch else summed_again()
+    if d_logsumexp is not None:
+        d_logsumexp = jnp.where(logsumexp == -jnp.inf, 0, d_logsumexp)[..., None]
+    return Saved(out, peak, share, d_out, d_logsumexp)
+
+
+def backward_on(grid: Grid, *results: Array) -> Arrays:
+    return Backward(grid, settle(grid.call, Forward(grid).run, not grid.fixed_loops, *results)).run()
 
 
 def _grid(call: Call, target: Target) -> Grid:
@@ -159,11 +202,10 @@ KERNEL = Kernel(
 )
 
 
-def differentiable(q: Array, k: Array, v: Array, scoring: Scoring) -> Array:
+def differentiable(q: Array, k: Array, v: Array, scoring: Scoring) -> tuple[Array, Array]:
     """The same attention in plain JAX, which can be differentiated to any order in memory linear in the length."""
     call = Call(*jax.tree.map(widened, (q, k, v, scoring)))  # Their cotangents are summed over tiles.
-    sparse = scoring.window is not None or scoring.key_segment is not None
-    grid = Grid(call, size := tiles.with_side(call, 256 if sparse else 512))
+    grid = Grid(call, size := tiles.with_side(call, 256 if scoring.is_sparse else 512))
 
     def split(x: Array, axis: int, tile: int) -> Array:
         return jnp.moveaxis(x.reshape(*x.shape[:axis], x.shape[axis] // tile, tile, *x.shape[axis + 1 :]), axis, 0)
@@ -183,14 +225,18 @@ def differentiable(q: Array, k: Array, v: Array, scoring: Scoring) -> Array:
     rows = split(heads_first(grid.q), 2, size.queries)
     keys, values = (split(heads_first(x), 2, size.keys) for x in (grid.k, grid.v))
 
-    def row(_: None, q_tile: Array, needed: Array, scoring: Scoring) -> tuple[None, Array]:
+    def row(_: None, q_tile: Array, needed: Array, scoring: Scoring) -> tuple[None, Arrays]:
         def step(softmax: _Softmax, k: Array, v: Array, need: Array, scoring: Scoring) -> tuple[_Softmax, None]:
             return lax.cond(need, lambda: softmax.absorb(q_tile, k, v, scoring), lambda: softmax), None
 
-        start = layouts.varying(_Softmax.start(q_tile), keys, values, scoring)
+        start = layouts.varying(_Softmax.start(q_tile, v.shape[-1]), keys, values, scoring)
         softmax, _ = scan_tiles(step, start, (keys, values, needed), scoring, 3)
-        return None, heads_first(softmax.out).astype(q.dtype)
+        return None, (softmax.out.astype(q.dtype), log_of_sum(softmax.peak, softmax.total))
+
+    def join(x: Array) -> Array:
+        x = jnp.moveaxis(heads_first(x), 0, 1)
+        return x.reshape(x.shape[0], grid.queries, *x.shape[3:])[:, : q.shape[1]]
 
     needed = tiles.needed(grid.scoring, size).any(axis=0)
-    out = jnp.moveaxis(scan_tiles(row, None, (rows, needed), grid.scoring, 2)[1], 0, 1)
-    return out.reshape(out.shape[0], grid.queries, *out.shape[3:])[:, : q.shape[1]]
+    out, logsumexp = map(join, scan_tiles(row, None, (rows, needed), grid.scoring, 2)[1])
+    return out, logsumexp[..., 0]
