@@ -1,11 +1,12 @@
 """Ask the TPU's compiler whether a model's training step fits a slice, before renting it. No TPU is needed.
 
-Install `jax[tpu]` first. The step is AdamW on the next-token loss, sharded by FSDP and tensor parallelism. The exit
-status is 0 if it fits and 1 if it does not.
+Install `jax[tpu]` first. The step is AdamW on the next-token loss, sharded by FSDP and tensor parallelism, and if
+asked along the length. The exit status is 0 if it fits and 1 if it does not.
 """
 
 import argparse
 import json
+import math
 import os
 import sys
 
@@ -45,8 +46,8 @@ def lower_step(cfg: jf.Config, mesh: jax.sharding.Mesh, batch: int, length: int)
 
     optimizer = optax.adamw(1e-4, mask=training.weight_decay_mask)
     state = jax.eval_shape(start, jax.random.key(0))
-    specs = jf.partition_specs(state, cfg, mesh, fsdp="data", tensor="model")
-    tokens = placed(jax.ShapeDtypeStruct((batch, length), jnp.int32), PartitionSpec("data"))
+    specs = jf.partition_specs(state, cfg, mesh, fsdp=("data", "length"), tensor="model")
+    tokens = placed(jax.ShapeDtypeStruct((batch, length), jnp.int32), PartitionSpec("data", "length"))
     with jax.set_mesh(mesh):
         step = jax.jit(training.make_step(loss_fn, optimizer), donate_argnums=0, out_shardings=(specs, None))
         return step.lower(jax.tree.map(placed, state, specs), tokens)
@@ -67,9 +68,13 @@ def make_mesh(name: str, ways: str | None) -> jax.sharding.Mesh:
     topology = topologies.get_topology_desc(name, "tpu", **options)
     chips = len(topology.devices)
     shape = tuple(int(n) for n in (ways or f"{chips},1").split(","))
-    if len(shape) != 2 or shape[0] * shape[1] != chips:
-        raise ValueError(f"--mesh must be two numbers whose product is the {chips} chips of {name}, got {ways}")
-    return jax.make_mesh(shape, ("data", "model"), (AxisType.Explicit,) * 2, devices=topology.devices)
+    if len(shape) not in (2, 3) or math.prod(shape) != chips:
+        raise ValueError(
+            f"--mesh must be two or three numbers whose product is the {chips} chips of {name}, got {ways}"
+        )
+    return jax.make_mesh(
+        (*shape, 1)[:3], ("data", "model", "length"), (AxisType.Explicit,) * 3, devices=topology.devices
+    )
 
 
 def main() -> None:
@@ -77,18 +82,22 @@ def main() -> None:
     add = parser.add_argument
     add("--config", help="a Config's fields as a JSON object, or a file that holds one; by default Llama 2 7B's")
     add("--slice", default="v5e:4x4", help="the chip and its topology, such as v4:2x2x2, v5e:4x4 or v6e:8x8")
-    add("--mesh", metavar="DATA,TENSOR", help="chips for FSDP and for tensor parallelism; by default all for FSDP")
-    add("--batch", type=int, help="sequences in a step, over all chips; by default one for each chip")
+    add("--mesh", metavar="DATA,TENSOR[,LENGTH]", help="chips that split the batch (by default all), heads and length")
+    add(
+        "--batch",
+        type=int,
+        help="sequences in a step, over all chips; by default one for each chip that does not split the length",
+    )
     add("--length", type=int, default=4096, help="tokens in a sequence")
     args = parser.parse_args()
     try:
         cfg, mesh = read_config(args.config), make_mesh(args.slice, args.mesh)
-        batch = args.batch or mesh.size
+        batch = args.batch or mesh.size // mesh.shape["length"]
         lowered = lower_step(cfg, mesh, batch, args.length)
     except (ValueError, TypeError, OSError, RuntimeError) as error:
         parser.error(str(error))
 
-    print(f"{args.slice}, FSDP {mesh.shape['data']} × tensor {mesh.shape['model']}, {batch} × {args.length} tokens")
+    print(f"{args.slice}, mesh {dict(mesh.shape)}, {batch} × {args.length} tokens")
     try:
         memory = lowered.compile().memory_analysis()
     except jax.errors.JaxRuntimeError as error:

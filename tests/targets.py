@@ -86,14 +86,23 @@ def attention(shape, dtype, features="causal"):
         "packed": jax.ShapeDtypeStruct((batch, length), jnp.int32),
         "pairs": jax.ShapeDtypeStruct((length, length), bool),
         "bias": jax.ShapeDtypeStruct((length, length), dtype),
+        "score": jax.ShapeDtypeStruct((32, heads), jnp.float32),
         "dropout": jax.eval_shape(jax.random.key, 0),
     }
 
     def both_ways(q, k, v, d_out, given):
         mask = jf.Mask(given.get("padded"), given.get("packed"), given.get("pairs"))
+        mask = mask.replace(rule=lambda at: (at.query - at.key < 256) | (at.key < 64)) if "rule" in features else mask
         options = {"causal": "causal" in features, "window": 256 if "window" in features else None}
         options |= {"mask": mask, "bias": given.get("bias"), "dropout": 0.1, "key": given.get("dropout")}
-        out, pull_back = jax.vjp(functools.partial(jf.attention, **options), q, k, v)
+
+        def attend(q, k, v, table):
+            if table is None:
+                return jf.attention(q, k, v, **options)
+            out, logsumexp = jf.attention(q, k, v, score=jf.RelativeBias(table), return_logsumexp=True, **options)
+            return out * jax.nn.sigmoid(logsumexp)[..., None].astype(dtype)
+
+        out, pull_back = jax.vjp(attend, q, k, v, given.get("score"))
         return out, pull_back(d_out)
 
     return both_ways, q, k, k, q, {name: extras[name] for name in features if name in extras}
@@ -114,11 +123,11 @@ def training_step(cfg, batch, length):
     return training.make_step(loss_fn, optimizer), state, jax.ShapeDtypeStruct((batch, length), jnp.int32)
 
 
-def sharded_step(cfg, mesh, batch, length):
+def sharded_step(cfg, mesh, batch, length, split=("data",)):
     step, state, tokens = training_step(cfg, batch, length)
     specs = jf.partition_specs(state, cfg, mesh, fsdp="data", tensor="model")
     with jax.set_mesh(mesh):
-        return build(step, shaped(state, mesh, specs), shaped(tokens, mesh, P("data")))
+        return build(step, shaped(state, mesh, specs), shaped(tokens, mesh, P(*split)))
 
 
 def generation(cfg, batch, length, new):

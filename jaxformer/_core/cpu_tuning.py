@@ -8,7 +8,10 @@ from jax import Array, lax
 # Attention's tiles: enough scores for XLA to share between threads, and few enough to stay in cache.
 TILE_SCORES = 2**19
 TILE_SIDE = 512
-SPARSE_TILE_SIDE = 256  # Under a window or packing, smaller tiles skip more.
+# Under a window, packing or a rule, small tiles skip more. Several go side by side, and still a score costs more.
+SMALL_TILE_SIDE = 128
+SMALL_TILES_SCORES = 2**18
+SMALL_TILE_COST = 1.6
 
 
 def on_cpu(quick: Callable[..., Array], plain: Callable[..., Array], *args: Array) -> Array:

@@ -1,6 +1,7 @@
 """The loops that take a pass of attention over its tiles."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
@@ -8,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxformer._core import cpu_tuning
 from jaxformer.kernels import tiles
 from jaxformer.kernels.products import heads_first
-from jaxformer.kernels.protocol import Call
+from jaxformer.kernels.protocol import Call, Target
 from jaxformer.kernels.tiles import Tile, pad_axis, round_up
 
 Arrays = tuple[Array, ...]
@@ -36,15 +38,17 @@ class Grid:
     """The tiles of one call, with its arrays padded to fit them.
 
     With `fixed_loops`, every trip count is known when compiling. A GPU waits for the host at each turn of any other.
+    Without them, up to `lanes` rows of small tiles go side by side, as one batch of products.
     """
 
-    def __init__(self, call: Call, size: Tile, *, fixed_loops: bool = False) -> None:
+    def __init__(self, call: Call, size: Tile, *, fixed_loops: bool = False, lanes: int = 1) -> None:
         self.call, self.size, self.fixed_loops = call, size, fixed_loops
         batch, heads, queries, keys = tiles.whole(call)
         self.queries, self.keys = round_up(queries, size.queries), round_up(keys, size.keys)
         self.counts = Tile(
             batch // size.batch, heads // size.heads, self.queries // size.queries, self.keys // size.keys
         )
+        self.lanes = tiles.divisor(math.prod(self.counts[:3]), lanes)
         self.group = heads // call.k.shape[2]
         self.q, self.k, self.v = self.pad_queries(call.q), *(pad_axis(x, 1, self.keys) for x in (call.k, call.v))
         self.scoring = tiles.pad_scoring(call.scoring, self.queries, self.keys)
@@ -81,25 +85,52 @@ class Grid:
         groups = 1 if need.shape[0] == 1 else self.counts.batch
         return need.reshape(groups, need.shape[0] // groups, *need.shape[1:]).any(axis=1)
 
+    def scores_needed(self) -> Array:
+        """How many scores a pass will make, for each head of a row."""
+        return self._needed().astype(jnp.float32).mean() * (self.queries * self.keys * 1.0)
+
     def _by_need(self, work: Pass, outputs: Arrays, totals: Arrays) -> tuple[Arrays, Arrays]:
         """A loop over rows, and in it one over just those tiles that turn out to be needed."""
         need = self._needed()
         order, lengths = jnp.argsort(~need, axis=-1, stable=True, dtype=jnp.int32), need.sum(axis=-1, dtype=jnp.int32)
 
-        def row(number: Any, results: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
-            batch, heads, queries = _unravel(number, self.counts[:3])
-            start, own = self._start_of(Tile(batch, heads, queries, 0)), (batch if len(need) > 1 else 0, queries)
-            inputs, state = work.begin(start, results[0])
+        def tile(row: Array, turn: Any) -> Tile:
+            batch, heads, queries = _unravel(row, self.counts[:3])
+            return self._start_of(Tile(batch, heads, queries, order[batch if len(need) > 1 else 0, queries, turn]))
+
+        lengths = jnp.broadcast_to(lengths[:, None], self.counts[:3]).ravel()
+        # Rows that go side by side should need as many tiles. One that runs out visits tiles that its mask hides.
+        by_length = jnp.argsort(lengths, stable=True, dtype=jnp.int32).reshape(-1, self.lanes)
+
+        def side_by_side(fn: Any) -> Any:
+            if self.lanes > 1:
+                return jax.vmap(fn)
+            return lambda *args: jax.tree.map(lambda x: x[None], fn(*jax.tree.map(lambda x: x[0], args)))
+
+        def one_by_one(write: Any, arrays: Arrays, rows: Array, values: Arrays) -> Arrays:
+            for lane in range(self.lanes):
+                arrays = write(arrays, rows[lane], tuple(x[lane] for x in values))
+            return arrays
+
+        def sweep_rows(number: Any, results: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
+            rows = by_length[number] if self.lanes > 1 else number[None]
+            inputs, state = side_by_side(lambda row: work.begin(tile(row, 0), results[0]))(rows)
 
             def step(turn: Any, carry: tuple[Any, Arrays]) -> tuple[Any, Arrays]:
-                at = self._start_of(Tile(batch, heads, queries, order[*own, turn]))
-                state, shares = work.visit(inputs, carry[0], at)
-                return state, _add(carry[1], work.corners(at), shares)
+                def add(totals: Arrays, row: Array, shares: Arrays) -> Arrays:
+                    return _add(totals, work.corners(tile(row, turn)), shares)
 
-            state, totals = _loop(1 if self.counts.keys == 1 else lengths[own], step, (state, results[1]))
-            return _store(results[0], start, work.finish(state)), totals
+                visit = side_by_side(lambda row, inputs, state: work.visit(inputs, state, tile(row, turn)))
+                state, shares = visit(rows, inputs, carry[0])
+                return state, one_by_one(add, carry[1], rows, shares)
 
-        return _loop(math.prod(self.counts[:3]), row, (outputs, totals))
+            def store(outputs: Arrays, row: Array, values: Arrays) -> Arrays:
+                return _store(outputs, tile(row, 0), values)
+
+            state, totals = _loop(1 if self.counts.keys == 1 else lengths[rows[-1]], step, (state, results[1]))
+            return one_by_one(store, results[0], rows, side_by_side(work.finish)(state)), totals
+
+        return _loop(len(by_length), sweep_rows, (outputs, totals))
 
     def _by_schedule(self, work: Pass, outputs: Arrays, totals: Arrays) -> tuple[Arrays, Arrays]:
         """One loop over the tiles that causality and the window leave, listed beforehand."""
@@ -131,6 +162,23 @@ class Grid:
 
         first = work.begin(Tile(0, 0, 0, 0), outputs)[1]
         return _loop(math.prod(self.counts[:2]) * len(rows), step, (first, outputs, totals))[1:]
+
+
+def on_best_grid(one_pass: Callable[[Grid], Any], call: Call, target: Target) -> Any:
+    """`one_pass` over large tiles, or on a CPU over small ones where those skip enough to be quicker."""
+    size, scoring = tiles.tile_size(call, target), call.scoring
+    large = Grid(call, size, fixed_loops=target.platform != "cpu")
+    is_worth_it = scoring.is_sparse and min(size.queries, size.keys) > 2 * cpu_tuning.SMALL_TILE_SIDE
+    if target.platform != "cpu" or not is_worth_it or not isinstance(size.batch, int):
+        return one_pass(large)
+    size = tiles.tile_size(call, target, small=True)
+    small = Grid(call, size, lanes=1 if target.devices > 1 else cpu_tuning.SMALL_TILES_SCORES // math.prod(size))
+    if scoring.window is not None and scoring.window <= cpu_tuning.TILE_SIDE:
+        return one_pass(small)
+    if scoring.key_segment is None and scoring.rule is None:
+        return one_pass(large)
+    is_quicker = cpu_tuning.SMALL_TILE_COST * small.scores_needed() < large.scores_needed()
+    return lax.cond(is_quicker, lambda: one_pass(small), lambda: one_pass(large))
 
 
 def _loop(count: Any, step: Any, carry: Any) -> Any:

@@ -39,12 +39,13 @@ def with_side(call: Call, side: int) -> Tile:
     return scores._replace(queries=even_share(scores.queries), keys=even_share(scores.keys))
 
 
-def tile_size(call: Call, target: Target) -> Tile:
-    sparse = call.scoring.is_sparse
-    if target.platform == "cpu":
-        budget, side = cpu_tuning.TILE_SCORES, cpu_tuning.SPARSE_TILE_SIDE if sparse else cpu_tuning.TILE_SIDE
+def tile_size(call: Call, target: Target, *, small: bool = False) -> Tile:
+    if target.platform != "cpu":
+        budget, side = SCORE_BUDGET, 1024 if call.scoring.is_sparse else 2048
+    elif small:
+        budget, side = cpu_tuning.SMALL_TILES_SCORES, cpu_tuning.SMALL_TILE_SIDE
     else:
-        budget, side = SCORE_BUDGET, 1024 if sparse else 2048
+        budget, side = cpu_tuning.TILE_SCORES, cpu_tuning.TILE_SIDE
     batch, _, heads, _ = call.q.shape
     if not isinstance(batch, int):
         return with_side(call, min(side, 512))
@@ -56,11 +57,12 @@ def tile_size(call: Call, target: Target) -> Tile:
     kv_heads = call.k.shape[2]
     group = heads // kv_heads
     room = budget // (group * size.queries * size.keys)
-    tile_kv_heads = _divisor(kv_heads, room)
-    return size._replace(batch=_divisor(batch, room // tile_kv_heads), heads=tile_kv_heads * group)
+    tile_kv_heads = divisor(kv_heads, room)
+    # Small tiles are of one row each, so that each row skips its own.
+    return size._replace(batch=1 if small else divisor(batch, room // tile_kv_heads), heads=tile_kv_heads * group)
 
 
-def _divisor(n: int, most: int) -> int:
+def divisor(n: int, most: int) -> int:
     return max((d for d in range(1, min(n, most) + 1) if n % d == 0), default=1)
 
 

@@ -2,10 +2,11 @@
 
 from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jax import Array
+from jax import Array, lax
 
 from jaxformer._core import checks, parts
 from jaxformer.kernels.functions import At
@@ -31,11 +32,21 @@ class RelativeBias(struct.PyTreeNode):
 
     def __call__(self, scores: Array, at: At) -> Array:
         table = checks.floats("RelativeBias.table", self.table, "buckets", "heads")
-        distance = checks.integers("positions for a RelativeBias", at.key - at.query)
+        query, key = (checks.integers("positions for a RelativeBias", x) for x in (at.query, at.key))
         reach = checks.positive_int("max_distance", self.max_distance, checks.MOST_TOKENS)
-        by_distance = table[self._buckets(len(table), reach)].T.astype(scores.dtype)
-        index = at.head * (2 * reach + 1) + (distance.clip(-reach, reach) + reach).astype(jnp.int32)
-        return scores + by_distance.ravel().at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        by_distance = table[self._buckets(len(table), reach)].T.astype(scores.dtype).ravel()
+
+        @jax.checkpoint  # Finding the indices again is quicker than keeping them.
+        def add(scores: Array, by_distance: Array, head: Array, query: Array, key: Array) -> Array:
+            def bias(distance: Array) -> Array:
+                index = head * (2 * reach + 1) + (distance.clip(-reach, reach) + reach).astype(jnp.int32)
+                return scores + by_distance.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+            # Most tiles of a long sequence lie wholly in a last bucket, and need one number for each head.
+            least, most = key.min() - query.max(), key.max() - query.min()
+            return lax.cond((most <= -reach) | (least >= reach), lambda: bias(most), lambda: bias(key - query))
+
+        return add(scores, by_distance, at.head, query, key)
 
     def check_heads(self, heads: int) -> None:
         if jnp.ndim(self.table) != 2 or self.table.shape[1] != heads:

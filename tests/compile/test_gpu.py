@@ -120,3 +120,15 @@ def test_fsdp_with_tensor_parallelism_on_eight_cards(chip, kind, capfd):
     assert program.kernels == {"cudnn"} and program.count(CUDNN) == 3  # Forward, again for remat, and backward.
     assert program.scratch < 400 and not program.count(r" all-to-all(-start)?\(")
     assert "rematerialization" not in capfd.readouterr().err
+
+
+def test_a_rule_and_a_learned_score(chip):
+    program = build(*attention((1, 16384, 4, 64), jnp.bfloat16, "causal rule score"), chip=chip)
+    assert program.kernels == {"tiled"} and program.scratch < 600  # The scores alone would take 4,295 MB.
+
+
+@pytest.mark.parametrize(("kv_heads", "kernel"), [(8, "cudnn"), (2, "tiled")])
+def test_a_length_that_is_split_over_four_cards(chip, kv_heads, kernel):
+    cfg = DECODER.replace(num_kv_heads=kv_heads)
+    program = sharded_step(cfg, mesh_on(chip, (4, 2), AxisType.Explicit), 1, 8192, split=(None, "data"))
+    assert program.kernels == {kernel} and program.scratch < 1000

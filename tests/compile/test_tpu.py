@@ -48,11 +48,24 @@ def test_splash_both_ways(chip, dtype, precision, width, features):
         ("v4", (1, 1024, 4, 64), "pairs", "dense", 100),
         ("v5e", (1, 16384, 16, 64), "causal packed dropout", "tiled", 1000),  # Against 17,180 MB of scores.
         ("v6e", (1, 1024, 4, 64), "bias", "dense", 100),
+        ("v5e", (1, 16384, 4, 64), "causal rule score", "tiled", 600),  # Against 4,295 MB.
     ],
 )
 def test_where_splash_does_not_apply(chip, shape, features, kernel, scratch):
     program = build(*attention(shape, BF16, features), chip=chip)
     assert program.kernels == {kernel} and not program.count(MOSAIC) and program.scratch < scratch
+
+
+def test_splash_takes_a_soft_cap():
+    program = build(*training_step(DECODER.replace(d_model=256, head_dim=128, score_cap=50.0), 1, 1024), chip="v5e")
+    assert program.kernels == {"splash"}
+
+
+@pytest.mark.parametrize(("kv_heads", "kernel"), [(8, "splash"), (2, "tiled")])
+def test_a_length_that_is_split_over_four_chips(kv_heads, kernel):
+    cfg = DECODER.replace(d_model=256, head_dim=128, num_kv_heads=kv_heads)
+    program = sharded_step(cfg, mesh_on("v5e", (4, 2), EXPLICIT), 1, 8192, split=(None, "data"))
+    assert program.kernels == {kernel} and program.scratch < 500
 
 
 @pytest.mark.parametrize(("chip", "dtype"), [("v4", F32), ("v5e", BF16), ("v6e", F16)])

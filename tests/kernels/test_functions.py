@@ -21,7 +21,7 @@ both_back_ends = pytest.mark.parametrize("backend", ["dense", "tiled"])
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    for name, size in [("TILE_SIDE", 64), ("SPARSE_TILE_SIDE", 64), ("TILE_SCORES", 2 * 64 * 64)]:
+    for name, size in [("TILE_SIDE", 64), ("SMALL_TILE_SIDE", 16), ("TILE_SCORES", 2 * 64 * 64)]:
         monkeypatch.setattr(tiles.cpu_tuning, name, size)
 
 
@@ -123,7 +123,7 @@ def test_splash_has_the_caps_gradient_and_leaves_the_logsumexps_to_another():
 
 @pytest.mark.parametrize("platform", ["cpu", "tpu"])
 def test_hidden_rows_are_zeros_and_hidden_tiles_are_never_visited(platform, monkeypatch):
-    monkeypatch.setattr(tiles, "tile_size", lambda call, target: tiles.with_side(call, 64))
+    monkeypatch.setattr(tiles, "tile_size", lambda call, target, small=False: tiles.with_side(call, 64))
     forward = lambda call, target: tiled.KERNEL.forward(call, target._replace(platform=platform))  # noqa: E731
     monkeypatch.setitem(registry.KERNELS, "tiled", tiled.KERNEL._replace(forward=forward))
     q, k, v = qkv(256, batch=1)

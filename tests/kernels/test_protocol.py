@@ -25,7 +25,7 @@ GPU = Target("cuda")  # Off a TPU splash is interpreted, and the others need not
 @pytest.fixture(autouse=True)
 def small_tiles():
     """Tiles that split every axis of these small calls, as an accelerator's do of large ones."""
-    with cudnn_or_stand_in(), mock.patch.object(tiles, "tile_size", lambda *_: tiles.Tile(1, 2, 32, 48)):
+    with cudnn_or_stand_in(), mock.patch.object(tiles, "tile_size", lambda *_, **__: tiles.Tile(1, 2, 32, 48)):
         yield
 
 

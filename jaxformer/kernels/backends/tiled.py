@@ -13,9 +13,9 @@ from jax import Array, lax
 
 from jaxformer._core.dtypes import at_least_float32, is_narrow, widened
 from jaxformer.kernels import tiles
-from jaxformer.kernels.grid import Arrays, Grid
+from jaxformer.kernels.grid import Arrays, Grid, on_best_grid
 from jaxformer.kernels.products import heads_first, mix, products, unmix
-from jaxformer.kernels.protocol import Call, Kernel, Target
+from jaxformer.kernels.protocol import Call, Kernel
 from jaxformer.kernels.scoring import Scoring
 from jaxformer.kernels.tiles import Tile
 from jaxformer.sharding import layouts
@@ -191,14 +191,10 @@ def backward_on(grid: Grid, *results: Array) -> Arrays:
     return Backward(grid, settle(grid.call, Forward(grid).run, not grid.fixed_loops, *results)).run()
 
 
-def _grid(call: Call, target: Target) -> Grid:
-    return Grid(call, tiles.tile_size(call, target), fixed_loops=target.platform != "cpu")
-
-
 KERNEL = Kernel(
     "tiled",
-    forward=lambda call, target: forward_on(_grid(call, target)),
-    backward=lambda call, target, *saved: backward_on(_grid(call, target), *saved),
+    forward=lambda call, target: on_best_grid(forward_on, call, target),
+    backward=lambda call, target, *saved: on_best_grid(lambda grid: backward_on(grid, *saved), call, target),
 )
 
 
