@@ -4,24 +4,32 @@ from jaxformer.analysis.summary import summary
 from jaxformer.analysis.surgery import modify
 from jaxformer.analysis.tracing import trace
 from jaxformer.blocks import BlockParams, StackParams, init_block, residual
-from jaxformer.config import Config, RopeScaling
+from jaxformer.config import Config
+from jaxformer.decoding.beams import beam_search
 from jaxformer.decoding.cache import Cache, init_cache
-from jaxformer.decoding.sampling import generate
+from jaxformer.decoding.context import cache_context
+from jaxformer.decoding.sampling import generate, stream
 from jaxformer.decoding.step import decode, decode_stack
 from jaxformer.embedding import EmbeddingParams, embed, init_embedding
+from jaxformer.heads import HeadParams, TaskHead, pool
+from jaxformer.interop.hub.info import pretrained_info
 from jaxformer.interop.hub.reading import from_pretrained
+from jaxformer.interop.hub.writing import save_pretrained
 from jaxformer.interop.pytorch import from_torch, to_torch_state
 from jaxformer.kernels.dispatch import attention
 from jaxformer.kernels.registry import which_backend
+from jaxformer.layers.experts import Experts
 from jaxformer.layers.ffn import FeedForwardParams, feed_forward, init_feed_forward
 from jaxformer.layers.linear import Linear, init_linear, linear
 from jaxformer.layers.multi_head import AttentionParams, init_attention, multi_head_attention
 from jaxformer.layers.norms import Norm, Scale, init_norm, layer_norm, rms_norm
 from jaxformer.layers.positions import rope, sinusoidal_encoding
 from jaxformer.layers.relative_bias import RelativeBias
+from jaxformer.layers.signals import Frames, Patches, init_frames, init_patches
 from jaxformer.layers.site import Site
 from jaxformer.masks import Mask
-from jaxformer.model import HeadParams, TransformerParams, encode, init_transformer, transformer, unembed
+from jaxformer.model import TransformerParams, encode, encode_source, init_transformer, transformer, unembed
+from jaxformer.rope_scaling import LinearScaling, RopeScaling, YarnScaling
 from jaxformer.sharding.specs import init_sharded, partition_specs
 from jaxformer.stacking import stack_layers, unstack_layers
 from jaxformer.stacks import block, init_stack, stack
@@ -34,23 +42,32 @@ __all__ = [
     "Cache",
     "Config",
     "EmbeddingParams",
+    "Experts",
     "FeedForwardParams",
+    "Frames",
     "HeadParams",
     "Linear",
+    "LinearScaling",
     "Mask",
     "Norm",
+    "Patches",
     "RelativeBias",
     "RopeScaling",
     "Scale",
     "Site",
     "StackParams",
+    "TaskHead",
     "TransformerParams",
+    "YarnScaling",
     "attention",
+    "beam_search",
     "block",
+    "cache_context",
     "decode",
     "decode_stack",
     "embed",
     "encode",
+    "encode_source",
     "feed_forward",
     "from_pretrained",
     "from_torch",
@@ -60,8 +77,10 @@ __all__ = [
     "init_cache",
     "init_embedding",
     "init_feed_forward",
+    "init_frames",
     "init_linear",
     "init_norm",
+    "init_patches",
     "init_sharded",
     "init_stack",
     "init_transformer",
@@ -71,13 +90,17 @@ __all__ = [
     "modify",
     "multi_head_attention",
     "partition_specs",
+    "pool",
+    "pretrained_info",
     "residual",
     "rms_norm",
     "rope",
     "save",
+    "save_pretrained",
     "sinusoidal_encoding",
     "stack",
     "stack_layers",
+    "stream",
     "summary",
     "to_torch_state",
     "trace",

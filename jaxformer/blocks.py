@@ -16,9 +16,9 @@ from jaxtyping import ArrayLike, Float
 from jaxformer._core import checks, closures, parts
 from jaxformer.config import Config, of_one_layer, read_input
 from jaxformer.layers.branches import Function, Sublayer, branch
-from jaxformer.layers.dropout import split_key
+from jaxformer.layers.dropout import later_keys, split_key
 from jaxformer.layers.ffn import FeedForwardParams, init_feed_forward
-from jaxformer.layers.multi_head import AttentionParams, init_attention
+from jaxformer.layers.multi_head import AttentionParams, init_attention, init_projections
 from jaxformer.layers.norms import Norm, init_norm, normalize
 from jaxformer.layers.relative_bias import RelativeBias
 from jaxformer.layers.scope import Options, Scope
@@ -27,11 +27,12 @@ from jaxformer.sharding import layouts
 
 
 @parts.part
-@parts.grown("attention_post", "ffn_post")
+@parts.grown("attention_post", "ffn_post", "cross_attention", "cross_attention_norm")
 class BlockParams(struct.PyTreeNode):
     """The two sublayers, each with its norm, and with a post slot that acts on its output before the Add.
 
-    Any slot may hold a part of your own. A sublayer that is None is skipped, with its norm and its Add.
+    Any slot may hold a part of your own. A sublayer that is None is skipped, with its norm and its Add. In a
+    decoder, `cross_attention` is a third sublayer between the two, which attends to `context=`.
     """
 
     attention: Any = parts.slot(AttentionParams)
@@ -40,6 +41,8 @@ class BlockParams(struct.PyTreeNode):
     ffn_norm: Any = parts.slot(Norm, "embed")
     attention_post: Any = parts.slot(Norm, "embed", default=None)
     ffn_post: Any = parts.slot(Norm, "embed", default=None)
+    cross_attention: Any = parts.slot(AttentionParams, default=None)
+    cross_attention_norm: Any = parts.slot(Norm, "embed", default=None)
 
 
 @parts.part
@@ -64,21 +67,24 @@ def add_and_norm(x: Array, sublayer: Function, norm: Function, cfg: Config) -> A
     return x + sublayer(norm(x))
 
 
-def _in_series(x: Array, attention: Sublayer, ffn: Sublayer, scope: Scope) -> Array:
+def _in_series(x: Array, attention: Sublayer, cross: Sublayer, ffn: Sublayer, scope: Scope) -> Array:
     if attention.is_there:
         x = scope.clear(add_and_norm(x, attention.branch, attention.norm, scope.cfg))
     x = scope.tap("resid_mid", x)
+    if cross.is_there:
+        x = scope.tap("resid_cross", scope.clear(add_and_norm(x, cross.branch, cross.norm, scope.cfg)))
     if ffn.is_there:
         x = scope.clear(add_and_norm(x, ffn.branch, ffn.norm, scope.cfg))
     return x
 
 
-def _in_parallel(x: Array, attention: Sublayer, ffn: Sublayer, scope: Scope) -> Array:
+def _in_parallel(x: Array, attention: Sublayer, cross: Sublayer, ffn: Sublayer, scope: Scope) -> Array:
     y, normed = x, attention.norm(x)
     if attention.is_there:
         y = y + attention.branch(normed)
-    if ffn.is_there:
-        y = y + ffn.branch(ffn.norm(x) if ffn.has_norm else normed)
+    for other in (cross, ffn):
+        if other.is_there:
+            y = y + other.branch(other.norm(x) if other.has_norm else normed)
     return scope.clear(y)
 
 
@@ -87,9 +93,10 @@ def run_block(params: BlockParams, x: Array, scope: Scope) -> Array:
     checks.instance("params", params, BlockParams)
     params, keys = layouts.without_fsdp(params), split_key(scope.key, 4)
     attention = Sublayer("attention", params, x, scope, keys[0::2])
+    cross = Sublayer("cross_attention", params, x, scope, later_keys(scope.key, 4, 5))
     ffn = Sublayer("ffn", params, x, scope, keys[1::2])
     combine = _in_parallel if scope.cfg.norm_placement == "parallel" else _in_series
-    return scope.tap("resid_post", combine(scope.tap("resid_pre", x), attention, ffn, scope))
+    return scope.tap("resid_post", combine(scope.tap("resid_pre", x), attention, cross, ffn, scope))
 
 
 def residual(
@@ -119,4 +126,8 @@ def residual(
 def init_block(key: Array, cfg: Config) -> BlockParams:
     """The parts as in `init_attention`, `init_feed_forward` and `init_norm`."""
     cfg, (attention, ffn) = of_one_layer(cfg), jax.random.split(key)
-    return BlockParams(init_attention(attention, cfg), init_norm(cfg), init_feed_forward(ffn, cfg), init_norm(cfg))
+    block = BlockParams(init_attention(attention, cfg), init_norm(cfg), init_feed_forward(ffn, cfg), init_norm(cfg))
+    if not (cfg.cross_attention or cfg.encoder):
+        return block
+    cross = init_projections(jax.random.fold_in(key, 2), cfg, (cfg.encoder or cfg).d_model)
+    return block.replace(cross_attention=cross, cross_attention_norm=init_norm(cfg))

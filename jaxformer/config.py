@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxformer._core import checks
+from jaxformer.rope_scaling import RopeScaling as RopeScaling  # Pickles look for it here.
+from jaxformer.rope_scaling import Scaling
 
 BACKENDS = ("auto", "dense", "tiled", "cudnn", "splash")
 Backend = str | Callable[..., jax.Array]
@@ -23,7 +25,7 @@ _CHOICES = {
 # The fields that `layer_pattern` cannot override.
 _OF_THE_WHOLE_MODEL = (
     "d_model", "num_layers", "vocab_size", "max_len", "tie_embeddings", "embedding_dropout", "head_activation", "dtype",
-    "param_dtype", "scan_layers", "remat", "layer_pattern",
+    "param_dtype", "scan_layers", "remat", "layer_pattern", "encoder", "embedding_scale", "logit_scale", "logit_cap",
 )  # fmt: skip
 
 
@@ -38,25 +40,6 @@ class Overrides(dict[str, Any]):
 
     def __reduce__(self) -> Any:
         return Overrides, (dict(self),)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class RopeScaling:
-    """Llama 3's stretch of RoPE to a longer context.
-
-    A channel that turns fewer than `low_turns` times in `original_len` tokens is slowed by `factor`. One that turns
-    more than `high_turns` times is kept, and those between are blended.
-    """
-
-    factor: float
-    original_len: int
-    low_turns: float = 1.0
-    high_turns: float = 4.0
-
-    def __post_init__(self) -> None:
-        checks.number("factor", self.factor, least=1.0)
-        checks.positive_int("original_len", self.original_len)
-        checks.number("low_turns", self.low_turns, below=checks.number("high_turns", self.high_turns))
 
 
 @jax.tree_util.register_static
@@ -86,7 +69,7 @@ class Config:
     use_bias: bool = True
     positions: str = "sinusoidal"
     rope_base: float = 10_000.0
-    rope_scaling: RopeScaling | None = None
+    rope_scaling: Scaling | None = None
     causal: bool = False
     window: int | None = None
     dropout: float = 0.0
@@ -105,6 +88,14 @@ class Config:
     layer_pattern: Sequence[Mapping[str, Any]] | None = None
     attention_scale: float | None = None
     score_cap: float | None = None
+    rope_fraction: float = 1.0
+    cross_attention: bool = False
+    encoder: "Config | None" = None
+    num_experts: int | None = None
+    active_experts: int | None = None
+    embedding_scale: float | None = None
+    logit_scale: float | None = None
+    logit_cap: float | None = None
 
     def __post_init__(self) -> None:
         def settle(check: Callable[[str, Any], Any], *names: str, optional: bool = False) -> None:
@@ -118,7 +109,7 @@ class Config:
 
         def above_zero(name: str, value: Any) -> float:
             if checks.number(name, value) == 0:
-                raise ValueError(f"{name} must be above 0, or None; got {value}")
+                raise ValueError(f"{name} must be above 0, got {value}")
             return float(value)
 
         def up_to(most: int) -> Callable[[str, Any], int]:
@@ -131,7 +122,10 @@ class Config:
         settle(checks.positive_int, "window", "max_len", optional=True)
         settle(checks.flag, "qk_norm", "gated", "use_bias", "causal", "tie_embeddings", "scan_layers", "remat")
         settle(checks.number, "norm_eps")
-        settle(above_zero, "attention_scale", "score_cap", optional=True)
+        settle(above_zero, "attention_scale", "score_cap", "embedding_scale", "logit_scale", "logit_cap", optional=True)
+        settle(above_zero, "rope_fraction")
+        settle(checks.flag, "cross_attention")
+        settle(up_to(checks.MOST_WIDTH), "num_experts", "active_experts", optional=True)
         settle(lambda name, value: checks.number(name, value, least=1.0), "rope_base")
         settle(rate, "dropout", "attention_dropout", "ffn_dropout")
         settle(rate, "embedding_dropout", optional=True)
@@ -143,9 +137,19 @@ class Config:
             checks.one_of("head_activation", self.head_activation, _CHOICES["activation"])
         if not callable(self.backend):
             checks.one_of("backend", self.backend, BACKENDS)
-        if self.rope_scaling is not None:
-            checks.instance("rope_scaling", self.rope_scaling, RopeScaling)
+        if not isinstance(self.rope_scaling, Scaling | None):
+            raise TypeError(
+                f"rope_scaling must be a RopeScaling, LinearScaling or YarnScaling, got {self.rope_scaling!r}"
+            )
+        if self.encoder is not None:
+            checks.instance("encoder", self.encoder, Config)
+            if self.encoder.encoder is not None or self.encoder.cross_attention:
+                raise ValueError("encoder must be a Config with no encoder or cross_attention of its own")
+        self._check_sizes()
+        if self.layer_pattern is not None:
+            object.__setattr__(self, "layer_pattern", self._checked_pattern())
 
+    def _check_sizes(self) -> None:
         if self.head_dim is None and self.d_model % self.num_heads:
             raise ValueError(
                 f"d_model={self.d_model} must be a multiple of num_heads={self.num_heads}, or set head_dim"
@@ -155,10 +159,15 @@ class Config:
             checks.positive_int("max_len", self.max_len, checks.MOST_UNITS)
         if self.num_heads % self.kv_heads:
             raise ValueError(f"num_heads={self.num_heads} must be a multiple of num_kv_heads={self.kv_heads}")
-        if self.positions == "rope" and self.head_size % 2:
-            raise ValueError(f"RoPE turns pairs of channels, so head_dim must be even; got {self.head_size}")
-        if self.layer_pattern is not None:
-            object.__setattr__(self, "layer_pattern", self._checked_pattern())
+        if self.rope_fraction > 1:
+            raise ValueError(f"rope_fraction must lie in (0, 1], got {self.rope_fraction}")
+        if self.positions == "rope" and (self.rope_size % 2 or not self.rope_size):
+            name = "head_dim" if self.rope_fraction == 1 else "rope_fraction · head_dim"
+            raise ValueError(f"RoPE turns pairs of channels, so {name} must be even and above 0; got {self.rope_size}")
+        if self.num_experts is not None and not 1 <= (self.active_experts or 0) <= self.num_experts:
+            raise ValueError(
+                f"active_experts must lie between 1 and num_experts={self.num_experts}, got {self.active_experts}"
+            )
 
     def _checked_pattern(self) -> tuple[Overrides, ...]:
         pattern = self.layer_pattern
@@ -212,6 +221,11 @@ class Config:
         return self.head_dim or self.d_model // self.num_heads
 
     @property
+    def rope_size(self) -> int:
+        """How many of each head's channels RoPE turns: the first rope_fraction · head_dim."""
+        return int(self.head_size * self.rope_fraction)
+
+    @property
     def kv_heads(self) -> int:
         """`num_kv_heads`, by default num_heads."""
         return self.num_kv_heads or self.num_heads
@@ -223,14 +237,21 @@ def period(cfg: Config) -> list[Config]:
     return [cfg.for_layer(index) for index in range(min(length, cfg.num_layers))]
 
 
+def every_kind_of_layer(cfg: Config) -> list[Config]:
+    """Those of the encoder too."""
+    return period(cfg) + (period(cfg.encoder) if cfg.encoder else [])
+
+
 def axis_sizes(cfg: Config) -> dict[str, set[int]]:
     """The sizes that `cfg` gives to the axes that parts declare. Layers may differ."""
-    layers = period(cfg)
+    layers = every_kind_of_layer(cfg)
+    heads = {own.num_heads * own.head_size for own in layers}
+    kv_heads = {own.kv_heads * own.head_size for own in layers}
     return {
-        "embed": {cfg.d_model},
-        "heads": {own.num_heads * own.head_size for own in layers},
-        "kv_heads": {own.kv_heads * own.head_size for own in layers},
-        "head_dim": {own.head_size for own in layers},
+        "embed": {own.d_model for own in layers},
+        "heads": heads,
+        "kv_heads": kv_heads,
+        "head_dim": {own.head_size for own in layers} | heads | kv_heads,  # A norm may span all the heads.
         "ffn": {own.ffn_size for own in layers},
     }
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
-from jaxtyping import ArrayLike, Float, Integer
+from jaxtyping import ArrayLike, Float
 
 from jaxformer import masks
 from jaxformer._core import checks, parts
@@ -18,6 +18,7 @@ from jaxformer.layers.linear import normal
 from jaxformer.layers.norms import Norm, normalize
 from jaxformer.layers.positions import sinusoidal_encoding
 from jaxformer.layers.scope import Options, Scope
+from jaxformer.layers.signals import Frames, Patches
 from jaxformer.layers.taps import Taps
 from jaxformer.masks import Mask
 from jaxformer.sharding import layouts
@@ -25,9 +26,12 @@ from jaxformer.sharding import layouts
 
 @parts.part
 class EmbeddingParams(struct.PyTreeNode):
-    """Tables [rows, d_model] of tokens, of learned positions and of BERT's token types, and a norm on their sum."""
+    """Tables [rows, d_model] of tokens, of learned positions and of BERT's token types, and a norm on their sum.
 
-    tokens: Array = parts.array("vocab", "embed")
+    In an encoder that shares its decoder's table, `tokens` is None.
+    """
+
+    tokens: Any = parts.array("vocab", "embed")
     positions: Array | None = parts.array("positions", "embed", default=None)
     token_types: Array | None = parts.array("types", "embed", default=None)
     norm: Norm | None = parts.slot(Norm, "embed", default=None)
@@ -41,7 +45,8 @@ def init_embedding(key: Array, cfg: Config) -> EmbeddingParams:
         raise ValueError("an embedding needs cfg.vocab_size, got None")
     tokens, positions = jax.random.split(key)
     deviation = min(0.02, 2 / cfg.d_model) if cfg.tie_embeddings else 1.0
-    params = EmbeddingParams(normal(tokens, (cfg.vocab_size, cfg.d_model), deviation, cfg.param_dtype))
+    unscaled = deviation if cfg.tie_embeddings else deviation / (cfg.embedding_scale or 1)
+    params = EmbeddingParams(normal(tokens, (cfg.vocab_size, cfg.d_model), unscaled, cfg.param_dtype))
     if cfg.positions != "learned":
         return params
     if cfg.max_len is None:
@@ -51,7 +56,7 @@ def init_embedding(key: Array, cfg: Config) -> EmbeddingParams:
 
 def embed(
     params: EmbeddingParams | Any,
-    tokens: Integer[ArrayLike, "*batch length"],
+    tokens: ArrayLike,
     cfg: Config,
     *,
     mask: Mask | None = None,
@@ -59,7 +64,9 @@ def embed(
     token_types: ArrayLike | None = None,
     key: Array | None = None,
 ) -> Float[Array, "*batch length d_model"]:
-    """Each token's row plus its sinusoidal or learned position, with no √d scaling. Padded rows are zeros.
+    """Each token's row plus its sinusoidal or learned position, scaled only by `cfg.embedding_scale`.
+
+    Padded rows are zeros. `Patches` and `Frames` take images and audio features in place of ids [*batch, length].
 
     An id or position outside its table raises; under a trace it turns its batch row NaN. `token_types` defaults to
     0 where there is a table for it. `key` switches on dropout.
@@ -87,9 +94,11 @@ def embedding_reads_positions(params: Any, cfg: Config) -> bool:
 
 def check_ids(params: EmbeddingParams | Any, tokens: Any, options: Options) -> None:
     """Raise for any index outside its table that can be seen before tracing."""
-    if callable(params):
+    if callable(params) or isinstance(params, Patches | Frames):
         return
     checks.instance("params", params, EmbeddingParams)
+    if params.tokens is None:
+        raise ValueError("this encoder shares its decoder's token table: call encode_source with the whole model")
     mask, positions, token_types = options.mask or Mask(), options.positions, options.token_types
     checks.indices("tokens", tokens, len(params.tokens), mask.valid, "token")
     if params.token_types is not None:
@@ -114,9 +123,25 @@ def run_embedding(params: Any, tokens: Any, cfg: Config, options: Options, taps:
     checks.instance("cfg", cfg, Config)
     if callable(params):
         return _users_embedding(params, jnp.asarray(tokens), cfg, options, taps)
+    if isinstance(params, Patches | Frames):
+        return _from_signal(params, tokens, cfg, options, taps)
     tokens = read_tokens(tokens)
     scope = Scope.open(cfg, tokens.shape, options, taps)
     return _from_tables(params, tokens, options.token_types, scope.at("embedding")), scope
+
+
+def _from_signal(params: Patches | Frames, x: Any, cfg: Config, options: Options, taps: Any) -> tuple[Array, Scope]:
+    if options.token_types is not None or getattr(options.mask, "segments", None) is not None:
+        raise ValueError(f"{type(params).__name__} reads neither token_types nor mask.segments")
+    x, shape = params.read(x)
+    scope, dtype = Scope.open(cfg, shape, options, taps), params.filters.dtype if cfg.dtype is None else cfg.dtype
+    x = read_input(params.embed(x.astype(dtype), scope), cfg, name="the embedding's output").astype(dtype)
+    return scope.clear(_dropout(x, scope)), scope
+
+
+def _dropout(x: Array, scope: Scope) -> Array:
+    cfg = scope.cfg
+    return dropout(x, cfg.dropout if cfg.embedding_dropout is None else cfg.embedding_dropout, scope.key)
 
 
 def _users_embedding(own: Any, inputs: Array, cfg: Config, options: Options, taps: Taps | None) -> tuple[Array, Scope]:
@@ -150,11 +175,12 @@ def _from_tables(params: EmbeddingParams, tokens: Array, token_types: Any, scope
     x, wild = jnp.zeros((), at_least_float32(dtype)), jnp.zeros_like(tokens, bool)
     for name, table, ids in lookups:
         rows, outside = _look_up(name, table, layouts.like(ids, tokens), cfg)
+        if name == "tokens" and cfg.embedding_scale is not None:
+            rows = rows * cfg.embedding_scale
         x, wild = x + rows.astype(x.dtype), wild | outside
     if cfg.positions == "sinusoidal":
         x = x + layouts.like(sinusoidal_encoding(layouts.like(positions, tokens), cfg.d_model, dtype=x.dtype), x)
-    x = normalize(params.norm, x, scope.at("norm")).astype(dtype)
-    x = dropout(x, cfg.dropout if cfg.embedding_dropout is None else cfg.embedding_dropout, scope.key)
+    x = _dropout(normalize(params.norm, x, scope.at("norm")).astype(dtype), scope)
     return scope.clear(poison(x, scope.clear(wild).any(axis=-1)))
 
 
@@ -165,21 +191,15 @@ def _look_up(name: str, table: Array, ids: Array, cfg: Config) -> tuple[Array, A
     return _rows(table, ids), (ids < 0) | (ids >= len(table))
 
 
-def _gather(table: Array, ids: Array) -> Array:
-    out_sharding = layouts.sharding((*layouts.spec(ids), None), ids, table)
-    rows = layouts.gathered(table, ids).at[ids]
-    return rows.get(mode="fill", fill_value=0, wrap_negative_indices=False, out_sharding=out_sharding)
-
-
 @jax.custom_jvp
 def _rows(table: Array, ids: Array) -> Array:
     """Rows in at least float32. Only the gradient, a sum over tokens, needs the whole table that wide."""
-    return widened(_gather(table, ids))
+    return widened(layouts.rows_of(table, ids))
 
 
 @_rows.defjvp
 def _rows_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return _rows(*primals), _gather(widened(tangents[0]), primals[1])
+    return _rows(*primals), layouts.rows_of(widened(tangents[0]), primals[1])
 
 
 def poison(x: Array, rows: Array) -> Array:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
-from jaxtyping import ArrayLike, Float, Integer
+from jaxtyping import ArrayLike, Float
 
 from jaxformer._core import checks, parts
 from jaxformer.blocks import StackParams
@@ -19,40 +19,36 @@ from jaxformer.embedding import (
     init_embedding,
     run_embedding,
 )
-from jaxformer.layers import site
-from jaxformer.layers.dropout import split_key
-from jaxformer.layers.ffn import ACTIVATIONS
-from jaxformer.layers.linear import Linear, affine, normal, project
-from jaxformer.layers.norms import Norm, normalize
+from jaxformer.heads import HeadParams as HeadParams  # Pickles look for it here.
+from jaxformer.heads import run_head
+from jaxformer.layers.dropout import later_keys, split_key
+from jaxformer.layers.linear import normal
 from jaxformer.layers.scope import Options, Scope
 from jaxformer.layers.taps import NO_PROBE, Probe, Taps, compiled
 from jaxformer.masks import Mask
-from jaxformer.sharding import layouts
 from jaxformer.stacks import Captures, final_norm, init_stack, run_stack
 
 
 @parts.part
-class HeadParams(struct.PyTreeNode):
-    """`kernel` [d_model, vocab], None when tied to the token table, and `bias`. `transform` and `norm` are BERT's."""
-
-    transform: Linear | None = parts.slot(Linear, "embed", "embed", default=None)
-    norm: Norm | None = parts.slot(Norm, "embed", default=None)
-    kernel: Array | None = parts.array("embed", "vocab", default=None)
-    bias: Array | None = parts.array("vocab", default=None)
-
-
-@parts.part
+@parts.grown("encoder")
 class TransformerParams(struct.PyTreeNode):
-    """A model over tokens. `head` is None in an encoder that has no logits. Either end may be a part of your own."""
+    """A whole model. `head` is None in one that has no logits. Either end may be a part of your own.
+
+    In an encoder-decoder these are the decoder's parts, and `encoder` is another such model with no head.
+    """
 
     embedding: Any = parts.slot(EmbeddingParams)
     stack: StackParams = parts.slot(StackParams)
     head: Any = parts.slot(HeadParams)
+    encoder: Any = parts.slot(parts.ITSELF, default=None)
 
 
 def init_transformer(key: Array, cfg: Config) -> TransformerParams:
     """The parts as in `init_embedding` and `init_stack`. The head's kernel has deviation 1 / (4 √d_model), so the
-    first loss is near log(vocab_size)."""
+    first loss is near log(vocab_size).
+
+    An encoder shares the token table if its config has no `vocab_size`, or the same one with `tie_embeddings` here.
+    """
     keys = jax.random.split(key, 3)
     embedding = init_embedding(keys[0], cfg)
     shape = embedding.tokens.shape[::-1]
@@ -60,12 +56,25 @@ def init_transformer(key: Array, cfg: Config) -> TransformerParams:
         kernel=None if cfg.tie_embeddings else normal(keys[2], shape, cfg.d_model**-0.5 / 4, cfg.param_dtype),
         bias=jnp.zeros(shape[1], cfg.param_dtype) if cfg.use_bias else None,
     )
-    return TransformerParams(embedding, init_stack(keys[1], cfg), head)
+    encoder = None if cfg.encoder is None else _init_encoder(jax.random.fold_in(key, 3), cfg.encoder, cfg)
+    return TransformerParams(embedding, init_stack(keys[1], cfg), head, encoder)
+
+
+def _init_encoder(key: Array, cfg: Config, decoder: Config) -> TransformerParams:
+    keys, table = jax.random.split(key), (decoder.vocab_size, decoder.d_model)
+    if cfg.vocab_size is None and cfg.d_model != decoder.d_model:
+        raise ValueError(f"an encoder of another d_model ({cfg.d_model}) cannot share the table: give it a vocab_size")
+    if cfg.vocab_size is None or (decoder.tie_embeddings and (cfg.vocab_size, cfg.d_model) == table):
+        sharing = cfg.replace(vocab_size=1, tie_embeddings=decoder.tie_embeddings)
+        embedding = init_embedding(keys[0], sharing).replace(tokens=None)
+    else:
+        embedding = init_embedding(keys[0], cfg)
+    return TransformerParams(embedding, init_stack(keys[1], cfg), None)
 
 
 def encode(
     params: TransformerParams,
-    tokens: Integer[ArrayLike, "*batch length"],
+    tokens: ArrayLike,
     cfg: Config,
     *,
     mask: Mask | None = None,
@@ -74,15 +83,20 @@ def encode(
     token_types: ArrayLike | None = None,
     key: Array | None = None,
     cond: Any = None,
+    context: Float[ArrayLike, "*batch S d_context"] | None = None,
+    context_mask: Mask | None = None,
 ) -> Float[Array, "*batch length d_model"]:
-    """Hidden states: `embed`, then `stack`. The keywords are theirs."""
-    options = Options(mask, bias, positions, key, cond, token_types)
+    """Hidden states: `embed`, then `stack`. The keywords are theirs.
+
+    `tokens` are ids [*batch, length], or the images or audio features that the embedding takes.
+    """
+    options = Options(mask, bias, positions, key, cond, token_types, context, context_mask)
     return probed_model(NO_PROBE, params, tokens, cfg, options, logits=False)[0]
 
 
 def transformer(
     params: TransformerParams,
-    tokens: Integer[ArrayLike, "*batch length"],
+    tokens: ArrayLike,
     cfg: Config,
     *,
     mask: Mask | None = None,
@@ -91,15 +105,42 @@ def transformer(
     token_types: ArrayLike | None = None,
     key: Array | None = None,
     cond: Any = None,
-) -> Float[Array, "*batch length vocab"]:
-    """Logits: `encode`, then the head. Padded rows are zeros.
+    context: Float[ArrayLike, "*batch S d_context"] | None = None,
+    context_mask: Mask | None = None,
+) -> Array:
+    """Logits [*batch, length, vocab], or a `TaskHead`'s: `encode`, then the head. Padded rows are zeros.
 
     >>> cfg = Config(d_model=8, num_heads=2, vocab_size=11)
     >>> transformer(init_transformer(jax.random.key(0), cfg), jnp.array([[3, 1, 4]]), cfg).shape
     (1, 3, 11)
     """
-    options = Options(mask, bias, positions, key, cond, token_types)
+    options = Options(mask, bias, positions, key, cond, token_types, context, context_mask)
     return probed_model(NO_PROBE, params, tokens, cfg, options, logits=True)[0]
+
+
+def encode_source(
+    params: TransformerParams, source: ArrayLike, cfg: Config, *, mask: Mask | None = None, key: Array | None = None
+) -> Float[Array, "*batch length d_model"]:
+    """The encoder's hidden states, which the decoder takes as `context=`, with this same mask as `context_mask=`.
+
+    >>> cfg = Config(d_model=8, num_heads=2, vocab_size=11, causal=True, encoder=Config(d_model=8, num_heads=2))
+    >>> params = init_transformer(jax.random.key(0), cfg)
+    >>> transformer(params, [[0, 5]], cfg, context=encode_source(params, [[3, 1, 4]], cfg)).shape
+    (1, 2, 11)
+    """
+    return probed_source(NO_PROBE, params, source, cfg, Options(mask, key=key))[0]
+
+
+def probed_source(probe: Probe, params: Any, source: Any, cfg: Config, options: Options) -> tuple[Array, Captures]:
+    checks.instance("params", params, TransformerParams)
+    checks.instance("cfg", cfg, Config)
+    if params.encoder is None or cfg.encoder is None:
+        raise ValueError("encode_source needs params.encoder and cfg.encoder. For a model with one stack, use encode")
+    encoder = params.encoder
+    if isinstance(encoder.embedding, EmbeddingParams) and encoder.embedding.tokens is None:
+        encoder = encoder.replace(embedding=encoder.embedding.replace(tokens=params.embedding.tokens))
+    (key,) = later_keys(options.key, 2)  # So that one key can serve the encoder and the decoder.
+    return probed_model(probe, encoder, source, cfg.encoder, options._replace(key=key), logits=False)
 
 
 @jax.jit
@@ -130,35 +171,13 @@ def probed_model(
 
 
 def _model(taps: Taps, params: TransformerParams, tokens: Any, cfg: Config, options: Options, *, logits: bool) -> Array:
+    x, scope = hidden_states(taps, params, tokens, cfg, options)
+    return run_head(params, x, scope) if logits else x
+
+
+def hidden_states(taps: Taps, params: Any, tokens: Any, cfg: Config, options: Options) -> tuple[Array, Scope]:
     embedding_key, stack_key = split_key(options.key, 2)
     x, scope = run_embedding(params.embedding, tokens, cfg, options._replace(key=embedding_key), taps)
     options.refuse_unread(params, cfg, embedding_reads_positions=embedding_reads_positions(params.embedding, cfg))
     scope = scope.replace(key=stack_key)
-    x = run_stack(params.stack, x, scope, options.bias)
-    return run_head(params, x, scope) if logits else x
-
-
-def run_head(params: TransformerParams, x: Array, scope: Scope) -> Array:
-    head, cfg, scope = params.head, scope.cfg, scope.at("head", layer=scope.cfg.num_layers)
-    if head is None:
-        raise ValueError("params.head is None, so this model has no logits: use encode for its hidden states")
-    if callable(head):  # It may pool over the tokens.
-        out = site.call(head, x, scope)
-        return scope.clear(out) if out.shape[:-1] == x.shape[:-1] else out
-    if isinstance(head, Linear):
-        head = HeadParams(kernel=head.kernel, bias=head.bias)
-    checks.instance("params.head", head, HeadParams)
-    if head.transform is not None:
-        transform = jax.tree.map(layouts.gathered, head.transform)
-        x = project(transform, layouts.keep_whole(x), scope.at("transform"))
-        x = ACTIVATIONS[cfg.head_activation or cfg.activation](x)
-    x = layouts.keep_whole(normalize(head.norm, x, scope.at("norm")))
-    return scope.clear(affine(Linear(_head_kernel(params.embedding, head), head.bias), x))
-
-
-def _head_kernel(embedding: Any, head: HeadParams) -> Array:
-    if head.kernel is not None:
-        return layouts.gathered(head.kernel)
-    if not hasattr(embedding, "tokens"):
-        raise ValueError(f"the head is tied to the token table, but the {type(embedding).__name__} has no `tokens`")
-    return layouts.gathered(embedding.tokens).T
+    return run_stack(params.stack, x, scope, options), scope

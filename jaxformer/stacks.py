@@ -34,18 +34,23 @@ def block(
     positions: ArrayLike | None = None,
     key: Array | None = None,
     cond: Any = None,
+    context: Float[ArrayLike, "*batch S d_context"] | None = None,
+    context_mask: Mask | None = None,
 ) -> Float[Array, "*batch length d_model"]:
     """One Transformer block (Vaswani et al., 2017; pre-norm: Xiong et al., 2020). Padded rows come out as zeros.
 
     Sinusoidal and learned encodings are not added here: add them to x, or use `embed`. `positions` is for RoPE and
     ALiBi, `bias` is added to the attention scores, and `key` switches on dropout. `cond` is any pytree of arrays,
-    which parts of your own read as `site.cond`.
+    which parts of your own read as `site.cond`. `context` is what a block with cross-attention attends to, and
+    `context_mask` describes it.
 
     >>> cfg = Config(d_model=8, num_heads=2)
     >>> block(init_block(jax.random.key(0), cfg), jnp.ones((5, 8)), cfg).shape
     (5, 8)
     """
-    return probed_block(NO_PROBE, params, x, cfg, Options(mask, bias, positions, key, cond))[0]
+    return probed_block(
+        NO_PROBE, params, x, cfg, Options(mask, bias, positions, key, cond, None, context, context_mask)
+    )[0]
 
 
 def stack(
@@ -58,9 +63,13 @@ def stack(
     positions: ArrayLike | None = None,
     key: Array | None = None,
     cond: Any = None,
+    context: Float[ArrayLike, "*batch S d_context"] | None = None,
+    context_mask: Mask | None = None,
 ) -> Float[Array, "*batch length d_model"]:
     """`cfg.num_layers` blocks, then the final norm if there is one. The keywords are those of `block`."""
-    return probed_stack(NO_PROBE, params, x, cfg, Options(mask, bias, positions, key, cond))[0]
+    return probed_stack(
+        NO_PROBE, params, x, cfg, Options(mask, bias, positions, key, cond, None, context, context_mask)
+    )[0]
 
 
 def init_stack(key: Array, cfg: Config) -> StackParams:
@@ -86,8 +95,9 @@ def probed_stack(probe: Probe, params: Any, x: Any, cfg: Config, options: Option
 def _block(taps: Taps, params: BlockParams, x: Any, cfg: Config, options: Options) -> Array:
     x, cfg = read_input(x, cfg, "length"), of_one_layer(cfg)
     options.refuse_unread(params, cfg)
-    scope = Scope.open(cfg, x.shape[:-1], options, taps)
-    scope = scope.replace(relations=for_self_attention(x, scope.mask, options.bias, scope.positions, cfg))
+    scope = Scope.open(cfg, x.shape[:-1], options, taps).with_context(options, x.dtype)
+    _refuse_unread_context([params], scope)
+    scope = scope.for_layers(x, cfg, for_self_attention(x, scope.mask, options.bias, scope.positions, cfg))
 
     def layer(params: BlockParams, x: Array) -> tuple[Array, Captures]:
         own = scope.replace(taps=taps.for_layer())
@@ -98,16 +108,22 @@ def _block(taps: Taps, params: BlockParams, x: Any, cfg: Config, options: Option
     return y
 
 
+def _refuse_unread_context(blocks: Any, scope: Scope) -> None:
+    blocks = blocks if isinstance(blocks, tuple | list) else [blocks]
+    if scope.context is not None and all(getattr(block, "cross_attention", None) is None for block in blocks):
+        raise ValueError("nothing here reads context=: make the params with cfg.cross_attention=True or cfg.encoder")
+
+
 def _stack(taps: Taps, params: StackParams, x: Any, cfg: Config, options: Options) -> Array:
     x = read_input(x, cfg, "length")
     options.refuse_unread(params, cfg)
-    return run_stack(params, x, Scope.open(cfg, x.shape[:-1], options, taps), options.bias)
+    return run_stack(params, x, Scope.open(cfg, x.shape[:-1], options, taps), options)
 
 
-def run_stack(params: StackParams, x: Array, scope: Scope, bias: Any) -> Array:
+def run_stack(params: StackParams, x: Array, scope: Scope, options: Options) -> Array:
     """Each block in turn on a whole sequence, then the final norm."""
-    relate = functools.partial(for_self_attention, x, scope.mask, bias, scope.positions)
-    return run_layers(params, x, scope, relate)[0]
+    relate = functools.partial(for_self_attention, x, scope.mask, options.bias, scope.positions)
+    return run_layers(params, x, scope.with_context(options, x.dtype), relate)[0]
 
 
 class _Carry(NamedTuple):
@@ -120,21 +136,23 @@ Step = Callable[[_Carry, BlockParams, Array], tuple[_Carry, Captures]]
 
 def run_layers(
     params: StackParams, x: Array, scope: Scope, relate: Callable[[Config], Relations],
-    stores: Any = None, slots: Any = None,
+    stores: Any = None,
 ) -> tuple[Array, Any]:  # fmt: skip
-    """The stack's output, and a cache's `stores` with the new tokens written at `slots`.
+    """The stack's output, and a cache's `stores` with the new tokens in them.
 
     `relate` gives the relations for a layer's config. It is called once for each kind of layer, outside any loop.
     """
     checks.instance("params", params, StackParams)
     check_layers(params.blocks, cfg := scope.cfg)
+    _refuse_unread_context(params.blocks, scope)
 
     @functools.cache
     def step_for(own_cfg: Config) -> Step:
-        shared = scope.replace(cfg=own_cfg, relations=relate(own_cfg).replace(shared_score=params.score))
+        relations = relate(own_cfg).replace(shared_score=params.score)
+        shared, placement = scope.for_layers(x, own_cfg, relations), relations.placement
 
         def step(carry: _Carry, block: BlockParams, index: Array) -> tuple[_Carry, Captures]:
-            cache = None if stores is None else LayerCache(carry.stores, slots, index if cfg.scan_layers else None)
+            cache = placement and LayerCache(carry.stores, placement, index if cfg.scan_layers else None)
             key = None if scope.key is None else jax.random.fold_in(scope.key, index)
             own = shared.replace(layer=index, key=key, taps=scope.taps.for_layer(), cache=cache)
             return _Carry(run_block(block, carry.x, own), cache and cache.stores), own.taps.captured

@@ -52,7 +52,20 @@ ACTIVATIONS = {
 }
 
 
+def experts(p, x, cfg):
+    act, out = ACTIVATIONS[cfg.activation], np.zeros_like(x)
+    for row, token, shares in zip(out, x, np.exp(linear(p.router, x)), strict=True):
+        active = np.argsort(-shares)[: cfg.active_experts]
+        for e in active:
+            hidden = token @ f64(p.up[e])
+            hidden = act(hidden) if p.gate is None else act(token @ f64(p.gate[e])) * hidden
+            row += shares[e] / (shares[active] if len(active) > 1 else shares).sum() * (hidden @ f64(p.down[e]))
+    return out
+
+
 def feed_forward(p, x, cfg):
+    if hasattr(p, "router"):
+        return experts(p, f64(x), cfg)
     act = ACTIVATIONS[cfg.activation]
     return linear(p.down, act(linear(p.up, x)) if p.gate is None else act(linear(p.gate, x)) * linear(p.up, x))
 
@@ -106,12 +119,15 @@ def multi_head(p, x, cfg, positions=None, context=None):
     return linear(p.out, attention(q, k, v, **options).reshape(len(x), -1))
 
 
-def block(p, x, cfg, positions=None):
+def block(p, x, cfg, positions=None, context=None):
     def normed(n, h):
         return norm(n, h, cfg.norm, cfg.norm_eps)
 
     def attend(h):
         return normed(p.attention_post, multi_head(p.attention, h, cfg, positions))
+
+    def cross(h):
+        return multi_head(p.cross_attention, h, cfg, context=context)
 
     def feed(h):
         return normed(p.ffn_post, feed_forward(p.ffn, h, cfg))
@@ -119,22 +135,23 @@ def block(p, x, cfg, positions=None):
     x = f64(x)
     if cfg.norm_placement == "parallel":
         return x + attend(normed(p.attention_norm, x)) + feed(normed(p.ffn_norm or p.attention_norm, x))
-    for part, sublayer, n in [(p.attention, attend, p.attention_norm), (p.ffn, feed, p.ffn_norm)]:
+    sublayers = [(p.attention, attend, p.attention_norm), (p.cross_attention, cross, p.cross_attention_norm)]
+    for part, sublayer, n in [*sublayers, (p.ffn, feed, p.ffn_norm)]:
         if part is not None:
             x = normed(n, x + sublayer(x)) if cfg.norm_placement == "post" else x + sublayer(normed(n, x))
     return x
 
 
-def stack(p, x, cfg, positions=None):
+def stack(p, x, cfg, positions=None, context=None):
     for layer, overrides in zip(p.blocks, itertools.cycle(cfg.layer_pattern or [{}])):
-        x = block(layer, x, cfg.replace(layer_pattern=None, **overrides), positions)
+        x = block(layer, x, cfg.replace(layer_pattern=None, **overrides), positions, context)
     return norm(p.final_norm, x, cfg.norm, cfg.norm_eps)
 
 
-def transformer(p, tokens, cfg):
+def transformer(p, tokens, cfg, context=None):
     table, at = f64(p.embedding.tokens), np.arange(len(tokens))
     x = table[np.asarray(tokens)]
     x = x + (sinusoids(at, cfg.d_model) if cfg.positions == "sinusoidal" else 0)
     x = x + (f64(p.embedding.positions)[at] if cfg.positions == "learned" else 0)
     kernel = table.T if p.head.kernel is None else f64(p.head.kernel)
-    return stack(p.stack, x, cfg) @ kernel + (0 if p.head.bias is None else f64(p.head.bias))
+    return stack(p.stack, x, cfg, context=context) @ kernel + (0 if p.head.bias is None else f64(p.head.bias))

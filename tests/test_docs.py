@@ -14,8 +14,8 @@ from jaxformer import plot, training
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # From the bottom up. A module imports only from its own level or below.
 LEVELS = [
-    "_core", "config masks sharding", "kernels", "layers", "blocks embedding stacking", "stacks", "model", "decoding",
-    "analysis storage plot", "training interop",
+    "_core", "config masks rope_scaling sharding", "kernels", "layers", "blocks embedding heads stacking", "stacks",
+    "model", "decoding", "analysis storage plot", "training interop",
 ]  # fmt: skip
 
 

@@ -1,6 +1,8 @@
 """Forms that are quicker on a CPU only. The choice falls when a program is lowered, so no other platform gets them."""
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -14,9 +16,25 @@ SMALL_TILES_SCORES = 2**18
 SMALL_TILE_COST = 1.6
 
 
-def on_cpu(quick: Callable[..., Array], plain: Callable[..., Array], *args: Array) -> Array:
+def on_cpu(quick: Callable[..., Any], plain: Callable[..., Any], *args: Any) -> Any:
     """`plain(*args)`, which a program for a CPU computes as `quick(*args)`."""
     return lax.platform_dependent(*args, cpu=quick, default=plain)
+
+
+def over_filled_slots(attend: Callable[[int], Any], room: int, filled: Array | None) -> Any:
+    """`attend(room)`. A CPU reads only the first 256, 1,024, … slots of a cache, if no more are `filled`.
+
+    An accelerator would wait for the host at the branch.
+    """
+    if filled is None or not isinstance(room, int) or room <= 512:
+        return attend(room)
+    counts = [4**power for power in range(4, 14) if 2 * 4**power <= room]
+
+    def fewest() -> Any:
+        index = (filled > jnp.array(counts, jnp.int32)).sum(dtype=jnp.int32)
+        return lax.switch(index, [functools.partial(attend, count) for count in (*counts, room)])
+
+    return on_cpu(fewest, lambda: attend(room))
 
 
 def outer_product(column: Array, row: Array) -> Array:

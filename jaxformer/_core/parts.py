@@ -1,10 +1,11 @@
 """Each part declares what its arrays' axes mean, once. Sharding, weight decay and Flax's checks follow from that.
 
-The meanings are "embed" (d_model), "heads", "kv_heads", "head_dim", "ffn", "vocab", "positions" and "types". A part
+The meanings are "embed" (d_model), "heads", "kv_heads", "head_dim", "ffn", "experts", "vocab" and a few more. A part
 that serves in several slots has the axes "in" and "out", and each slot says what those are there.
 """
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -17,6 +18,7 @@ from jaxformer._core.printing import as_shapes
 
 T = TypeVar("T")
 
+ITSELF: Any = object()  # As the kind of a slot that holds a part of its own class.
 _PARTS: list[type] = []
 _NEWER_FIELDS: dict[type, tuple[str, ...]] = {}
 
@@ -31,6 +33,18 @@ def slot(kind: type, *meanings: str, **options: Any) -> Any:
     return struct.field(metadata={"kind": kind, "meanings": meanings}, **options)
 
 
+def setting(default: Any) -> Any:
+    """A field that holds a plain value, which is static under `jit`."""
+    return struct.field(pytree_node=False, default=default)
+
+
+def settings_of(kind: type) -> dict[str, Any]:
+    """The defaults of the fields that `setting` made."""
+    return {
+        field.name: field.default for field in dataclasses.fields(kind) if not field.metadata.get("pytree_node", True)
+    }
+
+
 def layers(kind: type) -> Any:
     """A field that holds a tuple of parts, or one part with a leading layer axis."""
     return struct.field(metadata={"kind": kind, "meanings": (), "layers": True})
@@ -40,6 +54,7 @@ def part(kind: type[T]) -> type[T]:
     """Registers a class whose fields are made by `array`, `slot` and `layers`. It prints as shapes."""
     kind.__repr__ = as_shapes  # type: ignore[assignment, method-assign]
     _PARTS.append(kind)
+    _fields_named.cache_clear()
     return kind
 
 
@@ -108,9 +123,11 @@ def children(node: Any) -> dict[str, Any]:
 
 def declared(kind: type) -> dict[str, Any]:
     """What each field of a part declares."""
-    return {field.name: field.metadata for field in dataclasses.fields(kind)}
+    found = {field.name: dict(field.metadata) for field in dataclasses.fields(kind)}
+    return {name: field | {"kind": kind} if field.get("kind") is ITSELF else field for name, field in found.items()}
 
 
+@functools.cache
 def _fields_named(name: str) -> list[Any]:
     return [field for kind in _PARTS if (field := declared(kind).get(name))]
 

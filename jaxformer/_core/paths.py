@@ -66,3 +66,34 @@ def replacing(path: epath.Path) -> Iterator[Path]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def replacing_files(folder: epath.Path, names: tuple[str, ...]) -> Iterator[Path]:
+    """A local folder in which to write some of the files `names`, which then take their places in `folder`.
+
+    Nothing changes until all are whole, and other files there are kept. A new local folder appears in one step.
+    Otherwise each file is renamed, in the order of `names`.
+    """
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file")
+    is_new = not is_remote(folder) and not folder.exists()
+    home = None if is_remote(folder) else Path(os.fspath(folder.parent if is_new else folder))
+    if home is not None:
+        home.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", suffix=".tmp", dir=home) as private:
+        (draft := Path(private, "draft")).mkdir()
+        yield draft
+        for file in draft.iterdir():
+            file.chmod(draft.stat().st_mode & 0o666)  # A writer may have made it private.
+            with file.open("rb+") as opened:
+                os.fsync(opened.fileno())
+        if is_new:
+            draft.rename(folder)
+            return
+        folder.mkdir(parents=True, exist_ok=True)
+        for file in (draft / name for name in names if (draft / name).exists()):
+            if is_remote(folder):
+                epath.Path(file).copy(folder / file.name, overwrite=True)
+            else:
+                file.replace(folder / file.name)

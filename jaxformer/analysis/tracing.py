@@ -17,6 +17,7 @@ _PROBED: dict[Any, Callable[..., Any]] = {
     stacks.stack: stacks.probed_stack,
     model.encode: functools.partial(model.probed_model, logits=False),
     model.transformer: functools.partial(model.probed_model, logits=True),
+    model.encode_source: model.probed_source,
     step.decode: step.probed_decode,
     step.decode_stack: step.probed_decode_stack,
     sampling.generate: sampling.probed_generate,
@@ -36,9 +37,11 @@ def trace(
     """`fn(params, x, cfg, *args, **kwargs)`, and the activations named in `capture`, each [layers, *batch, …].
 
     Args:
-        fn: `block`, `stack`, `encode`, `transformer`, `decode`, `decode_stack` or, with edits only, `generate`.
+        fn: `block`, `stack`, `encode`, `transformer`, `encode_source`, `decode`, `decode_stack` or, with edits only,
+            `generate`.
         capture: any of resid_pre, q, k, v, scores, pattern, z, result, attn_out, resid_mid, mlp_in, mlp_pre, mlp_post,
-            mlp_out and resid_post, and any name that a part of your own gives to `site.tap`.
+            mlp_out and resid_post; router_logits; attention's names after cross_, and resid_cross; and any
+            name that a part of your own gives to `site.tap`.
         edit: for any of those names, a function `(value, layer) -> value`. `layer` is an array, so choose a layer with
             `jnp.where(layer == 2, new, value)`. Captures see edits.
 

@@ -17,40 +17,61 @@ from jaxformer.config import Config, period
 from jaxformer.masks import Mask
 
 
-@parts.grown("remainders")
+@parts.grown("remainders", "context")
 class Cache(struct.PyTreeNode):
     """The keys and values of each row's real tokens, from slot 0 on. Every leaf leads with the batch axes.
 
     Attributes:
         layers: for each layer, {"k": …, "v": …} of shape [*batch, kv_heads, max_len, head_dim]. With `scan_layers`,
-            one such dict whose arrays have a layer axis after the batch axes.
-        length: [*batch], how many slots of each row are filled.
+            one such dict whose arrays have a layer axis after the batch axes. A rolling layer's dict has the key
+            "rolling" too, and holds token i in slot i modulo its size.
+        length: [*batch], how many tokens each row has taken.
         positions: [*batch, max_len], kept for ALiBi only.
         remainders: like `positions`, and to be added to them: what float32 cannot hold of a position past 2²⁴.
+        context: what `cache_context` made.
     """
 
     layers: Any
     length: Array
     positions: Array | None = None
     remainders: Array | None = None
+    context: Any = None
 
     @property
     def max_len(self) -> int:
-        return jax.tree.leaves(self.layers)[0].shape[-2]
+        """How many tokens a row can take. If every layer rolls, only jaxformer's limit bounds that."""
+        sizes = [stores["k"].shape[-2] for stores in each_layer(self.layers) if "rolling" not in stores]
+        return sizes[0] if sizes else checks.MOST_TOKENS
 
     def __repr__(self) -> str:
         return as_shapes(self)
 
 
-def init_cache(cfg: Config, batch_shape: int | Sequence[int], max_len: int, *, dtype: DTypeLike | None = None) -> Cache:
-    """An empty cache with `max_len` slots per row. `dtype` defaults to `cfg.dtype`, or else `cfg.param_dtype`."""
+def each_layer(layers: Any) -> Sequence[dict[str, Any]]:
+    return [layers] if isinstance(layers, dict) else layers
+
+
+def init_cache(
+    cfg: Config,
+    batch_shape: int | Sequence[int],
+    max_len: int,
+    *,
+    dtype: DTypeLike | None = None,
+    rolling: bool = False,
+) -> Cache:
+    """An empty cache with `max_len` slots per row. `dtype` defaults to `cfg.dtype`, or else `cfg.param_dtype`.
+
+    With `rolling`, a layer that has a window keeps only that many tokens.
+    """
     checks.instance("cfg", cfg, Config)
     batch = tuple(batch_shape) if isinstance(batch_shape, Sequence) else (batch_shape,)
     dtype = checks.float_dtype("dtype", next(x for x in (dtype, cfg.dtype, cfg.param_dtype) if x is not None))
     max_len = checks.positive_int("max_len", max_len, checks.MOST_TOKENS)
 
-    def layer(own: Config, *stacked: int) -> dict[str, Array]:
-        return {name: jnp.zeros((*batch, *stacked, own.kv_heads, max_len, own.head_size), dtype) for name in "kv"}
+    def layer(own: Config, *stacked: int) -> dict[str, Any]:
+        size = ring_size(cfg, own, max_len) if checks.flag("rolling", rolling) else None
+        shape = (*batch, *stacked, own.kv_heads, size or max_len, own.head_size)
+        return {name: jnp.zeros(shape, dtype) for name in "kv"} | dict.fromkeys(["rolling"] if size else [])
 
     def for_alibi() -> Array | None:
         is_needed = any(own.positions == "alibi" for own in kinds)
@@ -63,6 +84,15 @@ def init_cache(cfg: Config, batch_shape: int | Sequence[int], max_len: int, *, d
         positions=for_alibi(),
         remainders=for_alibi(),
     )
+
+
+def ring_size(cfg: Config, layer: Config, max_len: int) -> int | None:
+    """How many tokens a layer of this kind keeps in a rolling cache, or None if it keeps them all."""
+    together = period(cfg) if cfg.scan_layers else [layer]  # Scanned layers share one array.
+    if not isinstance(max_len, int) or any(own.window is None or own.positions == "alibi" for own in together):
+        return None
+    size = max(own.window or 0 for own in together)
+    return size if size < max_len else None
 
 
 def count_real(shape: tuple[int, ...], mask: Mask | None) -> np.ndarray | None:
@@ -91,9 +121,13 @@ def check_fit(cache: Cache, cfg: Config, mask: Mask | None, batch: tuple[int, ..
         raise ValueError("decoding needs cfg.causal=True: otherwise earlier tokens would depend on later ones")
 
     def shapes(cache: Cache) -> list[tuple[int, ...]]:
-        return [x.shape for x in jax.tree.leaves(cache.replace(remainders=None))]
+        return [x.shape for x in jax.tree.leaves(cache.replace(remainders=None, context=None))]
 
-    found, expected = shapes(cache), shapes(jax.eval_shape(lambda: init_cache(cfg, batch, cache.max_len)))
+    rolling = any("rolling" in stores for stores in each_layer(cache.layers))
+    found, expected = (
+        shapes(cache),
+        shapes(jax.eval_shape(lambda: init_cache(cfg, batch, cache.max_len, rolling=rolling))),
+    )
     if found != expected:
         raise ValueError(
             f"cache does not fit cfg and batch shape {batch}: expected {len(expected)} arrays, starting with "

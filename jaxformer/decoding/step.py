@@ -10,15 +10,17 @@ from jaxtyping import ArrayLike, Float, Integer
 from jaxformer import masks
 from jaxformer.blocks import StackParams
 from jaxformer.config import Config, read_input
-from jaxformer.decoding.cache import Cache, check_fit, check_room
+from jaxformer.decoding.cache import Cache, check_fit, check_room, each_layer, ring_size
+from jaxformer.decoding.placing import Arrival, in_order, in_ring
 from jaxformer.embedding import EmbeddingParams, as_array, poison, read_tokens, run_embedding
+from jaxformer.heads import run_head
 from jaxformer.kernels.scoring import of_keys, of_queries
 from jaxformer.layers.layer_cache import scatter
 from jaxformer.layers.relations import Relations, base_scoring, with_positions
-from jaxformer.layers.scope import Options, Scope
+from jaxformer.layers.scope import Context, Options, Scope
 from jaxformer.layers.taps import NO_PROBE, Probe, Taps, compiled
 from jaxformer.masks import Mask
-from jaxformer.model import TransformerParams, check_tokens, run_head
+from jaxformer.model import TransformerParams, check_tokens
 from jaxformer.sharding import layouts
 from jaxformer.stacks import run_layers
 
@@ -111,28 +113,45 @@ def _run(
     slots, valid, max_len = layouts.like(slots, x[..., 0]), scope.mask.valid, cache.max_len
     real = jnp.ones_like(slots, bool) if valid is None else jnp.ones_like(slots, bool) & valid
     count = real.sum(axis=-1, dtype=jnp.int32)
-    length, filled = cache.length + count, cache.length[..., None, None, None]
-    overflow = length > max_len
-    targets = jnp.where(real & ~overflow[..., None], slots, max_len)
-    cache = cache.replace(length=length - count * overflow.astype(jnp.int32))
+    overflow = cache.length + count > max_len
+    length = cache.length + count * (~overflow).astype(jnp.int32)
+    new = Arrival(slots, real & ~overflow[..., None], cache.length[..., None], length[..., None], empty)
     if cache.positions is not None:
-        cache, rounded, remainders = _keep_positions(cache, scope.positions, targets)
+        cache, rounded, remainders = _keep_positions(cache, scope.positions, in_order(new, max_len).placement.targets)
+    is_rolling = any("rolling" in stores for stores in each_layer(cache.layers))
 
     def relate(cfg: Config) -> Relations:
-        # Slots are filled in order, so causality alone hides the empty ones.
-        scoring = base_scoring(x, max_len, cfg, Mask(), causal=True, window=cfg.window, starts_empty=empty)
-        scoring = scoring.replace(query_slot=of_queries(slots), filled=filled)
-        if cfg.positions == "alibi" and cache.remainders is not None:
-            scoring = scoring.replace(query_remainder=of_queries(remainders), key_remainder=of_keys(cache.remainders))
-        positions = scope.positions, scoring.key_slot[..., 0, 0, :] if is_counted else None
-        relations = Relations(scoring, scope.shape, valid, positions=positions)
+        size = ring_size(scope.cfg, cfg, max_len) if is_rolling else None
+        needs_order = callable(cfg.backend) or any(map(scope.taps.probe.wants, ("scores", "pattern")))
+        placement, first, key_slots = in_ring(new, size, needs_order=needs_order) if size else in_order(new, max_len)
+        # Causality alone hides the empty slots.
+        scoring = base_scoring(x, placement.keys, cfg, Mask(), causal=True, window=cfg.window, starts_empty=empty)
+        key_slots = scoring.key_slot[..., 0, 0, :] if key_slots is None else key_slots
+        filled = (new.before - first)[..., None, None]
+        scoring = scoring.replace(query_slot=of_queries(slots - first), key_slot=of_keys(key_slots), filled=filled)
+        positions = scope.positions, jnp.minimum(key_slots + first, new.after) if is_counted else None
+        relations = Relations(scoring, scope.shape, valid, positions=positions, placement=placement)
         relations = relations.with_rule(scope.mask.rule, x, cfg.num_heads)
-        if cfg.positions == "alibi":
-            return with_positions(relations, cfg, x, rounded, cache.positions)
-        return with_positions(relations, cfg, x, scope.positions, None)
+        if cfg.positions != "alibi":
+            return with_positions(relations, cfg, x, scope.positions, None)
+        assert cache.positions is not None
+        if cache.remainders is not None:
+            of_both = of_queries(remainders), of_keys(cache.remainders[..., : placement.keys])
+            scoring = relations.scoring.replace(query_remainder=of_both[0], key_remainder=of_both[1])
+            relations = relations.replace(scoring=scoring)
+        return with_positions(relations, cfg, x, rounded, cache.positions[..., : placement.keys])
 
-    y, layers = run_layers(params, x, scope, relate, cache.layers, targets)
-    return scope.clear(poison(y, overflow)), cache.replace(layers=layers)
+    stores, context = cache.layers, cache.context
+    if context is not None:  # Its keys and values travel with each layer's own.
+        stores = _by_layer(lambda own, more: own | more, stores, context["layers"])
+        scope = scope.replace(context=Context(context["states"].astype(x.dtype), Mask(context["valid"])))
+    y, stores = run_layers(params, x, scope, relate, stores)
+    layers = _by_layer(lambda old, new: {name: new[name] for name in old}, cache.layers, stores)
+    return scope.clear(poison(y, overflow)), cache.replace(layers=layers, length=length)
+
+
+def _by_layer(fn: Any, *layers: Any) -> Any:
+    return fn(*layers) if isinstance(layers[0], dict) else tuple(map(fn, *layers))
 
 
 def _keep_positions(cache: Cache, positions: Array, targets: Array) -> tuple[Cache, Array, Array]:

@@ -22,13 +22,16 @@ class _Module(nn.Module):
     _init: ClassVar[Callable[..., Any]]
     _apply: ClassVar[Callable[..., Array]]
 
-    @nn.compact
     def __call__(self, x: Any, *, deterministic: bool | None = None, **kwargs: Any) -> Array:
         """The function's result, with its keywords.
 
         As in `nn.Dropout`, a config with dropout needs `deterministic`, here or in the constructor, and when that is
         False a "dropout" RNG.
         """
+        return self._run(type(self)._apply, x, deterministic, kwargs)
+
+    @nn.compact
+    def _run(self, fn: Callable[..., Array], x: Any, deterministic: bool | None, kwargs: Any) -> Array:
         if self.is_initializing() and not self.variables.get("params"):
             for name, part in to_dict(type(self)._init(self.make_rng("params"), self.cfg)).items():
                 self.put_variable("params", name, part)
@@ -39,7 +42,7 @@ class _Module(nn.Module):
             key = self.make_rng("dropout")
         params = self.to_params(self.variables)
         check_sizes(params, self.cfg)
-        return type(self)._apply(params, x, self.cfg, key=key, **kwargs)
+        return fn(params, x, self.cfg, key=key, **kwargs)
 
     @classmethod
     def to_params(cls, variables: Mapping[str, Any]) -> Any:
@@ -73,3 +76,7 @@ class Transformer(_Module):
         staticmethod(model.init_transformer),
         staticmethod(model.transformer),
     )
+
+    def encode_source(self, source: Any, *, deterministic: bool | None = None, **kwargs: Any) -> Array:
+        """`jaxformer.encode_source`: `apply(variables, source, method="encode_source")`. `init` can go this way too."""
+        return self._run(model.encode_source, source, deterministic, kwargs)

@@ -7,8 +7,25 @@ import jax
 import jax.numpy as jnp
 
 from jaxformer._core import parts
-from jaxformer.config import Config, axis_sizes, period
+from jaxformer.config import Config, axis_sizes, every_kind_of_layer
+from jaxformer.embedding import EmbeddingParams
+from jaxformer.heads import HeadParams, TaskHead
+from jaxformer.layers.experts import Experts
+from jaxformer.layers.ffn import FeedForwardParams
 from jaxformer.layers.norms import Norm, Scale
+from jaxformer.layers.signals import Frames, Patches
+
+# The other parts that a slot may hold, each with a field that tells it from those before it.
+_IN_PLACE_OF: dict[type, dict[str, type]] = {
+    FeedForwardParams: {"router": Experts},
+    EmbeddingParams: {"second_filters": Frames, "filters": Patches},
+    HeadParams: {"classifier": TaskHead},
+}
+
+
+def kind_of(kind: type, names: Any) -> type:
+    """The class of the part with these fields, in a slot for `kind`."""
+    return next((other for name, other in _IN_PLACE_OF.get(kind, {}).items() if name in names), kind)
 
 
 def to_dict(node: Any) -> Any:
@@ -18,12 +35,17 @@ def to_dict(node: Any) -> Any:
     """
     if isinstance(node, Scale):
         return node.scale
-    if callable(node):
+    if callable(node) and not parts.is_part(node):
         raise TypeError(f"a Linen module holds plain weights only, not a custom {type(node).__name__}")
     if isinstance(node, tuple | list):
         return {str(index): to_dict(child) for index, child in enumerate(node)}
     if parts.is_part(node):
-        return {name: to_dict(child) for name, child in parts.children(node).items() if child is not None}
+        settings = parts.settings_of(type(node))
+        for name, default in settings.items():
+            if getattr(node, name) != default:
+                raise TypeError(f"a Linen module holds weights only, not {type(node).__name__}.{name}: use the NNX one")
+        children = parts.children(node).items()
+        return {name: to_dict(child) for name, child in children if child is not None and name not in settings}
     return node
 
 
@@ -31,6 +53,7 @@ def from_dict(kind: type, tree: Any) -> Any:
     """The inverse of `to_dict`, for params of class `kind`. What is not a dict is a user's own part, and is kept."""
     if not isinstance(tree, Mapping):
         return Scale(tree) if kind is Norm and hasattr(tree, "shape") else tree
+    kind = kind_of(kind, tree)
     declared, fields = parts.declared(kind), dict[str, Any]()
     if unknown := sorted(set(tree) - set(declared)):
         raise ValueError(f"{kind.__name__} has no part named {', '.join(unknown)}; it has {', '.join(declared)}")
@@ -42,15 +65,17 @@ def from_dict(kind: type, tree: Any) -> Any:
             fields[name] = from_dict(field["kind"], child)
         elif callable(child) or isinstance(child, Mapping):
             raise TypeError(f"{kind.__name__}.{name} must be an array, and cannot be replaced by a module")
-        else:
+        elif name in tree or name not in parts.settings_of(kind):
             fields[name] = child
     return kind(**fields)
 
 
 def check_sizes(params: Any, cfg: Config) -> None:
     """Raise if a weight has other sizes than `cfg` gives it."""
-    tables = {"vocab": cfg.vocab_size, "positions": cfg.max_len}
-    sizes = axis_sizes(cfg) | {meaning: {rows} for meaning, rows in tables.items() if rows}
+    sizes = axis_sizes(cfg)
+    for meaning, field in (("vocab", "vocab_size"), ("positions", "max_len")):
+        if rows := {getattr(side, field, None) for side in (cfg, cfg.encoder)} - {None}:
+            sizes[meaning] = rows  # type: ignore[assignment]
     for path, x in jax.tree.leaves_with_path(params):
         leading, meanings = parts.axes_of(path, jnp.ndim(x))
         shape = jnp.shape(x)[leading:]
@@ -63,4 +88,7 @@ def check_sizes(params: Any, cfg: Config) -> None:
 
 
 def has_dropout(cfg: Config) -> bool:
-    return any(any((c.dropout, c.attention_dropout, c.ffn_dropout, c.embedding_dropout)) for c in (cfg, *period(cfg)))
+    return any(
+        any((c.dropout, c.attention_dropout, c.ffn_dropout, c.embedding_dropout))
+        for c in (cfg, *every_kind_of_layer(cfg))
+    )

@@ -11,7 +11,7 @@ from jax import Array
 from jaxformer import blocks, model, stacks
 from jaxformer._core import checks, parts
 from jaxformer.config import Config
-from jaxformer.interop.nested import from_dict, has_dropout
+from jaxformer.interop.nested import from_dict, has_dropout, kind_of
 from jaxformer.layers.linear import Linear, linear
 from jaxformer.layers.norms import Scale
 
@@ -24,7 +24,7 @@ class _Part(nnx.Module):
     def __init__(self, params: Any) -> None:
         for name, child in parts.children(params).items():
             if child is not None:
-                setattr(self, name, _wrap(child))
+                setattr(self, name, child if name in parts.settings_of(type(params)) else _wrap(child))
 
 
 class _Linear(_Part):
@@ -74,7 +74,7 @@ def _wrap(node: Any) -> Any:
         return nnx.List(map(_wrap, node))
     if isinstance(node, _Frozen):
         return nnx.merge(node.graph, node.state, copy=True)
-    if callable(node):
+    if callable(node) and not parts.is_part(node):
         return _Own(node)
     if isinstance(node, Scale):
         return nnx.Param(node.scale)
@@ -99,7 +99,7 @@ def _unwrap(node: Any, kind: type | None, *, is_root: bool = False) -> Any:
         is_function = callable(node) and jax.tree_util.all_leaves([node])
         return jax.tree_util.Partial(node) if is_function else node
 
-    tree, declared = {}, parts.declared(kind) if kind else {}
+    tree, declared = {}, parts.declared(kind_of(kind, vars(node))) if kind else {}
     for name, child in vars(node).items():
         if name in declared or isinstance(child, nnx.Param | nnx.List | _Part):  # `from_dict` refuses the misnamed.
             tree[name] = _unwrap(child, declared.get(name, {}).get("kind"))
@@ -143,6 +143,9 @@ class _Module(_Part):
         self, x: Any, *, deterministic: bool | None = None, rngs: nnx.Rngs | None = None, **kwargs: Any
     ) -> Array:
         """The function's result, with its keywords. Dropout is on until `eval()` or `deterministic=True`."""
+        return self._run(type(self)._apply, x, deterministic, rngs, kwargs)
+
+    def _run(self, fn: Callable[..., Array], x: Any, deterministic: bool | None, rngs: Any, kwargs: Any) -> Array:
         key, params = None, self.to_params()
         wants_key = has_dropout(self.cfg) or (parts.any_asks_for_site(params) and not (rngs is self.rngs is None))
         if wants_key and not (self.deterministic if deterministic is None else deterministic):
@@ -151,7 +154,7 @@ class _Module(_Part):
                     "dropout needs rngs=, here or when the module is made; or call eval() to switch it off"
                 )
             key = self.rngs() if rngs is None else rngs.dropout()
-        return type(self)._apply(params, x, self.cfg, key=key, **kwargs)
+        return fn(params, x, self.cfg, key=key, **kwargs)
 
 
 class Block(_Module):
@@ -174,3 +177,9 @@ class Transformer(_Module):
         staticmethod(model.init_transformer),
         staticmethod(model.transformer),
     )
+
+    def encode_source(
+        self, source: Any, *, deterministic: bool | None = None, rngs: nnx.Rngs | None = None, **kwargs: Any
+    ) -> Array:
+        """`jaxformer.encode_source`, whose result a call takes as `context=`."""
+        return self._run(model.encode_source, source, deterministic, rngs, kwargs)

@@ -1,4 +1,4 @@
-"""Weights to and from `torch.nn.TransformerEncoderLayer` and `TransformerEncoder`, without importing torch."""
+"""Weights to and from PyTorch's Transformer encoders and decoders and their layers, without importing torch."""
 
 from typing import Any
 
@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxformer._core import parts
 from jaxformer.blocks import BlockParams, StackParams
 from jaxformer.config import Config
 from jaxformer.layers.ffn import FeedForwardParams
@@ -22,22 +21,24 @@ _ACTIVATIONS = ("relu", "gelu", "silu", "tanh")
 def from_torch(module: Any) -> tuple[BlockParams | StackParams, Config]:
     """A `TransformerEncoderLayer` as `BlockParams`, or a `TransformerEncoder` as `StackParams`, and its `Config`.
 
+    A `TransformerDecoderLayer` or `TransformerDecoder` comes with cross-attention, and takes its memory as `context=`.
     The weights are copied. Inputs are batch first here, whatever the module's `batch_first`. PyTorch takes causality
     with each call, so set `cfg.replace(causal=True)` if you need it.
     """
-    if _is(module, "TransformerEncoderLayer"):
+    if _is(module, "TransformerEncoderLayer") or _is(module, "TransformerDecoderLayer"):
         return _read_layer(module)
-    if not _is(module, "TransformerEncoder"):
+    if not (_is(module, "TransformerEncoder") or _is(module, "TransformerDecoder")):
         raise TypeError(
-            f"module must be a torch.nn.TransformerEncoderLayer or TransformerEncoder, got {type(module).__name__}"
+            f"module must be a torch.nn.TransformerEncoderLayer, TransformerEncoder, TransformerDecoderLayer or "
+            f"TransformerDecoder, got {type(module).__name__}"
         )
     blocks, configs = zip(*map(_read_layer, module.layers), strict=True)
     if len(set(configs)) > 1:
-        raise ValueError("the encoder's layers must share their settings, since they will share one Config")
+        raise ValueError("the module's layers must share their settings, since they will share one Config")
     cfg = configs[0].replace(num_layers=len(blocks))
     if module.norm is not None and _norm_settings(module.norm) != (cfg.norm, cfg.norm_eps):
         raise ValueError(
-            f"the encoder's final norm must be of its layers' kind and eps {cfg.norm_eps}, got {module.norm}"
+            f"the module's final norm must be of its layers' kind and eps {cfg.norm_eps}, got {module.norm}"
         )
     return StackParams(blocks, None if module.norm is None else _read_norm(module.norm)), cfg
 
@@ -77,23 +78,34 @@ def _activation(fn: Any) -> str:
     return "gelu_tanh" if getattr(fn, "approximate", None) == "tanh" else name
 
 
-def _read_layer(layer: Any) -> tuple[BlockParams, Config]:
-    for method in ("forward", "_sa_block", "_ff_block"):
-        if not getattr(layer, method).__module__.startswith("torch."):
-            raise ValueError(f"{type(layer).__name__} overrides {method}, so its maths may not be the block's")
-    attention = layer.self_attn
+def _read_attention(attention: Any) -> AttentionParams:
     if attention.bias_k is not None or attention.add_zero_attn or attention.in_proj_weight is None:
-        raise ValueError("self_attn with add_bias_kv, add_zero_attn, kdim or vdim is not implemented")
-    if _norm_settings(layer.norm1) != _norm_settings(layer.norm2) or layer.dropout1.p != layer.dropout2.p:
-        raise ValueError("norm1 and norm2 must share their kind and eps, and dropout1 and dropout2 their rate")
+        raise ValueError("attention with add_bias_kv, add_zero_attn, kdim or vdim is not implemented")
     kernels, bias = jnp.split(_array(attention.in_proj_weight).T, 3, axis=1), _array(attention.in_proj_bias)
     query, key, value = map(Linear, kernels, [None] * 3 if bias is None else jnp.split(bias, 3))
-    params = BlockParams(
-        AttentionParams(query, key, value, _read_linear(attention.out_proj)),
-        _read_norm(layer.norm1),
-        FeedForwardParams(_read_linear(layer.linear1), _read_linear(layer.linear2)),
-        _read_norm(layer.norm2),
-    )
+    return AttentionParams(query, key, value, _read_linear(attention.out_proj))
+
+
+def _read_layer(layer: Any) -> tuple[BlockParams, Config]:
+    is_decoder, attention = _is(layer, "TransformerDecoderLayer"), layer.self_attn
+    for method in ("forward", "_sa_block", "_ff_block", *["_mha_block"] * is_decoder):
+        if not getattr(layer, method).__module__.startswith("torch."):
+            raise ValueError(f"{type(layer).__name__} overrides {method}, so its maths may not be the block's")
+    numbers = "123" if is_decoder else "12"
+    norms = [getattr(layer, f"norm{number}") for number in numbers]
+    if (
+        len({(_norm_settings(norm), getattr(layer, f"dropout{n}").p) for n, norm in zip(numbers, norms, strict=True)})
+        > 1
+    ):
+        raise ValueError("norm1 and norm2 (and norm3) must share their kind and eps, and the dropouts their rate")
+    ffn = FeedForwardParams(_read_linear(layer.linear1), _read_linear(layer.linear2))
+    params = BlockParams(_read_attention(attention), _read_norm(norms[0]), ffn, _read_norm(norms[-1]))
+    if is_decoder:
+        cross = layer.multihead_attn
+        if (cross.num_heads, cross.dropout) != (attention.num_heads, attention.dropout):
+            raise ValueError("self_attn and multihead_attn must share their num_heads and dropout")
+        params = params.replace(cross_attention=_read_attention(cross), cross_attention_norm=_read_norm(norms[1]))
+    query = params.attention.query
     norm, eps = _norm_settings(layer.norm1)
     return params, Config(
         d_model=attention.embed_dim,
@@ -103,7 +115,8 @@ def _read_layer(layer: Any) -> tuple[BlockParams, Config]:
         norm=norm,
         norm_eps=eps,
         activation=_activation(layer.activation),
-        use_bias=bias is not None,
+        use_bias=query.bias is not None,
+        cross_attention=is_decoder,
         positions="none",
         dropout=layer.dropout1.p,
         attention_dropout=attention.dropout,
@@ -127,6 +140,8 @@ def to_torch_state(params: BlockParams | StackParams, cfg: Config) -> dict[str, 
         "norm_placement": cfg.norm_placement == "parallel",
         "layer_pattern": cfg.layer_pattern is not None,
         "qk_norm": cfg.qk_norm,
+        "attention_scale": cfg.attention_scale is not None,
+        "score_cap": cfg.score_cap is not None,
     }
     if names := [f"{name}={getattr(cfg, name)!r}" for name, found in unsupported.items() if found]:
         raise ValueError(f"torch.nn.TransformerEncoderLayer cannot express {', '.join(names)}")
@@ -134,6 +149,8 @@ def to_torch_state(params: BlockParams | StackParams, cfg: Config) -> dict[str, 
         state = _layer_state(params)
     elif isinstance(params, StackParams):
         check_layers(params.blocks, cfg)
+        if params.score is not None:
+            raise ValueError("PyTorch's modules have no place for the stack's score")
         blocks = unstack_layers(params.blocks) if cfg.scan_layers else params.blocks
         state = {f"layers.{i}.{name}": x for i, block in enumerate(blocks) for name, x in _layer_state(block).items()}
         if params.final_norm is not None:
@@ -148,28 +165,28 @@ def to_torch_state(params: BlockParams | StackParams, cfg: Config) -> dict[str, 
 
 
 def _layer_state(params: BlockParams) -> dict[str, Array | None]:
-    attention, ffn, norm1, norm2 = params.attention, params.ffn, params.attention_norm, params.ffn_norm
     if any(map(callable, jax.tree.leaves(params, is_leaf=callable))):
         raise TypeError("PyTorch's layer has no slot for a custom layer: merge it into plain Linear weights first")
-    if attention is None or ffn is None or any(getattr(params, name) for name in parts.newer_fields(BlockParams)):
-        raise ValueError("PyTorch's layer has both sublayers, and no post slots; these params differ")
-    if (
-        not isinstance(norm1, Norm)
-        or not isinstance(norm2, Norm)
-        or any(x is not None for x in (ffn.gate, attention.query_norm, attention.key_norm))
-    ):
+    ffn, posts = params.ffn, (params.attention_post, params.ffn_post)
+    if params.attention is None or not isinstance(ffn, FeedForwardParams) or posts != (None, None):
+        raise ValueError("PyTorch's layer has both sublayers, and no post slots or experts; these params differ")
+    attentions, norms = {"self_attn": params.attention}, [params.attention_norm, params.ffn_norm]
+    if params.cross_attention is not None:
+        attentions["multihead_attn"] = params.cross_attention
+        norms.insert(1, params.cross_attention_norm)
+    extras = [ffn.gate, *(norm for own in attentions.values() for norm in (own.query_norm, own.key_norm))]
+    if not all(isinstance(norm, Norm) for norm in norms) or any(x is not None for x in extras):
         raise ValueError("PyTorch's layer has both norms, and no gate, query_norm or key_norm; these params differ")
-    projections = (attention.query, attention.key, attention.value)
-    biases = [jnp.zeros_like(part.kernel[0]) if part.bias is None else part.bias for part in projections]
-    state = {
-        "self_attn.in_proj_weight": jnp.concatenate([part.kernel.T for part in projections]),
-        "self_attn.in_proj_bias": None if all(part.bias is None for part in projections) else jnp.concatenate(biases),
-    }
-    for name, part in {"self_attn.out_proj": attention.out, "linear1": ffn.up, "linear2": ffn.down}.items():
+
+    state, linears = dict[str, Array | None](), {"linear1": ffn.up, "linear2": ffn.down}
+    for name, attention in attentions.items():
+        projections = (attention.query, attention.key, attention.value)
+        biases = [jnp.zeros_like(part.kernel[0]) if part.bias is None else part.bias for part in projections]
+        state[f"{name}.in_proj_weight"] = jnp.concatenate([part.kernel.T for part in projections])
+        state[f"{name}.in_proj_bias"] = None if all(x.bias is None for x in projections) else jnp.concatenate(biases)
+        linears[f"{name}.out_proj"] = attention.out
+    for name, part in linears.items():
         state |= {f"{name}.weight": part.kernel.T, f"{name}.bias": part.bias}
-    return state | {
-        "norm1.weight": norm1.scale,
-        "norm1.bias": norm1.bias,
-        "norm2.weight": norm2.scale,
-        "norm2.bias": norm2.bias,
-    }
+    for number, norm in enumerate(norms, 1):
+        state |= {f"norm{number}.weight": norm.scale, f"norm{number}.bias": norm.bias}
+    return state

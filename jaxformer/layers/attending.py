@@ -1,11 +1,15 @@
 """All that follows the projections in attention: RoPE, the cache, the mask, dropout and the back end."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxformer import masks
+from jaxformer._core import cpu_tuning
 from jaxformer.kernels import dispatch
 from jaxformer.kernels.scoring import Scoring, of_keys, of_queries
 from jaxformer.layers.positions import rotate
@@ -22,27 +26,40 @@ def attend(q: Array, k: Array, v: Array, scope: Scope, score: Any = None, with_l
         scoring = scoring.with_scores(named, relations.at(q.shape[:-3], q.shape[-2]), q.dtype)
     if rotation is not None:
         q, k = rotate(q, *rotation), rotate(k, *rotation)
-    q, k, v = scope.tap("q", q), scope.tap("k", k), scope.tap("v", v)
-    if scope.cache is not None:
-        k, v = scope.cache.extend(k, v)
-    scope.taps.seen |= {"scores", "pattern"}
-    if scope.taps.probe.wants("scores") or scope.taps.probe.wants("pattern"):
-        z, *rest = _in_full_view(q, k, v, scoring, scope)
+    without_padding = functools.partial(masks.zero_padding, valid=relations.source_valid)
+    q, k, v = scope.tap("q", q), scope.tap("k", k, without_padding), scope.tap("v", v, without_padding)
+    is_watched, cache = scope.offers("scores") | scope.offers("pattern"), scope.cache
+    if cache is not None:
+        cache.extend(k, v)
+
+    def over_first(count: int) -> Sequence[Array]:
+        keys, values = (k, v) if cache is None else (cache.read(name, q.dtype, count) for name in "kv")
+        own = scoring if cache is None else jax.tree.map(lambda x: _first_keys(x, q.ndim, count), scoring)
+        if is_watched:
+            return _in_full_view(q, keys, values, own, scope)
+        return dispatch.attend(q, keys, values, own, scope.key, scope.cfg.backend, with_logsumexp)
+
+    if cache is None or is_watched or scope.cfg.backend not in ("auto", "dense"):
+        z, *rest = over_first(scoring.key_slot.shape[-1])
     else:
-        z, *rest = dispatch.attend(q, k, v, scoring, scope.key, scope.cfg.backend, with_logsumexp)
+        z, *rest = cpu_tuning.over_filled_slots(over_first, cache.placement.keys, cache.placement.filled)
     return (scope.tap("z", z), *rest) if with_logsumexp else scope.tap("z", z)
+
+
+def _first_keys(x: Array, rank: int, count: int) -> Array:
+    return x if x.shape[rank - 1] == 1 else jax.lax.slice_in_dim(x, 0, count, axis=rank - 1)
 
 
 def _in_full_view(q: Array, k: Array, v: Array, scoring: Scoring, scope: Scope) -> Sequence[Array]:
     """Dense attention, whose scores and weights `trace` can see."""
     if callable(scope.cfg.backend):
         raise ValueError("'scores' and 'pattern' run dense attention, which would replace the function in cfg.backend")
-    valid = scope.mask.valid
+    valid, is_square = scope.mask.valid, not (scoring.cached or scope.is_cross)
 
     def without_padding(x: Array, fill: float) -> Array:
         if valid is None:
             return x
-        return jnp.where(of_queries(valid) if scoring.cached else of_queries(valid) & of_keys(valid), x, fill)
+        return jnp.where(of_queries(valid) & of_keys(valid) if is_square else of_queries(valid), x, fill)
 
     def see_scores(scores: Array) -> Array:  # An edit cannot bring back a hidden key.
         hidden = scores == -jnp.inf

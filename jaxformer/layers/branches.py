@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxformer.layers.dropout import dropout
 from jaxformer.layers.ffn import run_feed_forward
-from jaxformer.layers.multi_head import run_attention
+from jaxformer.layers.multi_head import run_attention, run_cross_attention
 from jaxformer.layers.norms import normalize
 from jaxformer.layers.scope import Scope
 from jaxformer.sharding import layouts
@@ -32,12 +32,12 @@ class Sublayer:
     """The norm and the branch round one of a block's slots, each as a function of the activations alone."""
 
     def __init__(self, slot: str, block: Any, stream: Array, scope: Scope, keys: list[Array | None]) -> None:
-        own, norm, post = (getattr(block, name) for name in (slot, f"{slot}_norm", f"{slot}_post"))
+        own, norm, post = (getattr(block, name, None) for name in (slot, f"{slot}_norm", f"{slot}_post"))
         inner_key, outer_key = keys
         outer = scope.replace(key=outer_key, relations=None)
         self.is_there, self.has_norm = own is not None, norm is not None
         self.norm: Function = lambda x: layouts.like(normalize(norm, x, outer.at(f"{slot}_norm")), x)
-        inner = scope.at(slot, key=inner_key)
+        inner = scope.at(slot, key=inner_key, is_cross=slot == "cross_attention")
         self.branch = branch(lambda h: _RUN[slot](own, h, inner), stream, outer.at(f"{slot}_post"), post)
 
 
@@ -45,8 +45,12 @@ def _attention(params: Any, h: Array, scope: Scope) -> Array:
     return scope.tap("attn_out", run_attention(params, h, scope))
 
 
+def _cross_attention(params: Any, h: Array, scope: Scope) -> Array:
+    return scope.tap("attn_out", run_cross_attention(params, h, scope))
+
+
 def _ffn(params: Any, h: Array, scope: Scope) -> Array:
     return scope.tap("mlp_out", run_feed_forward(params, scope.tap("mlp_in", h), scope.replace(relations=None)))
 
 
-_RUN = {"attention": _attention, "ffn": _ffn}
+_RUN = {"attention": _attention, "cross_attention": _cross_attention, "ffn": _ffn}

@@ -17,3 +17,8 @@ def dropout(x: Array, rate: float, key: Array | None) -> Array:
 def split_key(key: Array | None, count: int) -> list[Array | None]:
     """One independent key for each site, or None for each."""
     return [None] * count if key is None else list(jax.random.split(key, count))
+
+
+def later_keys(key: Array | None, *numbers: int) -> list[Array | None]:
+    """Keys for further sites, numbered past those of `split_key`, whose own keys stay as they are."""
+    return [None if key is None else jax.random.fold_in(key, number) for number in numbers]

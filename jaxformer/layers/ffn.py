@@ -1,37 +1,21 @@
 """The position-wise feed-forward network."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import struct
 from jax import Array
 from jaxtyping import ArrayLike, Float
 
 from jaxformer._core import checks, parts
-from jaxformer._core.dtypes import at_least_float32
 from jaxformer.config import Config, of_one_layer, read_input
 from jaxformer.layers import site
+from jaxformer.layers.activations import ACTIVATIONS
 from jaxformer.layers.dropout import dropout
+from jaxformer.layers.experts import Experts, init_experts, run_experts
 from jaxformer.layers.linear import Linear, init_linear, project
 from jaxformer.layers.scope import Options, Scope
-
-
-def _gelu(x: Array) -> Array:
-    """x Φ(x). `jax.nn.gelu` goes through erfc, which XLA expands into several times the work of erf."""
-    h = x.astype(at_least_float32(x.dtype))
-    return (0.5 * h * (1 + jax.lax.erf(h * 0.5**0.5))).astype(x.dtype)
-
-
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "relu": jax.nn.relu,
-    "gelu": _gelu,
-    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
-    "silu": jax.nn.silu,
-    "tanh": jnp.tanh,
-}
 
 
 @parts.part
@@ -44,9 +28,11 @@ class FeedForwardParams(struct.PyTreeNode):
 
 
 @jax.jit
-def init_feed_forward(key: Array, cfg: Config) -> FeedForwardParams:
-    """Each map as in `init_linear`."""
+def init_feed_forward(key: Array, cfg: Config) -> FeedForwardParams | Any:
+    """Each map as in `init_linear`. With `cfg.num_experts` it gives `Experts`."""
     cfg = of_one_layer(cfg)
+    if cfg.num_experts is not None:
+        return init_experts(key, cfg, cfg.num_experts)
     up, down, gate = jax.random.split(key, 3)
     init = functools.partial(init_linear, use_bias=cfg.use_bias, dtype=cfg.param_dtype)
     return FeedForwardParams(
@@ -71,6 +57,8 @@ def feed_forward(
 def run_feed_forward(params: FeedForwardParams | Any, x: Array, scope: Scope) -> Array:
     if callable(params):
         return site.apply(params, x, scope, keeps_width=False)
+    if isinstance(params, Experts):
+        return run_experts(params, x, scope)
     checks.instance(scope.slot, params, FeedForwardParams)
     activation, up = ACTIVATIONS[scope.cfg.activation], project(params.up, x, scope.at("up"))
     if params.gate is None:

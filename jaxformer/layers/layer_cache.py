@@ -1,13 +1,27 @@
 """One layer's view of a cache, which attention takes as an argument."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax import Array
 
 from jaxformer.kernels.products import heads_first
 from jaxformer.sharding import layouts
+
+
+class Placement(struct.PyTreeNode):
+    """Where the new tokens go in one kind of layer's stores, and what their attention reads."""
+
+    targets: Array  # [*batch, T]. Those past the end are dropped.
+    keys: int = struct.field(pytree_node=False)  # How many it reads, from the first slot on.
+    filled: Array | None = None  # The most slots that any row has filled, where the others hold nothing.
+    # A rolling store that takes several tokens would overwrite keys that the first of them still see. So attention
+    # reads a copy: the store's slots in the order `oldest_first`, with the new tokens written at `copy_targets`.
+    oldest_first: Array | None = None
+    copy_targets: Array | None = None
 
 
 class LayerCache:
@@ -16,26 +30,45 @@ class LayerCache:
     It is made and drained inside the function that is checkpointed or scanned, so that no tracer leaks.
     """
 
-    def __init__(self, stores: dict[str, Array], slots: Array, layer: Array | None) -> None:
-        self.stores, self.slots, self.layer, self.uses = dict(stores), slots, layer, 0
+    def __init__(self, stores: dict[str, Any], placement: Placement, layer: Array | None) -> None:
+        self.stores, self.placement, self.layer, self.uses = dict(stores), placement, layer, 0
+        self.copies: dict[str, Array] = {}
 
-    def extend(self, k: Array, v: Array) -> tuple[Array, Array]:
-        """Add the new tokens' keys and values. Returns all that the cache then holds."""
+    def extend(self, k: Array, v: Array) -> None:
+        """Add the new tokens' keys and values."""
         self.uses += 1
-        return self._extend("k", k), self._extend("v", v)
+        for name, new in (("k", k), ("v", v)):
+            heads, _, width = self.stores[name].shape[-3:]
+            if new.shape[-2:] != (heads, width):
+                raise ValueError(
+                    f"the cache holds {heads} key-value heads of {width}, as cfg says, but {name} has shape {new.shape}"
+                )
+            if self.placement.copy_targets is not None:
+                self.copies[name] = scatter(self._unrolled(name, new), self.placement.copy_targets, new)
+            layer = () if self.layer is None else (self.layer,)
+            self.stores[name] = scatter(self.stores[name], self.placement.targets, new, *layer)
 
-    def _extend(self, name: str, new: Array) -> Array:
-        heads, _, width = self.stores[name].shape[-3:]
-        if new.shape[-2:] != (heads, width):
-            raise ValueError(
-                f"the cache holds {heads} key-value heads of {width}, as cfg says, but {name} has shape {new.shape}"
-            )
+    def _unrolled(self, name: str, new: Array) -> Array:
+        room = jnp.zeros_like(heads_first(new), self.stores[name].dtype)
+        if (order := self.placement.oldest_first) is None:
+            return room
+        room = layouts.place(room, layouts.spec(room)[:-2])
+        old = layouts.like(self._own(name), room)
+        order = layouts.like(order[..., None, :, None], old)
+        return jnp.concatenate([jnp.take_along_axis(old, order, axis=-2, mode="promise_in_bounds"), room], axis=-2)
+
+    def _own(self, name: str, count: int | None = None) -> Array:
+        store = self.stores[name]
         if self.layer is None:
-            store = self.stores[name] = scatter(self.stores[name], self.slots, new)
-        else:
-            stacked = self.stores[name] = scatter(self.stores[name], self.slots, new, self.layer)
-            store = jax.lax.dynamic_index_in_dim(stacked, self.layer, stacked.ndim - 4, keepdims=False)
-        return heads_first(store).astype(new.dtype)
+            return store[..., :count, :]
+        # One slice, since each would be a copy.
+        starts = [jnp.int32(0)] * (store.ndim - 4) + [self.layer] + [jnp.int32(0)] * 3
+        *batch, _, heads, room, width = store.shape
+        return jax.lax.dynamic_slice(store, starts, (*batch, 1, heads, count or room, width))[..., 0, :, :, :]
+
+    def read(self, name: str, dtype: Any, count: int | None = None) -> Array:
+        """[*batch, count, heads, head_dim]: the first slots of a store, or all of them."""
+        return heads_first(self.copies[name] if name in self.copies else self._own(name, count)).astype(dtype)
 
 
 def scatter(store: Array, slots: Array, values: Array, *layer: Array) -> Array:

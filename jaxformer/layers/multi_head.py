@@ -26,7 +26,10 @@ from jaxformer.sharding import layouts
 @parts.part
 @parts.grown("score")
 class AttentionParams(struct.PyTreeNode):
-    """The four projections, optional norms [head_dim] on each head's queries and keys, and a score function."""
+    """The four projections, optional norms on the queries and keys, and a score function.
+
+    A norm of [head_dim] acts on each head alone, and one of [heads · head_dim] on all together.
+    """
 
     query: Linear = parts.slot(Linear, "embed", "heads")
     key: Linear = parts.slot(Linear, "embed", "kv_heads")
@@ -43,13 +46,17 @@ class AttentionParams(struct.PyTreeNode):
 @jax.jit
 def init_attention(key: Array, cfg: Config) -> AttentionParams:
     """Each projection as in `init_linear`, so the weights' variance does not depend on the number of heads."""
-    cfg, keys = of_one_layer(cfg), jax.random.split(key, 4)
+    return init_projections(key, of_one_layer(cfg), cfg.d_model)
+
+
+def init_projections(key: Array, cfg: Config, source_width: int) -> AttentionParams:
+    keys = jax.random.split(key, 4)
     init = functools.partial(init_linear, use_bias=cfg.use_bias, dtype=cfg.param_dtype)
     width, kv_width = cfg.num_heads * cfg.head_size, cfg.kv_heads * cfg.head_size
     return AttentionParams(
         query=init(keys[0], cfg.d_model, width),
-        key=init(keys[1], cfg.d_model, kv_width),
-        value=init(keys[2], cfg.d_model, kv_width),
+        key=init(keys[1], source_width, kv_width),
+        value=init(keys[2], source_width, kv_width),
         out=init(keys[3], width, cfg.d_model),
         query_norm=init_norm(cfg, size=cfg.head_size) if cfg.qk_norm else None,
         key_norm=init_norm(cfg, size=cfg.head_size) if cfg.qk_norm else None,
@@ -81,29 +88,42 @@ def multi_head_attention(
 def _multi_head_attention(params: Any, x: Any, cfg: Config, options: Options) -> Array:
     x, cfg = read_input(x, cfg, "length"), of_one_layer(cfg)
     scope = Scope.open(cfg, x.shape[:-1], options).at("attention")
-    x = scope.clear(x)
-    if options.context is None:
-        if options.context_mask is not None:
-            raise ValueError("context_mask was given without context")
+    x, scope = scope.clear(x), scope.with_context(options, x.dtype)
+    if (context := scope.context) is None:
         options.refuse_unread(params, cfg)
         related = relations.for_self_attention(x, scope.mask, options.bias, scope.positions, cfg)
         return scope.clear(run_attention(params, x, scope.replace(relations=related)))
-
-    context = checks.floats("context", options.context, "S", "d_context").astype(x.dtype)
-    if context.shape[:-2] != x.shape[:-2]:
-        raise ValueError(f"context must have the batch axes of x, {x.shape[:-2]}; got shape {context.shape}")
     if options.positions is not None:
         raise ValueError("nothing reads positions= with context=: RoPE and ALiBi act in self-attention only")
-    checks.instance("params, with context=,", params, AttentionParams)
-    context_mask = masks.read(options.context_mask, context.shape[:-1], "context_mask")
-    scope = scope.replace(
-        relations=relations.for_cross_attention(
-            x, scope.mask, scope.positions, context.shape[:-1], context_mask, options.bias, cfg
+    shape = context.states.shape[:-1]
+    related = relations.for_cross_attention(x, scope.mask, scope.positions, shape, context.mask, options.bias, cfg)
+    return scope.clear(run_cross_attention(params, x, scope.replace(context=context._replace(relations=related))))
+
+
+def run_cross_attention(params: AttentionParams | Any, x: Array, scope: Scope) -> Array:
+    """What is in a cross-attention slot, applied to `x`."""
+    if scope.context is None:
+        raise ValueError(
+            "these params have cross_attention, so the call needs context=, such as what encode_source gives. "
+            "To decode, put it in the cache with cache_context"
         )
-    )
-    source = Scope.open(cfg, context.shape[:-1], Options(context_mask, key=options.key)).at("attention")
-    k, v = keys_and_values(params, source.clear(context), source)
-    return scope.clear(merge_heads(params.out, attend(queries(params, x, scope), k, v, scope, params.score), scope))
+    cache, scope = scope.cache, scope.replace(relations=scope.context.relations, cache=None)
+    if callable(params):
+        return site.apply(params, x, scope)
+    checks.instance(scope.slot, params, AttentionParams)
+    if cache is None:
+        k, v = context_keys_and_values(params, scope)
+    else:
+        k, v = (cache.read(name, x.dtype) for name in ("context_k", "context_v"))
+    return merge_heads(params.out, attend(queries(params, x, scope), k, v, scope, params.score), scope)
+
+
+def context_keys_and_values(params: AttentionParams, scope: Scope) -> tuple[Array, Array]:
+    assert scope.context is not None
+    states, mask, _ = scope.context
+    shape = states.shape[:-1]
+    source = scope.replace(shape=shape, mask=mask, positions=masks.count_positions(mask, shape))
+    return keys_and_values(params, states, source)
 
 
 def run_attention(params: AttentionParams | Any, x: Array, scope: Scope) -> Array:
@@ -122,30 +142,33 @@ def run_attention(params: AttentionParams | Any, x: Array, scope: Scope) -> Arra
 
 
 def queries(params: AttentionParams, x: Array, scope: Scope) -> Array:
-    q = _split_heads("query", params.query, x, scope.cfg.num_heads, scope)
-    return normalize(params.query_norm, q, scope.at("query_norm", relations=None))
+    return _heads("query", params.query, params.query_norm, x, scope.cfg.num_heads, scope)
 
 
 def keys_and_values(params: AttentionParams, x: Array, scope: Scope) -> tuple[Array, Array]:
-    k = _split_heads("key", params.key, x, scope.cfg.kv_heads, scope)
-    k = normalize(params.key_norm, k, scope.at("key_norm", relations=None))
-    return k, _split_heads("value", params.value, x, scope.cfg.kv_heads, scope)
+    heads = scope.cfg.kv_heads
+    return _heads("key", params.key, params.key_norm, x, heads, scope), _heads(
+        "value", params.value, None, x, heads, scope
+    )
 
 
-def _split_heads(name: str, params: Any, x: Array, heads: int, scope: Scope) -> Array:
-    y, width = project(params, x, scope.at(name, relations=None)), scope.cfg.head_size
+def _heads(name: str, projection: Any, norm: Any, x: Array, heads: int, scope: Scope) -> Array:
+    """[*batch, length, heads, head_dim]"""
+    y, width = project(projection, x, scope.at(name, relations=None)), scope.cfg.head_size
     if y.shape[-1] != heads * width:
         raise ValueError(
             f"the {name} projection gives {y.shape[-1]} features, but cfg has {heads} heads of {width} there"
         )
-    return y.reshape(*y.shape[:-1], heads, width)
+    shape, scope = (*y.shape[:-1], heads, width), scope.at(f"{name}_norm", relations=None)
+    if isinstance(norm, Norm) and jnp.shape(norm.scale if norm.scale is not None else 0) == y.shape[-1:]:
+        return normalize(norm, y, scope).reshape(shape)
+    return normalize(norm, y.reshape(shape), scope)
 
 
 def merge_heads(out: Linear | Any, z: Array, scope: Scope) -> Array:
     """Concat(head₁ … headₙ) W_O."""
     *tokens, heads, width = z.shape
-    scope.taps.seen.add("result")
-    if not scope.taps.probe.wants("result"):
+    if not scope.offers("result"):
         return project(out, z.reshape(*tokens, heads * width), scope.at("out", relations=None))
     if not isinstance(out, Linear):
         raise ValueError(f"'result' splits a Linear by heads, but attention.out is a {type(out).__name__}")

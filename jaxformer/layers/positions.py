@@ -13,8 +13,8 @@ from jaxtyping import ArrayLike, Float, Real
 from jaxformer import masks
 from jaxformer._core import checks
 from jaxformer._core.dtypes import at_least_float32
-from jaxformer.config import RopeScaling
 from jaxformer.masks import Mask
+from jaxformer.rope_scaling import Scaling
 from jaxformer.sharding import layouts
 
 
@@ -53,19 +53,15 @@ def _far_angles(positions: Array, rates: np.ndarray) -> Array:
     return counted * (2 * np.pi / 2**32) + _outer(fraction, rates)
 
 
-def waves(
-    positions: Array, dim: int, base: float, dtype: Any, scaling: RopeScaling | None = None
-) -> tuple[Array, Array]:
+def waves(positions: Array, dim: int, base: float, dtype: Any, scaling: Scaling | None = None) -> tuple[Array, Array]:
     """The sine and cosine of p / base^(2i/dim), each [*positions.shape, ⌈dim / 2⌉], in at least float32."""
     rates = checks.number("base", base, least=1.0) ** -(np.arange(0, dim, 2) / dim)
-    if scaling is not None:
-        turns = rates * scaling.original_len / (2 * np.pi)
-        rates = rates * np.interp(turns, [scaling.low_turns, scaling.high_turns], [1 / scaling.factor, 1])
+    rates, amplitude = (rates, 1.0) if scaling is None else scaling.stretch(rates, base)
     dtype = at_least_float32(dtype)
     angles = _outer(positions.astype(dtype), rates)
     if dtype == jnp.float32 and positions.dtype.itemsize >= 4:
         angles = jnp.where(abs(positions.astype(dtype))[..., None] < _FAR, angles, _far_angles(positions, rates))
-    return jnp.sin(angles), jnp.cos(angles)
+    return amplitude * jnp.sin(angles), amplitude * jnp.cos(angles)
 
 
 def sinusoidal_encoding(
@@ -118,6 +114,9 @@ def _rope(x: Any, positions: Any, base: float, interleaved: bool) -> Array:
 
 
 def rotate(x: Array, sin: Array, cos: Array, *, interleaved: bool = False) -> Array:
+    """Turns as many of the first channels as there are waves for."""
+    if (size := 2 * sin.shape[-1]) < x.shape[-1]:
+        return jnp.concatenate([rotate(x[..., :size], sin, cos), x[..., size:]], axis=-1)
     h = x.astype(sin.dtype)
     a, b = (h[..., 0::2], h[..., 1::2]) if interleaved else jnp.split(h, 2, axis=-1)
     sin, cos = (layouts.like(wave[..., None, :], a) for wave in (sin, cos))

@@ -11,6 +11,7 @@ from jaxformer._core.dtypes import at_least_float32
 from jaxformer.config import Config
 from jaxformer.kernels.functions import At
 from jaxformer.kernels.scoring import Scoring, locate, make_scoring, of_keys, of_queries
+from jaxformer.layers.layer_cache import Placement
 from jaxformer.layers.positions import alibi_slopes, waves
 from jaxformer.masks import Mask
 from jaxformer.sharding import layouts
@@ -25,6 +26,7 @@ class Relations(struct.PyTreeNode):
     rotation: tuple[Array, Array] | None = None  # RoPE's sines and cosines.
     positions: tuple[Array, Array | None] | None = None  # Of the queries, and of the keys if those are known.
     shared_score: Any = None  # The stack's.
+    placement: Placement | None = None  # Under a cache.
 
     def at(self, batch: tuple[int, ...], heads: int) -> At:
         if self.positions is None or self.positions[1] is None:
@@ -64,7 +66,7 @@ def _without_unread_bias(scoring: Scoring, valid: Array | None) -> Scoring:
 def with_positions(relations: Relations, cfg: Config, x: Array, positions: Array, key_positions: Any) -> Relations:
     if cfg.positions == "rope":
         positions = layouts.place(positions, layouts.spec(x)[:-1], x)
-        return relations.replace(rotation=waves(positions, cfg.head_size, cfg.rope_base, x.dtype, cfg.rope_scaling))
+        return relations.replace(rotation=waves(positions, cfg.rope_size, cfg.rope_base, x.dtype, cfg.rope_scaling))
     if cfg.positions != "alibi":
         return relations
     slopes = jnp.asarray(alibi_slopes(cfg.num_heads), at_least_float32(x.dtype))

@@ -25,8 +25,8 @@ class RelativeBias(struct.PyTreeNode):
     """
 
     table: Array = parts.array("buckets", "head")
-    max_distance: int = struct.field(pytree_node=False, default=128)
-    bidirectional: bool = struct.field(pytree_node=False, default=True)
+    max_distance: int = parts.setting(128)
+    bidirectional: bool = parts.setting(True)
 
     finite_everywhere: ClassVar[bool] = True
 

@@ -57,6 +57,11 @@ class Site:
         """The pytree that the call was given as `cond=`, or None."""
         return self._scope.cond
 
+    @property
+    def context(self) -> Array | None:
+        """[*batch, S, width]: what the call was given as `context=`, for a part in the cross-attention slot."""
+        return None if self._scope.context is None else self._scope.context.states
+
     def tap(self, name: str, value: Any) -> Any:
         """Show `value` to `trace` under `name`, and return it, perhaps edited. Auxiliary losses leave this way."""
         checks.instance("name", name, str)
@@ -84,9 +89,9 @@ class Site:
             )
         if q.shape[-1] != k.shape[-1] or q.shape[-2] % k.shape[-2]:
             raise ValueError(f"k must have q's head_dim, and heads that divide q's; got q {q.shape} and k {k.shape}")
-        if scope.cfg.positions == "rope" and q.shape[-1] != scope.cfg.head_size:
+        if relations.rotation is not None and q.shape[-1] != scope.cfg.head_size:
             raise ValueError(f"RoPE is set up for cfg's head_dim of {scope.cfg.head_size}, but q has shape {q.shape}")
-        if scope.cfg.positions == "alibi" and q.shape[-2] != scope.cfg.num_heads:
+        if relations.scoring.slopes is not None and q.shape[-2] != scope.cfg.num_heads:
             raise ValueError(f"ALiBi is set up for cfg's {scope.cfg.num_heads} heads, but q has shape {q.shape}")
         scale = scope.cfg.attention_scale or q.shape[-1] ** -0.5
         relations = relations.replace(scoring=relations.scoring.replace(scale=scale))

@@ -13,7 +13,8 @@ from jaxformer.sharding import layouts
 
 NAMES = (
     "resid_pre", "q", "k", "v", "scores", "pattern", "z", "result", "attn_out", "resid_mid", "mlp_in", "mlp_pre",
-    "mlp_post", "mlp_out", "resid_post",
+    "mlp_post", "router_logits", "mlp_out", "resid_post", "cross_q", "cross_k", "cross_v", "cross_scores",
+    "cross_pattern", "cross_z", "cross_result", "cross_attn_out", "resid_cross",
 )  # fmt: skip
 Edit = Callable[[Any, Array], Any]
 

@@ -96,12 +96,23 @@ def gathered(x: Array, *neighbours: Any) -> Array:
     return keep_whole(place(x, (None,) * x.ndim, *neighbours), tuple(range(-x.ndim, 0)))
 
 
+def rows_of(table: Array, ids: Array) -> Array:
+    """The rows of a table, laid out like `ids`, with zeros for an id outside it."""
+    out_sharding = sharding((*spec(ids), None), ids, table)
+    rows = gathered(table, ids).at[ids]
+    return rows.get(mode="fill", fill_value=0, wrap_negative_indices=False, out_sharding=out_sharding)
+
+
 def without_fsdp(params: Any) -> Any:
     """Under Auto axes, a block's kernels gathered along their FSDP axis. `linear` sees to Explicit axes."""
 
     def gather(path: Any, x: Array) -> Array:
         meanings = axes_of(path, jax.numpy.ndim(x)).meanings or ()
-        return keep_whole(x, (meanings.index("embed") - 2,)) if len(meanings) == 2 and "embed" in meanings else x
+        return (
+            keep_whole(x, (meanings.index("embed") - len(meanings),))
+            if len(meanings) > 1 and "embed" in meanings
+            else x
+        )
 
     return jax.tree.map_with_path(gather, params) if mesh_of(params).auto_axes else params
 

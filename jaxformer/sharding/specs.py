@@ -9,7 +9,7 @@ from jax import Array
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxformer._core import checks, parts
-from jaxformer.config import Config, axis_sizes, period
+from jaxformer.config import Config, axis_sizes, every_kind_of_layer
 
 Axes = str | Sequence[str] | None
 
@@ -22,6 +22,7 @@ def partition_specs(params: Any, cfg: Config, mesh: Any, *, fsdp: Axes = None, t
     Args:
         fsdp: the mesh axis or axes over which weights are stored in pieces, to be gathered for each use.
         tensor: the mesh axis or axes over which heads and the FFN's hidden units are split (Shoeybi et al., 2019).
+            Experts are dealt out whole over them, if their number divides.
 
     With neither, everything is replicated, which is data parallelism once the batch is sharded. A matrix that does
     not divide the mesh raises; a vector that does not, or a leaf of your own layer, is replicated. Key and value
@@ -41,7 +42,7 @@ def partition_specs(params: Any, cfg: Config, mesh: Any, *, fsdp: Axes = None, t
     def ways(axes: tuple[str, ...]) -> int:
         return math.prod(mesh.shape[name] for name in axes)
 
-    layers, sizes = period(cfg), axis_sizes(cfg)
+    layers, sizes = every_kind_of_layer(cfg), axis_sizes(cfg)
     for name, size in (pair for own in layers for pair in (("num_heads", own.num_heads), ("d_ff", own.ffn_size))):
         if size % ways(tensor_axes):
             raise ValueError(f"{name}={size} does not divide over the {ways(tensor_axes)} devices of tensor={tensor!r}")
@@ -58,10 +59,15 @@ def partition_specs(params: Any, cfg: Config, mesh: Any, *, fsdp: Axes = None, t
             return [()] * len(shape)
         if "embed" not in meanings or len(meanings) == 1:  # A vector, or a matrix of which nothing more is known.
             return [() if shape[0] % ways(fsdp_axes) else fsdp_axes, ()][: len(shape)]
+        if meanings[0] == "experts":
+            split_axis = "ffn" if shape[0] % ways(tensor_axes) else "experts"
+            return [{split_axis: tensor_axes, "embed": fsdp_axes}.get(meaning, ()) for meaning in meanings]
+        if "routes" in meanings:
+            return [fsdp_axes, ()]
         if by_tensor.keys() & set(meanings):
             return [by_tensor.get(meaning, fsdp_axes) for meaning in meanings]
         # A table or the head. Its other axis is a vocabulary or a length, which seldom divides anything.
-        return [tensor_axes + fsdp_axes if axis == meanings.index("embed") else () for axis in range(2)]
+        return [tensor_axes + fsdp_axes if axis == meanings.index("embed") else () for axis in range(len(shape))]
 
     def spec(path: Any, leaf: Any) -> PartitionSpec:
         leading, meanings = parts.axes_of(path, len(jax.numpy.shape(leaf)))

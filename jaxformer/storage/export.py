@@ -24,7 +24,7 @@ def _register(kind: type, serialize: Any, deserialize: Any, from_children: Any =
 
 
 def _register_part(kind: type) -> None:
-    settings = [name for name, field in parts.declared(kind).items() if field.get("pytree_node") is False]
+    settings = parts.settings_of(kind)
     _register(
         kind,
         lambda values: json.dumps(values).encode() if values else b"",

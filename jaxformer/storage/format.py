@@ -13,32 +13,44 @@ import safetensors.numpy
 
 from jaxformer._core import checks, paths
 from jaxformer.blocks import StackParams
-from jaxformer.config import Config, RopeScaling
+from jaxformer.config import Config
+from jaxformer.rope_scaling import LinearScaling, RopeScaling, YarnScaling
 from jaxformer.stacking import check_layers
 from jaxformer.storage import trees
 from jaxformer.storage.tensor_files import read_header
 
 FORMAT_VERSION = 2
 # Fields of Config that format 1 lacks. They are written only where they differ from their defaults.
-_NEWER_FIELDS = ("head_activation", "layer_pattern", "attention_scale", "score_cap")
+_NEWER_FIELDS = (
+    "head_activation", "layer_pattern", "attention_scale", "score_cap", "rope_fraction", "cross_attention", "encoder",
+    "num_experts", "active_experts", "embedding_scale", "logit_scale", "logit_cap",
+)  # fmt: skip
+_NEWER_SCALINGS: dict[str, type] = {"linear": LinearScaling, "yarn": YarnScaling}
 
 
 def config_to_json(cfg: Config) -> str:
+    def plain(value: Any) -> Any:
+        if callable(value):
+            raise ValueError("cfg.backend is a function, which cannot be saved: save cfg.replace(backend='auto')")
+        if not dataclasses.is_dataclass(value):
+            return str(value)  # A dtype.
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        for name, kind in _NEWER_SCALINGS.items():
+            fields |= {"kind": name} if isinstance(value, kind) else {}
+        return {name: x for name, x in fields.items() if name not in _NEWER_FIELDS or x != getattr(Config, name)}
+
     checks.instance("cfg", cfg, Config)
-    if callable(cfg.backend) or any(callable(layer.get("backend")) for layer in cfg.layer_pattern or ()):
-        raise ValueError("cfg.backend is a function, which cannot be saved: save cfg.replace(backend='auto')")
-    fields = dataclasses.asdict(cfg)
-    for name in _NEWER_FIELDS:
-        if fields[name] == getattr(Config, name):
-            del fields[name]
-    return json.dumps(fields, default=str)
+    return json.dumps(cfg, default=plain)
 
 
 def config_from_json(text: str | bytes) -> Config:
     def with_classes(fields: dict[str, Any]) -> dict[str, Any]:
-        return (
-            fields | {"rope_scaling": RopeScaling(**fields["rope_scaling"])} if fields.get("rope_scaling") else fields
-        )
+        if scaling := fields.get("rope_scaling"):
+            kind = _NEWER_SCALINGS[scaling.pop("kind")] if "kind" in scaling else RopeScaling
+            fields["rope_scaling"] = kind(**scaling)
+        if fields.get("encoder"):
+            fields["encoder"] = Config(**fields["encoder"])
+        return fields
 
     return Config(**json.loads(text, object_hook=with_classes))
 
@@ -64,7 +76,7 @@ def save(path: paths.PathLike, params: Any, cfg: Config) -> None:
     for name in sorted(tensors):
         checksum = _checksum(checksum, tensors[name])
     is_newer = set(_NEWER_FIELDS) & set(json.loads(config)) or cfg.norm_placement == "parallel"
-    version = 2 if is_newer else writer.version
+    version = 2 if is_newer or isinstance(cfg.rope_scaling, LinearScaling | YarnScaling) else writer.version
     header = {"format": "jaxformer", "format_version": str(version), "config": config, "tree": tree}
     try:
         with paths.replacing(target) as draft:

@@ -9,19 +9,23 @@ import numpy as np
 from jaxformer._core import parts
 from jaxformer.blocks import BlockParams, StackParams
 from jaxformer.embedding import EmbeddingParams
+from jaxformer.heads import HeadParams, TaskHead
+from jaxformer.layers.experts import Experts
 from jaxformer.layers.ffn import FeedForwardParams
 from jaxformer.layers.linear import Linear
 from jaxformer.layers.multi_head import AttentionParams
 from jaxformer.layers.norms import Norm, Scale
 from jaxformer.layers.relative_bias import RelativeBias
-from jaxformer.model import HeadParams, TransformerParams
+from jaxformer.layers.signals import Frames, Patches
+from jaxformer.model import TransformerParams
 from jaxformer.storage.tensor_files import DTYPES
 
 _OF_FORMAT_1 = (
     Linear, Norm, AttentionParams, FeedForwardParams, BlockParams, StackParams, EmbeddingParams, HeadParams,
     TransformerParams,
 )  # fmt: skip
-PARTS: dict[str, type] = {part.__name__: part for part in (*_OF_FORMAT_1, Scale, RelativeBias)}
+_OF_FORMAT_2 = (Scale, RelativeBias, Experts, Patches, Frames, TaskHead)
+PARTS: dict[str, type] = {part.__name__: part for part in (*_OF_FORMAT_1, *_OF_FORMAT_2)}
 _PLAIN = bool | int | float | str
 
 

@@ -1,5 +1,7 @@
-"""The language-model loss, and which weights to decay."""
+"""The language-model loss, the experts' balance loss, and which weights to decay."""
 
+import functools
+import math
 from typing import Any
 
 import jax
@@ -10,9 +12,18 @@ from jaxtyping import ArrayLike, Float, Integer
 
 from jaxformer import masks
 from jaxformer._core import checks, parts
-from jaxformer._core.dtypes import at_least_float32
+from jaxformer._core.dtypes import at_least_float32, widened
+from jaxformer.config import Config, period
+from jaxformer.embedding import as_array, read_tokens
+from jaxformer.heads import HeadParams, scaled_and_capped, up_to_logits
+from jaxformer.layers.linear import Linear, affine
+from jaxformer.layers.scope import Options
+from jaxformer.layers.taps import NO_PROBE, Taps
 from jaxformer.masks import Mask
+from jaxformer.model import TransformerParams, check_tokens, hidden_states
 from jaxformer.sharding import layouts
+
+_MOST_LOGITS, _LEAST_CLASSES = 2**22, 1024  # In one slice of `model_loss`.
 
 
 def next_token_loss(
@@ -77,7 +88,7 @@ def _target_weights(tokens: Array, mask: Mask | None, weights: Any, dtype: Any) 
     return weight
 
 
-def shifted(tokens: Array, mask: Mask | None, weights: Any, like: Array) -> tuple[Array, Array]:
+def _shifted(tokens: Array, mask: Mask | None, weights: Any, like: Array) -> tuple[Array, Array]:
     """The target that follows each token, and its weight, laid out like the tokens of `like` [*batch, length, n]."""
     weight = _target_weights(tokens, mask, weights, at_least_float32(like.dtype))
     ends = [(0, 0)] * (tokens.ndim - 1) + [(0, 1)]
@@ -87,13 +98,11 @@ def shifted(tokens: Array, mask: Mask | None, weights: Any, like: Array) -> tupl
     return targets.astype(jnp.int32), weight
 
 
-def summed_loss(logits: Array, targets: Array, weight: Array) -> Array:
-    """Σ weight · cross-entropy. A target outside the vocabulary makes it NaN."""
-    log_shares = jax.nn.log_softmax(masks.zero_padding(logits, weight != 0).astype(weight.dtype))
-    is_target = targets[..., None] == layouts.like(lax.iota(jnp.int32, logits.shape[-1]), logits)
-    losses = -jnp.where(is_target, log_shares, 0).sum(axis=-1)
-    is_known = (targets >= 0) & (targets < logits.shape[-1])
-    return (weight * jnp.where(is_known | (weight == 0), losses, jnp.nan)).sum()
+def _mean_loss(losses: Array, targets: Array, weight: Array, vocab: int) -> tuple[Array, Array]:
+    """The weighted mean, and the sum of the weights. A target outside the vocabulary makes the mean NaN."""
+    is_known, count = (targets >= 0) & (targets < vocab), weight.sum()
+    total = (weight * jnp.where(is_known | (weight == 0), losses, jnp.nan)).sum()
+    return total / jnp.where(count == 0, 1, count), count
 
 
 @jax.jit
@@ -103,9 +112,96 @@ def _loss(logits: Any, tokens: Any, mask: Mask | None, weights: Any) -> tuple[Ar
         raise ValueError(
             f"tokens must have the shape of logits less its last axis, {logits.shape[:-1]}; got {tokens.shape}"
         )
-    targets, weight = shifted(tokens, mask, weights, logits)
-    count = weight.sum()
-    return summed_loss(logits, targets, weight) / jnp.where(count == 0, 1, count), count
+    targets, weight = _shifted(tokens, mask, weights, logits)
+    log_shares = jax.nn.log_softmax(masks.zero_padding(logits, weight != 0).astype(weight.dtype))
+    is_target = targets[..., None] == layouts.like(lax.iota(jnp.int32, logits.shape[-1]), logits)
+    return _mean_loss(-jnp.where(is_target, log_shares, 0).sum(axis=-1), targets, weight, logits.shape[-1])
+
+
+def model_loss(
+    params: TransformerParams,
+    tokens: Integer[ArrayLike, "*batch length"],
+    cfg: Config,
+    *,
+    weights: ArrayLike | None = None,
+    mask: Mask | None = None,
+    bias: ArrayLike | None = None,
+    positions: ArrayLike | None = None,
+    token_types: ArrayLike | None = None,
+    key: Array | None = None,
+    cond: Any = None,
+    context: ArrayLike | None = None,
+    context_mask: Mask | None = None,
+) -> tuple[Array, Array]:
+    """`next_token_loss` of what `transformer` gives, without ever holding all the logits.
+
+    The head runs on a slice of the vocabulary at a time, and again in the backward pass. The mask's `pairs` and
+    `rule` go to the model alone: give a weight of 0 to any token that they let its predecessor see.
+    """
+    options = Options(mask, bias, positions, key, cond, token_types, context, context_mask)
+    check_tokens(params, tokens, options)
+    if not isinstance(params.head, HeadParams | Linear):
+        raise TypeError(
+            f"model_loss slices a HeadParams or a Linear, but params.head is a {type(params.head).__name__}: "
+            f"use next_token_loss on the logits of transformer"
+        )
+    return _model_loss(params, as_array(tokens), cfg, options, weights)
+
+
+@jax.jit
+def _model_loss(params: TransformerParams, tokens: Any, cfg: Config, options: Options, weights: Any) -> Any:
+    x, scope = hidden_states(Taps(NO_PROBE), params, read_tokens(tokens), cfg, options)
+    x, last = up_to_logits(params, x, scope.at("head", layer=cfg.num_layers))
+    targets, weight = _shifted(tokens, Mask(scope.mask.valid, scope.mask.segments), weights, x)
+    dtype, vocab = x.dtype, last.kernel.shape[1]
+    x = widened(masks.zero_padding(x, weight != 0))  # Its gradient is a sum over the slices.
+    on_one_device = math.prod(x.shape[:-1]) // layouts.ways(layouts.spec(x)[:-1], x)
+    slices = math.ceil(vocab / max(_LEAST_CLASSES, _MOST_LOGITS // max(on_one_device, 1)))
+    size = math.ceil(vocab / slices)
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def of_slice(first: Array) -> tuple[Array, Array]:
+        """The logsumexp over these classes, and the target's logit if it is among them."""
+        start = jnp.minimum(first, vocab - size)  # The last slice may reach back into the one before.
+        own = jax.tree.map(lambda w: lax.dynamic_slice_in_dim(layouts.gathered(w), start, size, w.ndim - 1), last)
+        logits = scaled_and_capped(affine(own, x.astype(dtype)), cfg).astype(weight.dtype)
+        classes = layouts.like(start + lax.iota(jnp.int32, size), logits)
+        is_own = classes >= first
+        of_target = jnp.where(is_own & (classes == targets[..., None]), logits, 0).sum(axis=-1)
+        return jax.nn.logsumexp(jnp.where(is_own, logits, -jnp.inf), axis=-1), of_target
+
+    logsumexps, of_targets = lax.map(of_slice, size * jnp.arange(math.ceil(vocab / size), dtype=jnp.int32))
+    return _mean_loss(jax.nn.logsumexp(logsumexps, axis=0) - of_targets.sum(axis=0), targets, weight, vocab)
+
+
+def balance_loss(
+    router_logits: Float[ArrayLike, "layers *batch length experts"], cfg: Config, *, mask: Mask | None = None
+) -> Array:
+    """experts · Σₑ (share of the tokens sent to e) · (mean probability of e), over real tokens (Fedus et al., 2022).
+
+    It is 1 when the load is even, and is averaged over the layers that have experts. `router_logits` is what `trace`
+    captures under that name.
+    """
+    masks.check_concrete("mask", mask)
+    logits = widened(checks.floats("router_logits", router_logits, "layers", "length", "experts"))
+    if len(logits) != cfg.num_layers or all(own.active_experts is None for own in period(cfg)):
+        raise ValueError(
+            f"balance_loss needs cfg.active_experts, and logits of {cfg.num_layers} layers: {logits.shape}"
+        )
+    valid, experts = masks.read(mask, logits.shape[1:-1]).valid, logits.shape[-1]
+
+    def mean_over_tokens(x: Array) -> Array:
+        axes = tuple(range(x.ndim - 1))
+        count = masks.zero_padding(jnp.ones_like(x), valid).sum(axis=axes)
+        return masks.zero_padding(x, valid).sum(axis=axes) / jnp.maximum(count, 1)
+
+    losses = []
+    for index, own in enumerate(map(cfg.for_layer, range(cfg.num_layers))):
+        if own.active_experts is not None and (own.num_experts or not any(c.num_experts for c in period(cfg))):
+            shares = jax.nn.softmax(masks.zero_padding(logits[index], valid))
+            is_chosen = jax.nn.one_hot(lax.top_k(shares, own.active_experts)[1], experts, dtype=shares.dtype)
+            losses.append(experts * (mean_over_tokens(is_chosen.mean(axis=-2)) * mean_over_tokens(shares)).sum())
+    return sum(losses) / jnp.asarray(len(losses), logits.dtype)
 
 
 def weight_decay_mask(params: Any) -> Any:

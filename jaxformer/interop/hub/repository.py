@@ -44,7 +44,8 @@ class Repository(contextlib.ExitStack):
             raise ImportError("loading a model by name needs huggingface_hub: install jaxformer's hub extra") from error
         try:
             file = Path(huggingface_hub.hf_hub_download(self.name, filename, revision=self.revision))
-            self.revision = file.parent.name  # The commit. A branch might move before the next file is fetched.
+            # The commit. A branch might move before the next file is fetched.
+            self.revision = file.parents[filename.count("/")].name
             return file
         except errors.LocalEntryNotFoundError as error:
             cached = huggingface_hub.try_to_load_from_cache(self.name, _INDEX, revision=self.revision)
@@ -77,15 +78,20 @@ class Repository(contextlib.ExitStack):
             return self.find(filename)
         return None
 
+    def optional_json(self, filename: str, kind: type = dict) -> Any:
+        path = self._optional(filename)
+        return path and _read_json(path, kind)
+
+    def modules(self) -> dict[str, str]:
+        """The class of each sentence-transformers module, with its folder."""
+        listed = [x if isinstance(x, dict) else {"type": x} for x in self.optional_json("modules.json", list) or []]
+        return {str(module.get("type")).rpartition(".")[2]: str(module.get("path", "")) for module in listed}
+
     def extras(self) -> list[str]:
         """What else the repository holds that changes the model's output."""
         found = [f"its PEFT adapter ({_ADAPTER})"] if self._optional(_ADAPTER) else []
-        if path := self._optional("modules.json"):
-            for module in _read_json(path, list):
-                kind = str(module.get("type") if isinstance(module, dict) else module).rpartition(".")[2]
-                if kind not in ("Transformer", "Pooling", "Normalize"):
-                    found.append(f"the sentence-transformers module {kind} (in modules.json)")
-        return found
+        others = [kind for kind in self.modules() if kind not in ("Transformer", "Pooling", "Normalize")]
+        return found + [f"the sentence-transformers module {kind} (in modules.json)" for kind in others]
 
     def weight_files(self) -> list[Path]:
         if single := self.find(_WEIGHTS):

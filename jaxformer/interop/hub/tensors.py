@@ -1,36 +1,27 @@
 """The tensors of a published checkpoint: found by name, checked all together, then read a piece at a time."""
 
-import dataclasses
 import math
 import re
 from pathlib import Path
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jaxformer._core.dtypes import at_least_float32
+from jaxformer.interop.hub.plan import Place, Stacked
 from jaxformer.storage.tensor_files import Stored, read_header
 
 _DTYPES = ("F64", "F32", "F16", "BF16")
-_BUFFERS = re.compile(r"(position_ids|token_type_ids|\battn\.bias|\.masked_bias|\.inv_freq)$")
+_BUFFERS = re.compile(
+    r"(position_ids|token_type_ids|\battn\.bias|\.masked_bias|\.inv_freq|\battention\.bias|coder\.version)$"
+)
 # What torch.compile, DistributedDataParallel, FSDP and activation checkpointing leave in names.
 _WRAPPERS = re.compile(r"^(_orig_mod\.)?module\.|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
 
-@dataclasses.dataclass(frozen=True)
-class Wanted:
-    """A leaf of the params that is still in the file: which tensor, and which part of it."""
-
-    name: str
-    transposed: bool = False
-    skip_rows: int = 0
-    third: int | None = None  # GPT-2 stores queries, keys and values side by side.
-
-
 class Tensors:
     def __init__(self, paths: list[Path], prefix: str) -> None:
-        self.tensors: dict[str, Stored] = {}
+        self.prefix, self.tensors = prefix, dict[str, Stored]()
         self.used: set[str] = set()
         self.problems: list[str] = []
         for path in paths:
@@ -40,25 +31,31 @@ class Tensors:
                 if not _BUFFERS.search(plain):
                     self.tensors[plain] = stored
 
-    def want(self, names: str | list[str], shape: tuple[int, ...], **part: Any) -> Wanted:
-        """The first of `names` that is there. What is wrong with it is noted in `problems`."""
-        names = [names] if isinstance(names, str) else names
-        name = next((name for name in names if name in self.tensors), names[0])
-        if name not in self.used:
-            if (stored := self.tensors.get(name)) is None:
-                self.problems.append(f"{name} is missing")
-            elif stored.shape != shape:
-                self.problems.append(f"{stored.name} has shape {stored.shape}, but config.json implies {shape}")
-            elif stored.dtype not in _DTYPES:
-                self.problems.append(
-                    f"{stored.name} has dtype {stored.dtype}, and quantized weights are not implemented"
-                )
-        self.used.update(names)
-        return Wanted(name, **part)
+    def find(self, *names: str) -> Stored | None:
+        """The first of these that is there, with or without the prefix."""
+        return next(filter(None, (self.tensors.get(name.removeprefix(self.prefix)) for name in names)), None)
 
-    def differ(self, first: str, second: str) -> bool:
+    def check(self, place: Place | Stacked) -> None:
+        """Note in `problems` what is wrong with the tensor at this place."""
+        if isinstance(place, Stacked):
+            for one in place.places:
+                self.check(one)
+            return
+        names = [name.removeprefix(self.prefix) for name in place.names]
+        if names[0] in self.used:
+            return
+        self.used.update(names)
+        if (stored := self.find(*place.names)) is None:
+            self.problems += [] if place.default else [f"{names[0]} is missing"]
+        elif stored.shape != place.stored_shape:
+            self.problems.append(
+                f"{stored.name} has shape {stored.shape}, but config.json implies {place.stored_shape}"
+            )
+        elif stored.dtype not in _DTYPES:
+            self.problems.append(f"{stored.name} has dtype {stored.dtype}, and quantized weights are not implemented")
+
+    def differ(self, a: Stored | None, b: Stored | None) -> bool:
         """Whether both tensors are there and hold different values."""
-        a, b = self.tensors.get(first), self.tensors.get(second)
         if a is None or b is None or a.dtype not in _DTYPES or b.dtype not in _DTYPES:
             return False
         pairs = zip(a.pieces(), b.pieces(), strict=True)
@@ -68,21 +65,29 @@ class Tensors:
         """The tensors that nothing wanted: their plain names, and their names in the file."""
         return {name: stored.name for name, stored in self.tensors.items() if name not in self.used}
 
-    def read(self, wanted: Wanted, dtype: np.dtype) -> jax.Array:
-        stored = self.tensors[wanted.name]
-        shape = [stored.shape[0] - wanted.skip_rows, *stored.shape[1:]]
-        if wanted.third is not None:
-            return jnp.asarray(np.split(stored.whole(), 3, axis=-1)[wanted.third].astype(dtype))
-        out = _aligned(shape[::-1] if wanted.transposed else shape, dtype)
-        rows = out.T if wanted.transposed else out
-        for start, piece in stored.pieces():
-            skip = max(0, wanted.skip_rows - start)
-            first = start + skip - wanted.skip_rows
-            rows[first : first + len(piece[skip:])] = piece[skip:]
+    def read(self, place: Place | Stacked, dtype: np.dtype) -> jax.Array:
+        if isinstance(place, Stacked):
+            out = _aligned(place.shape, dtype)
+            for one, entry in zip(place.places, out, strict=True):
+                self._fill(entry, one)
+        else:  # 1 + w would lose most of w in half precision.
+            self._fill(out := _aligned(place.shape, at_least_float32(dtype) if place.offset else dtype), place)
         return jax.device_put(out, may_alias=True).block_until_ready()
 
+    def _fill(self, out: np.ndarray, place: Place) -> None:
+        stored = self.find(*place.names)
+        if stored is not None and place.view in (None, np.transpose):
+            rows = out if place.view is None else out.T
+            for start, piece in stored.pieces():
+                rows[start : start + len(piece)] = piece
+        else:
+            whole = stored.whole() if stored else place.default()  # type: ignore[misc]
+            out[...] = (place.view(whole) if place.view else whole).reshape(out.shape)
+        if place.offset:
+            out += place.offset
 
-def _aligned(shape: list[int], dtype: np.dtype) -> np.ndarray:
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """An empty array on a 64-byte boundary, which JAX's CPU client takes over without a copy."""
     size = math.prod(shape) * dtype.itemsize
     memory = np.empty(size + 64, np.uint8)

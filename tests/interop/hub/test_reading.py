@@ -6,8 +6,8 @@ import chex
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import normal, python
-from safetensors.numpy import save_file
+from helpers import LoRA, normal, python
+from safetensors.numpy import load_file, save_file
 
 import jaxformer as jf
 
@@ -71,7 +71,7 @@ def test_a_head_that_differs_from_the_table_is_kept(tmp_path):
 
 
 def test_another_tasks_head_is_named(tmp_path):
-    with pytest.warns(UserWarning, match="left out score.weight"):
+    with pytest.warns(UserWarning, match="left out score.weight$"):
         jf.from_pretrained(publish(tmp_path, TENSORS | {"score.weight": normal(2, 8)}))
 
 
@@ -127,7 +127,7 @@ def test_older_and_newer_rope_keys():
 @pytest.mark.parametrize(
     ("form", "message"),
     [
-        ({"config": GPT2 | {"model_type": "t5"}}, "'t5' is not a family"),
+        ({"config": GPT2 | {"model_type": "mamba"}}, "'mamba' is not a family"),
         ({"config": GPT2 | {"scale_attn_by_inverse_layer_idx": True}}, "scale_attn_by_inverse_layer_idx=True"),
         ({"config": GPT2 | {"activation_function": "mish"}}, "activation_function='mish'"),
         ({"config": GPT2 | {"quantization_config": {"bits": 4}}}, "quantization_config"),
@@ -135,8 +135,10 @@ def test_older_and_newer_rope_keys():
         ({"config": GPT2 | {"n_layer": 1000}}, "1000 layers"),
         ({"config": GPT2 | {"n_embd": "8"}}, "must be an integer"),
         ({"config": {"model_type": "bert", "position_embedding_type": "relative_key"}}, "position_embedding_type"),
-        ({"config": {"model_type": "llama", "rope_scaling": {"type": "yarn"}}}, "'yarn'"),
-        ({"config": {"model_type": "qwen2", "use_sliding_window": True}}, "some layers only"),
+        ({"config": {"model_type": "llama", "rope_scaling": {"type": "dynamic"}}}, "'dynamic'"),
+        ({"config": {"model_type": "phi3", "rope_scaling": {"type": "yarn"}}}, "type='yarn'"),
+        ({"config": {"model_type": "opt", "word_embed_proj_dim": 512}}, "word_embed_proj_dim=512"),
+        ({"config": {"model_type": "qwen2", "layer_types": ["linear_attention"] * 32}}, "layer_types"),
         ({"config": {"model_type": "llama", "is_causal": False}}, "is_causal=False"),
         (
             {
@@ -180,3 +182,76 @@ def test_no_network(tmp_path):
     code = "import jaxformer as jf; jf.from_pretrained('distilbert/distilgpt2')"
     result = python("-c", code, check=False, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
     assert "ConnectionError: distilbert/distilgpt2: config.json is not in the local cache" in result.stderr
+
+
+def test_a_task_head_is_kept_on_request(tmp_path):
+    config = GPT2 | {"architectures": ["GPT2ForSequenceClassification"], "id2label": {"1": "yes", "0": "no"}}
+    publish(tmp_path, TENSORS | {"score.weight": normal(2, 8)}, config | {"eos_token_id": [3, 4]})
+    with pytest.warns(UserWarning, match="task_head=True"):
+        jf.from_pretrained(tmp_path)
+    head = jf.from_pretrained(tmp_path, task_head=True)[0].head
+    assert head.pooling == "last" and np.array_equal(head.classifier.kernel, normal(2, 8).T)
+    assert jf.pretrained_info(tmp_path) == ((3, 4), (), ("no", "yes"), None, False)
+    with pytest.raises(ValueError, match="task heads of this family are GPT2ForSequenceClassification"):
+        jf.from_pretrained(publish(tmp_path), task_head=True)
+
+
+def test_yarn_keeps_its_factor_when_the_lengths_are_equal():
+    from jaxformer.interop.hub.families import recognise
+
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+    for given, amplitude in [({}, 1.1386), ({"attention_factor": 1.5}, 1.5)]:
+        scaling = recognise({"model_type": "qwen2", "rope_scaling": yarn | given})[2].rope_scaling
+        rates, found = scaling.stretch(1e6 ** -(np.arange(64) / 64), 1e6)
+        assert round(found, 4) == amplitude and rates[0] == 1 and np.isclose(rates[-1], 1e6 ** (-63 / 64) / 4)
+
+
+@pytest.mark.parametrize("where", ["new", "itself", "bucket"])
+def test_the_way_back_writes_the_same_tensors_and_keeps_other_files(tmp_path, bucket, where):
+    (publish(source := tmp_path / "in") / "tokenizer.json").write_text("{}")
+    target = {"new": tmp_path / "a" / "b", "itself": source, "bucket": "gs://bucket/out"}[where]
+    jf.save_pretrained(target, *jf.from_pretrained(source), like=source)
+    folder = bucket / "out" if where == "bucket" else target
+    chex.assert_trees_all_equal(
+        load_file(folder / "model.safetensors"), {f"transformer.{k}": x for k, x in TENSORS.items()}
+    )
+    assert {file.name for file in folder.iterdir()} - {"config.json", "model.safetensors"} == (
+        {"tokenizer.json"} if where == "itself" else set()
+    )
+
+
+@pytest.mark.parametrize(
+    ("path", "change", "message"),
+    [
+        (
+            "stack.blocks.0.ffn.up",
+            lambda up: LoRA(up, normal(8, 1), normal(1, 32)),
+            "blocks.0.ffn.up is LoRA.*a Linear",
+        ),
+        ("stack.blocks.0.ffn_post", lambda _: jf.Scale(normal(8)), "ffn_post is Scale.*has nothing"),
+        ("stack.final_norm.bias", lambda _: None, "final_norm.bias is None"),
+        ("embedding.tokens", lambda table: table[:5], r"tokens is float32\[5, 8\]"),
+        ("head", lambda _: jf.TaskHead(jf.Linear(normal(8, 2)), pooling="max"), "the heads of GPT2 are"),
+    ],
+)
+def test_params_that_no_longer_fit_are_refused(tmp_path, path, change, message):
+    params, cfg = jf.from_pretrained(publish(tmp_path))
+    with pytest.raises(ValueError, match=message):
+        jf.save_pretrained(tmp_path / "out", jf.modify(params, path, change), cfg, like=tmp_path)
+    with pytest.raises(ValueError, match=r"cfg\.window is 3"):
+        jf.save_pretrained(tmp_path / "out", params, cfg.replace(window=3), like=tmp_path)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_save_that_fails_changes_nothing(tmp_path, monkeypatch):
+    params, cfg = jf.from_pretrained(publish(tmp_path))
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+
+    def full_disk(*_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr("pathlib.Path.write_text", full_disk)
+    for target in (tmp_path, tmp_path / "new"):
+        with pytest.raises(OSError, match="could not save"):
+            jf.save_pretrained(target, params, cfg, like=tmp_path)
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before

@@ -1,4 +1,4 @@
-"""Imported models against Transformers: tiny random ones for each variant, and five published ones."""
+"""Published models against Transformers."""
 
 import jax
 import numpy as np
@@ -8,34 +8,6 @@ from helpers import close, python
 import jaxformer as jf
 
 pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("ignore:.*left out")]
-SIZES = {
-    "vocab_size": 50,
-    "hidden_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "max_position_embeddings": 40,
-}
-LLAMA = SIZES | {"intermediate_size": 48, "num_key_value_heads": 2}
-LLAMA3 = {"rope_type": "llama3", "rope_theta": 50.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-TINY = [
-    ("BertForMaskedLM", SIZES | {"intermediate_size": 48}),
-    ("BertForMaskedLM", SIZES | {"intermediate_size": 48, "tie_word_embeddings": False, "hidden_act": "relu"}),
-    ("BertForSequenceClassification", SIZES | {"intermediate_size": 48}),
-    ("RobertaForMaskedLM", SIZES | {"intermediate_size": 48}),
-    ("RobertaForMaskedLM", SIZES | {"intermediate_size": 48, "hidden_act": "relu"}),
-    ("XLMRobertaModel", SIZES | {"intermediate_size": 48}),
-    ("GPT2LMHeadModel", SIZES | {"n_inner": 40, "tie_word_embeddings": False}),
-    ("LlamaForCausalLM", LLAMA | {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 32}}),
-    (
-        "LlamaForCausalLM",
-        LLAMA | {"attention_bias": True, "mlp_bias": True, "head_dim": 6, "tie_word_embeddings": True},
-    ),
-    ("LlamaModel", LLAMA),
-    ("MistralForCausalLM", LLAMA | {"sliding_window": 4}),
-    ("Qwen2ForCausalLM", LLAMA | {"sliding_window": 4}),
-    ("Qwen2ForCausalLM", LLAMA | {"sliding_window": 4, "use_sliding_window": True, "max_window_layers": 0}),
-    ("Qwen3ForCausalLM", LLAMA | {"head_dim": 16}),
-]
 
 
 def agree(model, source, new_tokens):
@@ -71,33 +43,6 @@ def agree(model, source, new_tokens):
         )
 
 
-@pytest.mark.parametrize(("name", "settings"), TINY, ids=[name for name, _ in TINY])
-def test_tiny_random_models(tmp_path, name, settings):
-    import torch
-    import transformers
-
-    torch.manual_seed(0)
-    kind = getattr(transformers, name)
-    model = kind(kind.config_class(**settings)).eval()
-    for weight in model.parameters():
-        weight.data += 0.2 * torch.randn_like(weight)
-    model.save_pretrained(tmp_path, max_shard_size="30KB")
-    agree(model, tmp_path, 16)
-
-
-def test_defaults_are_those_of_transformers():
-    import transformers
-
-    from jaxformer.interop.hub.families import FAMILIES, recognise
-
-    for kind in FAMILIES:
-        theirs = recognise(transformers.AutoConfig.for_model(kind).to_dict())[2]
-        ours = recognise({"model_type": kind})[2]
-        assert ours.replace(head_dim=ours.head_size, num_kv_heads=ours.kv_heads) == theirs.replace(
-            head_dim=theirs.head_size, num_kv_heads=theirs.kv_heads
-        )
-
-
 @pytest.mark.download
 @pytest.mark.parametrize(
     ("name", "auto"),
@@ -114,6 +59,136 @@ def test_published_models(name, auto):
     import transformers
 
     agree(getattr(transformers, auto).from_pretrained(name, dtype=torch.float32).eval(), name, 64)
+
+
+def published(name, auto, **options):
+    import torch
+    import transformers
+
+    model = getattr(transformers, auto).from_pretrained(name, dtype=torch.float32).eval().requires_grad_(False)
+    return model, *jf.from_pretrained(name, **options)
+
+
+def tokenized(name, *texts):
+    import transformers
+
+    batch = transformers.AutoTokenizer.from_pretrained(name)(*texts, padding=True, return_tensors="pt")
+    batch = {name: batch[name] for name in ("input_ids", "attention_mask")}
+    return batch, batch["input_ids"].numpy(), jf.Mask(batch["attention_mask"].numpy())
+
+
+TEXTS = ["translate English to German: The house is wonderful.", "translate English to French: Thanks!"]
+
+
+@pytest.mark.download
+@pytest.mark.parametrize(
+    ("name", "auto"),
+    [("google-t5/t5-small", "AutoModelForSeq2SeqLM"), ("distilbert/distilgpt2", "AutoModelForCausalLM")],
+)
+def test_greedy_penalised_and_beam_output(name, auto):
+    import torch
+
+    (model, params, cfg), info = published(name, auto), jf.pretrained_info(name)
+    ours, theirs = (
+        {"max_new_tokens": 16, "eos_id": info.eos_ids},
+        {"max_new_tokens": 16, "pad_token_id": info.eos_ids[0]},
+    )
+    if cfg.encoder:
+        batch, source, mask = tokenized(name, TEXTS)
+        prompt, theirs = np.array([info.start_ids] * 2), theirs | batch
+        ours |= {"context": jf.encode_source(params, source, cfg, mask=mask), "context_mask": mask}
+        logits = jf.transformer(params, source, cfg, context=ours["context"], context_mask=mask)
+        close(logits, model(**batch, decoder_input_ids=batch["input_ids"]).logits.numpy(), 1e-4)
+    else:  # A full stop ends it too, so that beams finish at different times.
+        prompt, ours["eos_id"] = np.array([[464, 3290, 318, 257], [40, 892, 326, 262]]), [13, *info.eos_ids]
+        theirs |= {"input_ids": torch.tensor(prompt), "attention_mask": torch.ones(2, 4).long()}
+        theirs |= {"eos_token_id": ours["eos_id"], "pad_token_id": 13}
+
+    def same(found, expected):
+        expected = expected[:, prompt.shape[1] :].numpy()
+        np.testing.assert_array_equal(found.reshape(len(expected), -1)[:, : expected.shape[1]], expected)
+
+    for settings in ({}, {"repetition_penalty": 1.7}):
+        same(jf.generate(params, prompt, cfg, **ours, **settings), model.generate(**theirs, **settings))
+    for penalty in (1.0, 0.3):
+        tokens, scores = jf.beam_search(params, prompt, cfg, beams=4, length_penalty=penalty, **ours)
+        expected = model.generate(
+            **theirs, num_beams=4, num_return_sequences=4, length_penalty=penalty, return_dict_in_generate=True,
+            output_scores=True,
+        )  # fmt: skip
+        same(tokens, expected.sequences)
+        close(scores.ravel(), expected.sequences_scores.numpy(), 1e-4)
+
+
+@pytest.mark.download
+def test_whisper():
+    import torch
+    import transformers
+
+    (model, params, cfg), info = (
+        published(name := "openai/whisper-tiny", "AutoModelForSpeechSeq2Seq"),
+        jf.pretrained_info(name),
+    )
+    assert info.start_ids == (50258, 50259, 50359, 50363) and info.eos_ids == (50257,)
+    seconds = np.arange(48000) / 16000
+    sound = np.sin(2 * np.pi * 220 * 2 ** (seconds // 0.25 % 5 / 6) * seconds) * (0.3 + 0.3 * np.sin(9 * seconds))
+    extractor = transformers.WhisperFeatureExtractor.from_pretrained(name)
+    features = extractor(sound, sampling_rate=16000, return_tensors="pt").input_features
+    context, tokens = jf.encode_source(params, features.numpy().mT, cfg), torch.tensor([info.start_ids])
+    encoded = model.model.encoder(features)
+    close(context, encoded[0].numpy(), 1e-4)
+    close(
+        jf.transformer(params, tokens.numpy(), cfg, context=context),
+        model(encoder_outputs=encoded, decoder_input_ids=tokens).logits.numpy(),
+        1e-4,
+    )
+    new = jf.generate(params, tokens.numpy(), cfg, max_new_tokens=12, context=context)
+    for _ in range(12):
+        tokens = torch.cat(
+            [tokens, model(encoder_outputs=encoded, decoder_input_ids=tokens).logits[:, -1:].argmax(-1)], 1
+        )
+    np.testing.assert_array_equal(new, tokens[:, 4:])
+
+
+@pytest.mark.download
+def test_vit():
+    import torch
+
+    model, params, cfg = published(
+        name := "google/vit-base-patch16-224", "AutoModelForImageClassification", task_head=True
+    )
+    images = (
+        np.tanh(np.random.default_rng(0).normal(size=(1, 14, 14, 3))).repeat(16, 1).repeat(16, 2).astype(np.float32)
+    )
+    close(jf.transformer(params, images, cfg), model(torch.tensor(images).permute(0, 3, 1, 2)).logits.numpy(), 1e-4)
+    assert jf.pretrained_info(name).labels[285] == model.config.id2label[285] == "Egyptian cat"
+
+
+@pytest.mark.download
+def test_a_classifier():
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    model, params, cfg = published(name, "AutoModelForSequenceClassification", task_head=True)
+    batch, tokens, mask = tokenized(name, ["A wonderful, moving film.", "Dull."])
+    close(logits := jf.transformer(params, tokens, cfg, mask=mask), model(**batch).logits.numpy(), 1e-4)
+    assert [jf.pretrained_info(name).labels[index] for index in logits.argmax(-1)] == ["POSITIVE", "NEGATIVE"]
+
+
+@pytest.mark.download
+def test_a_span_head():
+    name = "distilbert/distilbert-base-cased-distilled-squad"
+    model, params, cfg = published(name, "AutoModelForQuestionAnswering", task_head=True)
+    batch, tokens, mask = tokenized(name, ["Where is the tower?"], ["The tower stands in Paris, by the river."])
+    expected = np.stack(list(model(**batch).values()), axis=-1)
+    close(jf.transformer(params, tokens, cfg, mask=mask), expected, 1e-4)
+
+
+@pytest.mark.download
+def test_a_sentence_embedding():
+    model, params, cfg = published(name := "sentence-transformers/all-mpnet-base-v2", "AutoModel")
+    (batch, tokens, mask), info = tokenized(name, [TEXTS[0] * 12, "Short."]), jf.pretrained_info(name)
+    assert (info.pooling, info.normalize) == ("mean", True)
+    expected = [h[real].mean(0) for h, real in zip(model(**batch)[0].numpy(), mask.valid == 1, strict=True)]
+    close(jf.pool(jf.encode(params, tokens, cfg, mask=mask), info.pooling, mask=mask), np.stack(expected), 1e-4)
 
 
 @pytest.mark.download

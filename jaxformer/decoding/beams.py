@@ -1,0 +1,146 @@
+"""Beam search."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import ArrayLike, Float, Integer
+
+from jaxformer._core import checks
+from jaxformer.config import Config
+from jaxformer.decoding import prompts
+from jaxformer.decoding.cache import Cache
+from jaxformer.decoding.choosing import NO_TOKEN
+from jaxformer.embedding import as_array
+from jaxformer.layers.scope import Options
+from jaxformer.layers.taps import NO_PROBE, Taps
+from jaxformer.masks import Mask
+from jaxformer.model import TransformerParams
+from jaxformer.sharding import layouts
+
+MOST_BEAMS = 4096
+
+
+def beam_search(
+    params: TransformerParams,
+    prompt: Integer[ArrayLike, "*batch length"],
+    cfg: Config,
+    *,
+    beams: int,
+    max_new_tokens: int,
+    eos_id: ArrayLike | Sequence[int] | None = None,
+    length_penalty: float = 1.0,
+    mask: Mask | None = None,
+    context: ArrayLike | None = None,
+    context_mask: Mask | None = None,
+    cond: Any = None,
+) -> tuple[Integer[Array, "*batch beams new"], Float[Array, "*batch beams"]]:
+    """The likeliest continuations that a search of this width finds, best first, and their scores.
+
+    A score is the log-probability ÷ (new tokens, with the end token) ^ `length_penalty`. A row's search ends when it
+    has `beams` finished continuations and its best open one, scored at its present length, beats none of them. The
+    other arguments are those of `generate`. Where there are fewer continuations than beams, or the logits are NaN,
+    the tokens are -1 and the score is -inf.
+
+    >>> import jaxformer as jf
+    >>> cfg = jf.Config(d_model=8, num_heads=2, vocab_size=11, causal=True)
+    >>> tokens, scores = beam_search(jf.init_transformer(jax.random.key(0), cfg), [[3]], cfg, beams=2, max_new_tokens=4)
+    >>> tokens.shape, scores.shape
+    ((1, 2, 4), (1, 2))
+    """
+    options = Options(mask, cond=cond, context=context, context_mask=context_mask)
+    count = prompts.check_request(
+        params, prompt, options, checks.positive_int("max_new_tokens", max_new_tokens), eos_id
+    )
+    beams = checks.positive_int("beams", beams, MOST_BEAMS)
+    length_penalty = checks.number("length_penalty", length_penalty, least=-math.inf)
+    prompt, options = prompts.padded(prompt, options)
+    return _search(params, as_array(prompt), cfg, options, as_array(eos_id), length_penalty, beams=beams, count=count)
+
+
+class _Beams(NamedTuple):
+    tokens: Array  # [*batch, n, count]
+    scores: Array  # [*batch, n]
+
+    def best(self, n: int) -> tuple["_Beams", Array]:
+        """The `n` with the highest scores, and where they were."""
+        scores, order = lax.top_k(self.scores, n)
+        return _Beams(_take(self.tokens, order), scores), order
+
+
+class _State(NamedTuple):
+    step: Array
+    open: _Beams  # Scored by their log-probabilities.
+    finished: _Beams
+    may_improve: Array  # [*batch]
+    cache: Cache  # Its layers have a beam axis after the batch axes. All else is the same for every beam.
+
+
+def _take(x: Array, order: Array) -> Array:
+    """The entries of `x` [*batch, n, …] in each row's `order` [*batch, m]."""
+    rows = layouts.spec(order)[:-1]
+    x = layouts.place(x, (*rows, *layouts.spec(x)[len(rows) :]), order)
+
+    def take(x: Array, order: Array) -> Array:
+        return x[order] if order.ndim == 1 else jax.vmap(take)(x, order)
+
+    return layouts.per_device(take, (x, order), (layouts.spec(x), rows), layouts.spec(x))
+
+
+def _extend(state: _State, logits: Array, stops: Array | None, length_penalty: Any) -> _State:
+    """One step, from the logits [*batch, beams, vocab] that follow each open beam."""
+    (*batch, beams, vocab), count = logits.shape, state.open.tokens.shape[-1]
+    totals = state.open.scores[..., None] + jax.nn.log_softmax(logits)
+    totals = jnp.where(jnp.isnan(totals), -jnp.inf, totals).reshape(*batch, beams * vocab)
+    # So many that `beams` of them stay open, even if every beam offers every end token.
+    scores, chosen = lax.top_k(totals, min(beams * (1 if stops is None else 1 + len(stops)), beams * vocab))
+    parents, token = chosen // vocab, chosen % vocab
+    tokens = _take(state.open.tokens, parents)
+    here = layouts.like(jnp.arange(count, dtype=jnp.int32), tokens) == state.step
+    tokens = jnp.where(here, token[..., None] + 0 * tokens, tokens)
+
+    length = state.step + 1
+    ends, divisor = prompts.is_stop(token, stops) | (length == count), length.astype(scores.dtype) ** length_penalty
+    newly = jnp.where(ends & state.may_improve[..., None], scores / divisor, -jnp.inf)[..., :beams]
+    pool = jnp.concatenate([state.finished.tokens, tokens[..., :beams, :]], axis=-2)
+    finished, _ = _Beams(pool, jnp.concatenate([state.finished.scores, newly], axis=-1)).best(beams)
+    still_open, order = _Beams(tokens, jnp.where(ends, -jnp.inf, scores)).best(beams)
+    may_improve = state.may_improve & (still_open.scores[..., 0] / divisor > finished.scores[..., -1])
+    layers = jax.tree.map(lambda x: _take(x, _take(parents, order)), state.cache.layers)
+    return _State(length, still_open, finished, may_improve, state.cache.replace(layers=layers))
+
+
+@functools.partial(jax.jit, static_argnames=("beams", "count"))
+def _search(
+    params: TransformerParams, prompt: Any, cfg: Config, options: Options, eos_id: Any, length_penalty: Any,
+    *, beams: int, count: int,
+) -> tuple[Array, Array]:  # fmt: skip
+    taps, stops = Taps(NO_PROBE), prompts.read_stops(eos_id)
+    logits, cache = prompts.read_prompt(taps, params, prompt, cfg, options, count)
+    axis = logits.ndim - 1
+
+    def for_each_beam(x: Array) -> Array:
+        return jnp.broadcast_to(jnp.expand_dims(x, axis), (*x.shape[:axis], beams, *x.shape[axis:]))
+
+    def advance(state: _State) -> _State:
+        def step(token: Array, cache: Cache) -> tuple[Array, Cache]:
+            return prompts.take_step(taps, params, token, cfg, cache, options)
+
+        axes = axis, Cache(layers=axis, length=None)  # type: ignore[arg-type]
+        token = lax.dynamic_index_in_dim(state.open.tokens, state.step - 1, axis + 1, keepdims=False)
+        logits, cache = jax.vmap(step, axes, axes)(token, state.cache)
+        return _extend(state._replace(cache=cache), logits, stops, length_penalty)
+
+    nothing = for_each_beam(jnp.full_like(logits[..., 0], -jnp.inf))
+    blank = jnp.broadcast_to(jnp.full_like(nothing, NO_TOKEN, jnp.int32)[..., None], (*nothing.shape, count))
+    first = jnp.where(layouts.like(jnp.arange(beams) == 0, nothing), jnp.zeros_like(nothing), nothing)
+    cache = cache.replace(layers=jax.tree.map(for_each_beam, cache.layers))
+    state = _State(jnp.int32(0), _Beams(blank, first), _Beams(blank, nothing), cache.length > 0, cache)
+    state = layouts.carry_for(advance, _extend(state, for_each_beam(logits), stops, length_penalty))
+    tokens, scores = lax.while_loop(lambda state: state.may_improve.any(), advance, state).finished
+    tokens = tokens if stops is None else jnp.where(tokens == NO_TOKEN, stops[0], tokens)
+    return jnp.where(scores[..., None] == -jnp.inf, NO_TOKEN, tokens), scores

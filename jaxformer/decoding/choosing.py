@@ -1,0 +1,110 @@
+"""From logits to a token."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array, lax
+
+from jaxformer._core import checks, closures
+from jaxformer.sharding import layouts
+
+NO_TOKEN = -1
+
+
+class Sampler(struct.PyTreeNode):
+    """The settings of `generate`, in the order in which they act."""
+
+    repetition_penalty: Any = None
+    process: Any = None
+    temperature: Any = None
+    top_k: int | None = struct.field(pytree_node=False, default=None)
+    top_p: Any = None
+    min_p: Any = None
+
+    def checked(self, key: Array | None) -> "Sampler":
+        values = {}
+        for name in ("repetition_penalty", "temperature", "top_p", "min_p"):
+            if np.ndim(value := getattr(self, name)):
+                raise ValueError(f"{name} must be a scalar (vmap for one per row), got shape {np.shape(value)}")
+            if (value := checks.concrete(value)) is not None:
+                values[name] = checks.number(name, value.item())
+        if not 0 < values.get("top_p", 1) <= 1:
+            raise ValueError(f"top_p must lie in (0, 1], got {self.top_p}")
+        if values.get("min_p", 1) > 1:
+            raise ValueError(f"min_p must lie in [0, 1], got {self.min_p}")
+        if values.get("repetition_penalty") == 0:
+            raise ValueError("repetition_penalty must be above 0, where 1 is no penalty; got 0")
+        if not (self.process is None or callable(self.process)):
+            raise TypeError(f"process must be a function (logits, tokens, step), got {type(self.process).__name__}")
+        top_k = None if self.top_k is None else checks.positive_int("top_k", self.top_k)
+        names = ["temperature"] * (values.get("temperature") != 0) + ["top_k", "top_p", "min_p"]
+        if key is None and (given := [name for name in names if getattr(self, name) is not None]):
+            raise ValueError(
+                f"{' and '.join(given)} without key=: sampling needs a key, and greedy decoding reads none of them"
+            )
+        return self.replace(top_k=top_k, process=closures.as_pytree(self.process))
+
+    def adjust(self, logits: Array, has_occurred: Array | None, tokens: Array, step: Array) -> Array:
+        """The logits after the penalty (Keskar et al., 2019) and the user's function."""
+        if has_occurred is not None:
+            penalty = jnp.asarray(self.repetition_penalty).astype(logits.dtype)
+            logits = jnp.where(has_occurred, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)
+            logits = jnp.where(penalty > 0, logits, jnp.inf)
+        if self.process is None:
+            return logits
+        out = self.process(logits, tokens, step)
+        if getattr(out, "shape", None) != logits.shape or not jnp.issubdtype(out.dtype, jnp.floating):
+            found = jax.typeof(out).str_short() if hasattr(out, "shape") else type(out).__name__
+            raise ValueError(f"process must return floating-point logits of shape {logits.shape}, got {found}")
+        return layouts.like(jnp.asarray(out).astype(logits.dtype), logits)
+
+    def choose(self, logits: Array, key: Array | None) -> Array:
+        """One token for each row of logits [*batch, vocab]."""
+        peak = logits.max(axis=-1, keepdims=True)
+        best, sound = lax.argmax(logits, logits.ndim - 1, jnp.int32), jnp.isfinite(peak[..., 0])
+        if key is None:
+            return jnp.where(sound, best, NO_TOKEN)
+
+        temperature = jnp.asarray(1 if self.temperature is None else self.temperature).astype(logits.dtype)
+        sound &= (temperature >= 0) & (temperature < math.inf)
+        scaled = (logits - peak) / jnp.where(temperature > 0, temperature, 1)
+        if self.top_k is not None:
+            scaled, ids = lax.top_k(scaled, min(self.top_k, scaled.shape[-1]))
+        if self.top_p is not None:
+            top_p = jnp.asarray(self.top_p).astype(logits.dtype)
+            sound &= (top_p > 0) & (top_p <= 1)
+            scaled = jnp.where(_nucleus(jax.nn.softmax(scaled), top_p) | (top_p == 1), scaled, -jnp.inf)
+        if self.min_p is not None:
+            min_p = jnp.asarray(self.min_p).astype(logits.dtype)
+            sound &= (min_p >= 0) & (min_p <= 1)
+            scaled = jnp.where(jnp.exp(scaled) >= min_p, scaled, -jnp.inf)
+        drawn = lax.argmax(scaled + jax.random.gumbel(key, scaled.shape, scaled.dtype), scaled.ndim - 1, jnp.int32)
+        if self.top_k is not None:
+            drawn = jnp.take_along_axis(ids, drawn[..., None], axis=-1)[..., 0]
+        return jnp.where(sound, jnp.where(temperature > 0, drawn, best), NO_TOKEN)
+
+
+def _nucleus(shares: Array, mass: Array) -> Array:
+    """The fewest likeliest tokens whose shares reach `mass`.
+
+    Sorting a large vocabulary would take longer than the model does. Positive floats are ordered like their bits, so
+    the least share that is kept is found a bit at a time.
+    """
+    shares, mass = shares.astype(jnp.float32), mass.astype(jnp.float32)
+    bits = lax.bitcast_convert_type(shares, jnp.int32)
+
+    def sum_from(least: Array) -> Array:
+        return jnp.where(bits >= least, shares, 0).sum(axis=-1, keepdims=True)
+
+    def refine(turn: Array, least: Array) -> Array:
+        trial = least | (jnp.int32(2**29) >> turn)
+        return jnp.where(sum_from(trial) >= mass, trial, least)
+
+    least = lax.fori_loop(jnp.int32(0), jnp.int32(30), refine, 0 * bits[..., :1])
+    is_tied = bits == least  # Of these, the first that are needed.
+    earlier = (jnp.cumsum(is_tied, axis=-1, dtype=jnp.int32) - 1).astype(jnp.float32) * shares
+    return (bits > least) | (is_tied & (sum_from(least + 1) + earlier < mass))

@@ -1,0 +1,76 @@
+"""The families, and recognising one from a config.json."""
+
+import re
+
+from jaxformer.config import Config
+from jaxformer.interop.hub.families import (
+    bart,
+    bert,
+    dinov2,
+    distilbert,
+    gemma,
+    gpt2,
+    gpt_neox,
+    llama,
+    marian,
+    mistral,
+    modernbert,
+    mpnet,
+    olmo2,
+    opt,
+    phi3,
+    qwen,
+    roberta,
+    smollm3,
+    t5,
+    vit,
+    whisper,
+)
+from jaxformer.interop.hub.family import Family, Settings
+from jaxformer.interop.hub.settings import require
+
+FAMILIES = {
+    "bert": bert.BERT, "roberta": roberta.ROBERTA, "xlm-roberta": roberta.XLM_ROBERTA, "camembert": roberta.CAMEMBERT,
+    "distilbert": distilbert.DISTILBERT, "mpnet": mpnet.MPNET, "modernbert": modernbert.MODERNBERT,
+    "gpt2": gpt2.GPT2, "gpt_neox": gpt_neox.GPT_NEOX, "opt": opt.OPT, "llama": llama.LLAMA, "phi3": phi3.PHI3,
+    "mistral": mistral.MISTRAL, "mixtral": mistral.MIXTRAL, "olmo2": olmo2.OLMO2, "smollm3": smollm3.SMOLLM3,
+    "qwen2": qwen.QWEN2, "qwen3": qwen.QWEN3, "qwen3_moe": qwen.QWEN3_MOE,
+    "gemma": gemma.GEMMA, "gemma2": gemma.GEMMA2, "gemma3_text": gemma.GEMMA3,
+    "t5": t5.T5, "bart": bart.BART, "marian": marian.MARIAN, "whisper": whisper.WHISPER,
+    "vit": vit.VIT, "dinov2": dinov2.DINOV2,
+}  # fmt: skip
+
+
+def recognise(published: Settings) -> tuple[Family, Settings, Config]:
+    """The family of a config.json, its settings with the defaults filled in, and their Config."""
+    kind = published.get("model_type")
+    if kind is None:  # The oldest configs name only their class.
+        name = "".join(published.get("architectures") or [])
+        fitting = [known for known, family in FAMILIES.items() if name.startswith(family.name)]
+        kind = max(fitting, key=lambda known: len(FAMILIES[known].name), default=None)
+    if kind not in FAMILIES:
+        raise ValueError(f"model_type={kind!r} is not a family that can be imported; those are {', '.join(FAMILIES)}")
+    require(published, quantization_config=None, pruned_heads={}, per_layer_config={})
+    family = FAMILIES[kind]
+    settings = family.defaults | published | {"model_type": kind}
+    settings |= {name: published[alias] for alias, name in family.aliases.items() if alias in published}
+    settings |= {name: 0.0 for name, rate in settings.items() if rate is None and re.search("dropout|pdrop", name)}
+    cfg, family = family.config(settings), family.replace(**family.variant(settings))
+    require(published, is_causal=cfg.causal)
+
+    def without_unused_positions(side: Config) -> Config:
+        return side.replace(max_len=side.max_len and side.max_len - family.unused_positions)
+
+    return (
+        family,
+        settings,
+        without_unused_positions(cfg).replace(encoder=cfg.encoder and without_unused_positions(cfg.encoder)),
+    )
+
+
+def recognise_or_refuse(published: Settings, name: str) -> tuple[Family, Settings, Config]:
+    try:
+        return recognise(published)
+    except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError) as error:
+        reason = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise ValueError(f"cannot import {name}: in config.json, {reason}") from error

@@ -1,0 +1,31 @@
+"""DINOv2."""
+
+from jaxformer.config import Config
+from jaxformer.interop.hub.families.vit import VIT, image_config
+from jaxformer.interop.hub.family import Head, Settings
+from jaxformer.interop.hub.settings import (
+    activation,
+)
+
+
+def _config(s: Settings) -> Config:
+    units = int(s["hidden_size"] * s["mlp_ratio"])
+    if s["use_swiglu_ffn"]:
+        return image_config(s, d_ff=(int(units * 2 / 3) + 7) // 8 * 8, gated=True, activation="silu")
+    return image_config(s, d_ff=units, activation=activation(s, "hidden_act"))
+
+
+_NAMES = {
+    **VIT.names, "attention_norm": "norm1", "attention_scale": "layer_scale1.lambda1",
+    "ffn_norm": "norm2", "ffn_scale": "layer_scale2.lambda1", "up": "mlp.fc1", "down": "mlp.fc2",
+}  # fmt: skip
+_GATED = {"gate": "mlp.weights_in"} | _NAMES | {"up": "mlp.weights_in", "down": "mlp.weights_out"}
+DINOV2 = VIT.replace(
+    name="Dinov2",
+    prefix="dinov2.",
+    defaults=VIT.defaults | {"mlp_ratio": 4, "layer_norm_eps": 1e-6, "patch_size": 14, "use_swiglu_ffn": False},
+    config=_config,
+    names=_NAMES,
+    heads={"ForImageClassification": Head(classifier="classifier", pooling="first_and_mean")},
+    variant=lambda s: {"names": _GATED} if s["use_swiglu_ffn"] else {},
+)

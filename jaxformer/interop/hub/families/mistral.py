@@ -1,0 +1,39 @@
+"""Mistral, and Mixtral with its experts."""
+
+from jaxformer.config import Config
+from jaxformer.interop.hub.families.llama import LLAMA
+from jaxformer.interop.hub.family import Settings
+from jaxformer.interop.hub.settings import (
+    FULL,
+    SLIDING,
+    by_layer,
+    layer_types,
+)
+
+
+def _config(s: Settings) -> Config:
+    windows = {FULL: None, SLIDING: s["sliding_window"]}
+    return by_layer(LLAMA.config(s), [{"window": windows[kind]} for kind in layer_types(s, lambda index: True)])
+
+
+MISTRAL = LLAMA.replace(
+    name="Mistral",
+    defaults=LLAMA.defaults
+    | {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096},
+    config=_config,
+    has_bias=lambda s, part: False,
+)
+MIXTRAL = MISTRAL.replace(
+    name="Mixtral",
+    defaults=MISTRAL.defaults | {
+        "sliding_window": None, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+    },
+    aliases={"num_experts": "num_local_experts"},
+    config=lambda s: _config(s).replace(num_experts=s["num_local_experts"], active_experts=s["num_experts_per_tok"]),
+    names={
+        **LLAMA.names, "router": "block_sparse_moe.gate", "expert": "block_sparse_moe.experts.{}.",
+        "expert_gate": "w1", "expert_up": "w3", "expert_down": "w2",
+    },
+    variant=lambda s: {"renormalize_experts": True if s["num_experts_per_tok"] == 1 else None},
+)  # fmt: skip

@@ -1,0 +1,66 @@
+"""What a family of published models is: its settings as a Config, and one table of names for reading and writing."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxformer.config import Config
+
+Settings = Any  # A config.json, as a dict.
+# From our parts to the checkpoint's modules. Parts of a block are under "layer", whose {} is its number. Parts that
+# name one module lie side by side in it, in the table's order. Of several names, any is read and the first is written.
+Names = Mapping[str, Any]
+
+
+class Head(NamedTuple):
+    """The modules of a head, by their full names. One with a `classifier` is a task's, and any other a vocabulary's."""
+
+    kernel: str | None = None
+    bias: tuple[str, ...] = ()  # Names of a tensor.
+    classifier: str | None = None
+    transform: str | None = None
+    norm: str | None = None
+    pooling: str | None = None
+    activation: str = "tanh"
+    prefix: str | None = None  # In place of the family's.
+
+
+# The heads that are the same in most families, by the ends of their class names.
+TAGGERS = {
+    "ForTokenClassification": Head(classifier="classifier"),
+    "ForQuestionAnswering": Head(classifier="qa_outputs"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    name: str  # How Transformers' class names start.
+    prefix: str  # Before every name outside the head. A model with no head leaves it off.
+    defaults: Settings  # Transformers', for fields that a config.json leaves out.
+    config: Callable[[Settings], Config]
+    names: Names
+    heads: Mapping[str, Head]
+    encoder_names: Names | None = None
+    aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Other names of fields.
+    # By the part's name in the table. A norm has no bias in any case unless it is a LayerNorm.
+    has_bias: Callable[[Settings, str], bool] = lambda settings, part: True
+    variant: Callable[[Settings], dict[str, Any]] = lambda settings: {}  # The fields here that settings change.
+    unused_positions: int = 0  # Rows at the start of the table of positions.
+    fixed_positions: Callable[[int, int], np.ndarray] | None = None  # Makes that table, where files leave it out.
+    kernels_are_in_out: bool = False  # In the layers. torch.nn.Linear stores [out, in].
+    fused_by_head: bool = False  # Each head's query, key and value lie together.
+    norms_span_heads: bool = False
+    norm_offset: float = 0.0  # Added to the stored scale.
+    renormalize_experts: bool | None = None
+    absent: tuple[str, ...] = ()  # Modules that the table implies and the model lacks.
+    unused: tuple[str, ...] = ()  # Starts of the names of tensors that the output does not depend on.
+    base_class: str = "Model"
+
+    def replace(self, **changes: Any) -> "Family":
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def vocabulary_head(self) -> str | None:
+        return next((ending for ending, head in self.heads.items() if head.classifier is None), None)

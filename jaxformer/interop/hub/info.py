@@ -1,0 +1,71 @@
+"""`pretrained_info`: what a published model says about its own use."""
+
+import os
+from typing import Any, NamedTuple
+
+from jaxformer.interop.hub.families import recognise_or_refuse
+from jaxformer.interop.hub.family import Settings
+from jaxformer.interop.hub.repository import Repository
+
+_POOLINGS = {
+    "cls": "first", "cls_token": "first", "mean": "mean", "mean_tokens": "mean", "max": "max", "max_tokens": "max",
+    "lasttoken": "last",
+}  # fmt: skip
+
+
+class PretrainedInfo(NamedTuple):
+    eos_ids: tuple[int, ...]  # The tokens that end its output, for `eos_id=`.
+    start_ids: tuple[int, ...]  # The tokens that its decoder starts from, as a prompt.
+    labels: tuple[str, ...]  # The names of its task head's outputs.
+    pooling: str | None  # How sentence-transformers pools its hidden states, for `pool`.
+    normalize: bool  # Whether that vector is then scaled to length 1.
+
+
+def pretrained_info(name_or_folder: str | os.PathLike[str], *, revision: str | None = None) -> PretrainedInfo:
+    """The `eos_ids`, `start_ids`, `labels`, `pooling` and `normalize` of a published model. No weights are fetched."""
+    with Repository(name_or_folder, revision) as repository:
+        config = repository.settings()
+        recognise_or_refuse(config, repository.name)
+        generation = repository.optional_json("generation_config.json") or {}
+        try:
+            labels = {int(index): name for index, name in (config.get("id2label") or {}).items()}
+            ends = _ids(generation.get("eos_token_id")) or _ids(config.get("eos_token_id"))
+            names = tuple(labels.get(index, f"LABEL_{index}") for index in range(len(labels)))
+            return PretrainedInfo(ends, _start(config, generation), names, *_pooling(repository))
+        except (TypeError, AttributeError, KeyError) as error:
+            raise ValueError(f"the settings of {repository.name} are not in Transformers' form: {error!r}") from error
+
+
+def _ids(value: Any) -> tuple[int, ...]:
+    return () if value is None else tuple(map(int, value if isinstance(value, list) else [value]))
+
+
+def _start(config: Settings, generation: Settings) -> tuple[int, ...]:
+    both = config | {name: value for name, value in generation.items() if value is not None}
+    if not (start := _ids(both.get("decoder_start_token_id"))):
+        return _ids(both.get("bos_token_id"))
+    # Whisper's language, task and timestamp tokens. Where the language is left open, it is English.
+    forced = {1: both.get("forced_bos_token_id") or both.get("lang_to_id", {}).get("<|en|>")}
+    for source in (config, generation):
+        forced |= {place: token for place, token in source.get("forced_decoder_ids") or () if token is not None}
+    while forced.get(len(start)) is not None:
+        start += _ids(forced[len(start)])
+    return start + tuple(token for token in _ids(both.get("no_timestamps_token_id")) if token not in start)
+
+
+def _pooling(repository: Repository) -> tuple[str | None, bool]:
+    folders = repository.modules()
+    if "Pooling" not in folders:
+        return None, "Normalize" in folders
+    if not folders["Pooling"].replace("_", "").isalnum():
+        raise ValueError(f"in the modules.json of {repository.name}, {folders['Pooling']!r} is not a folder's name")
+    settings = repository.optional_json(f"{folders['Pooling']}/config.json") or {}
+    modes = settings.get("pooling_mode") or [
+        name.removeprefix("pooling_mode_")
+        for name, is_on in settings.items()
+        if name.startswith("pooling_mode_") and is_on
+    ]
+    modes = [modes] if isinstance(modes, str) else modes
+    if len(modes) > 1 or (modes and modes[0] not in _POOLINGS):
+        raise ValueError(f"{repository.name} pools by {' and '.join(modes)}, which is not implemented")
+    return _POOLINGS[modes[0]] if modes else None, "Normalize" in folders

@@ -1,0 +1,106 @@
+"""Reading the fields of a config.json that many families share."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from jaxformer.config import Config
+from jaxformer.interop.hub.family import Settings
+from jaxformer.rope_scaling import LinearScaling, RopeScaling, Scaling, YarnScaling
+
+_ACTIVATIONS = {
+    "relu": "relu", "gelu": "gelu", "gelu_python": "gelu", "gelu_new": "gelu_tanh", "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh", "silu": "silu", "swish": "silu", "tanh": "tanh",
+}  # fmt: skip
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+def require(s: Settings, **implemented: Any) -> None:
+    """Refuse settings that change the maths in a way that is not implemented."""
+    for name, value in implemented.items():
+        if s.get(name) not in (None, value):
+            raise ValueError(f"{name}={s[name]!r} is not implemented")
+
+
+def activation(s: Settings, name: str) -> str:
+    if s[name] not in _ACTIVATIONS:
+        raise ValueError(f"{name}={s[name]!r} is not implemented")
+    return _ACTIVATIONS[s[name]]
+
+
+def sizes(s: Settings, activation_field: str = "hidden_act") -> Settings:
+    return {
+        "d_model": s["hidden_size"], "num_heads": s["num_attention_heads"], "num_layers": s["num_hidden_layers"],
+        "d_ff": s["intermediate_size"], "vocab_size": s["vocab_size"], "max_len": s["max_position_embeddings"],
+        "activation": activation(s, activation_field), "tie_embeddings": s["tie_word_embeddings"],
+    }  # fmt: skip
+
+
+def rope(s: Settings, kind: str | None = None) -> Settings:
+    """RoPE's base and scaling, for layers of one `kind` if they may differ.
+
+    Older configs have rope_theta and rope_scaling, and newer ones rope_parameters, perhaps one set for each kind.
+    """
+    own = rope_parameters(s, kind)
+    require(s | own, partial_rotary_factor=1, rope_interleaved=False)
+    return {"rope_base": own.get("rope_theta") or s.get("rope_theta") or 10_000.0, "rope_scaling": _scaling(s, own)}
+
+
+def partial_rope(s: Settings) -> Settings:
+    """For a family in which RoPE may turn only some channels."""
+    own = dict(rope_parameters(s, None))
+    fraction = own.pop("partial_rotary_factor", None) or s.get("partial_rotary_factor") or 1.0
+    return rope(s | {"rope_scaling": own, "rope_parameters": own, "partial_rotary_factor": 1}) | {
+        "rope_fraction": fraction
+    }
+
+
+def rope_parameters(s: Settings, kind: str | None) -> Settings:
+    found = s.get("rope_scaling") or s.get("rope_parameters") or {}
+    if not any(isinstance(value, dict) for value in found.values()):
+        return found
+    used = [found.get(kind)] if kind else [found[kind] for kind in s.get("layer_types") or found]
+    if any(own != used[0] for own in used):
+        raise ValueError("rope_parameters that differ between layer_types are not implemented in this family")
+    return used[0] or {}
+
+
+def _scaling(s: Settings, own: Settings) -> Scaling | None:
+    kind, longest = own.get("rope_type") or own.get("type") or "default", s["max_position_embeddings"]
+    original = s.get("original_max_position_embeddings") or own.get("original_max_position_embeddings") or longest
+    if kind == "default":
+        return None
+    if kind == "linear":
+        return LinearScaling(factor=own["factor"])
+    if kind == "llama3":
+        turns = {"low_turns": own["low_freq_factor"], "high_turns": own["high_freq_factor"]}
+        return RopeScaling(factor=own["factor"], original_len=original, **turns)
+    if kind != "yarn":
+        raise ValueError(f"rope_type={kind!r} (in rope_scaling or rope_parameters) is not implemented")
+    factor, amplitude = own.get("factor") or longest / original, own.get("attention_factor")
+    if amplitude is None and own.get("mscale") and own.get("mscale_all_dim"):
+        above, below = (1 + own[name] * math.log(factor) / 10 for name in ("mscale", "mscale_all_dim"))
+        amplitude = above / below
+    turns = {"low_turns": own.get("beta_slow") or 1.0, "high_turns": own.get("beta_fast") or 32.0}
+    return YarnScaling(
+        factor=factor, original_len=original, amplitude=amplitude, truncate=own.get("truncate", True), **turns
+    )
+
+
+def layer_types(s: Settings, is_sliding: Any) -> Sequence[str]:
+    """Each layer's kind of attention: as listed, or else by `is_sliding(index)`."""
+    count = s["num_hidden_layers"]
+    kinds = s.get("layer_types") or [SLIDING if is_sliding(index) else FULL for index in range(count)]
+    if len(kinds) < count or set(kinds) - {FULL, SLIDING}:
+        raise ValueError(f"layer_types must give {FULL} or {SLIDING} for each of {count} layers, got {kinds}")
+    return kinds[:count]
+
+
+def by_layer(cfg: Config, layers: Sequence[Settings]) -> Config:
+    """`cfg` with each layer's own fields: what all share as plain fields, and the rest as the shortest pattern."""
+    shared = {name: value for name, value in layers[0].items() if all(layer[name] == value for layer in layers)}
+    if len(shared) == len(layers[0]):
+        return cfg.replace(**shared)
+    rest = [{name: value for name, value in layer.items() if name not in shared} for layer in layers]
+    length = next(n for n in range(1, len(rest) + 1) if rest[n:] == rest[: len(rest) - n])
+    return cfg.replace(**shared, layer_pattern=tuple(rest[:length]))

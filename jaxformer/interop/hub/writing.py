@@ -1,0 +1,173 @@
+"""`save_pretrained`: params as a folder that Transformers loads."""
+
+import dataclasses
+import json
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from jaxformer._core import checks, parts, paths
+from jaxformer._core.printing import as_shapes
+from jaxformer.config import Config
+from jaxformer.heads import TaskHead
+from jaxformer.interop.hub.families import recognise_or_refuse
+from jaxformer.interop.hub.family import Family, Settings
+from jaxformer.interop.hub.plan import Place, Plan, Stacked
+from jaxformer.interop.hub.repository import Repository
+from jaxformer.interop.hub.tensors import Tensors
+from jaxformer.layers.linear import Linear
+from jaxformer.model import TransformerParams
+from jaxformer.stacking import unstack_layers
+
+# Fields that leave the outputs as they are, or that only say which parts to make.
+_FREE = (
+    "dropout", "attention_dropout", "ffn_dropout", "embedding_dropout", "dtype", "param_dtype", "scan_layers", "remat",
+    "backend", "use_bias", "tie_embeddings", "encoder", "layer_pattern",
+)  # fmt: skip
+_OURS = ("model.safetensors", "generation_config.json", "config.json")
+
+
+def save_pretrained(folder: paths.PathLike, params: TransformerParams, cfg: Config, *, like: paths.PathLike) -> None:
+    """Write a folder from which Transformers loads a model with the same outputs.
+
+    `like` is the name or folder of the model that the params came from, and gives the config. The head may have been
+    changed to any that the family has, with any number of labels. Anything else that no longer fits raises.
+    """
+    checks.instance("params", params, TransformerParams)
+    checks.instance("cfg", cfg, Config)
+    target, params = paths.resolve(folder), _looped(params, cfg)
+    with Repository(like, None) as repository:
+        published = repository.settings()
+        family, settings, original = recognise_or_refuse(published, repository.name)
+        _check_config(cfg, original, "cfg", repository.name)
+        ending, plan = _plan_for(params, family, settings, original)
+        tensors = _tensors(params, plan, _never_loaded(repository, plan))
+        files = {"config.json": _config_json(published, plan, ending, tensors)}
+        if (generation := repository.optional_json("generation_config.json")) and ending == family.vocabulary_head:
+            files["generation_config.json"] = generation
+    try:
+        with paths.replacing_files(target, _OURS) as draft:
+            safetensors.numpy.save_file(tensors, draft / "model.safetensors", metadata={"format": "pt"})
+            for name, content in files.items():
+                (draft / name).write_text(json.dumps(content, indent=2))
+    except (OSError, safetensors.SafetensorError) as error:
+        raise OSError(f"could not save {folder}: {error}") from error
+
+
+def _looped(params: TransformerParams, cfg: Config) -> TransformerParams:
+    if cfg.scan_layers:
+        params = params.replace(stack=params.stack.replace(blocks=unstack_layers(params.stack.blocks)))
+    params = params.replace(stack=params.stack.replace(blocks=tuple(params.stack.blocks)))
+    return params.replace(encoder=_looped(params.encoder, cfg.encoder)) if params.encoder and cfg.encoder else params
+
+
+def _check_config(cfg: Config | None, original: Config | None, path: str, like: str) -> None:
+    if cfg is None or original is None:
+        if cfg is not original:
+            raise ValueError(f"{path} is {cfg}, but in {like} it is {original}")
+        return
+    for index in range(min(cfg.num_layers, original.num_layers)):
+        ours, theirs = vars(cfg.for_layer(index)), vars(original.for_layer(index))
+        for name in ours:
+            if name not in _FREE and ours[name] != theirs[name]:
+                raise ValueError(f"{path}.{name} is {ours[name]!r}, but in {like} it is {theirs[name]!r}")
+    _check_config(cfg.encoder, original.encoder, f"{path}.encoder", like)
+
+
+def _plan_for(params: TransformerParams, family: Family, settings: Settings, cfg: Config) -> tuple[str, Plan]:
+    """The end of the class name that suits the head, and its plan."""
+    head, classes = params.head, str(settings.get("architectures"))
+    if head is None:
+        return family.base_class, Plan(family, settings, cfg, None)
+    is_task = isinstance(head, TaskHead)
+    if not is_task and family.vocabulary_head is not None:
+        cfg = cfg.replace(tie_embeddings=getattr(head, "kernel", None) is None)
+    labels = head.classifier.kernel.shape[-1] if is_task and isinstance(head.classifier, Linear) else 0
+    endings = [
+        ending
+        for ending, own in family.heads.items()
+        if (own.classifier is not None) == is_task and own.pooling == getattr(head, "pooling", None)
+        and (ending != "ForQuestionAnswering" or labels == 2)
+    ]  # fmt: skip
+    if not endings:
+        forms = ", ".join(f"{ending} (pooling={own.pooling!r})" for ending, own in family.heads.items())
+        raise ValueError(f"params.head is a {as_shapes(head)}, but the heads of {family.name} are {forms}")
+    ending = next((ending for ending in endings if ending in classes), endings[0])
+    return ending, Plan(family, settings, cfg, family.heads[ending], labels)
+
+
+def _tensors(params: TransformerParams, plan: Plan, originals: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The tensors to write: `originals`, with the params laid over them."""
+    tensors = dict(originals)
+
+    def put(x: np.ndarray, place: Place) -> None:
+        whole = tensors.get(name := place.names[0])
+        if whole is None or whole.shape != place.stored_shape:
+            whole = np.zeros(place.stored_shape, x.dtype)
+        whole = tensors[name] = whole.astype(x.dtype, copy=False)
+        view = place.view(whole) if place.view else whole
+        view[...] = (x - place.offset if place.offset else x).reshape(view.shape)
+        if name.endswith("decoder.bias"):  # Transformers keeps this bias under both its names.
+            tensors.update(dict.fromkeys(place.names, whole))
+
+    def visit(ours: Any, expected: Any, path: str) -> None:
+        if isinstance(expected, Place | Stacked):
+            if getattr(ours, "shape", None) != expected.shape:
+                refuse(ours, f"an array of shape {expected.shape}", path)
+            if not getattr(ours, "is_fully_addressable", True):
+                raise ValueError(f"{path} is spread over several processes: gather it first with process_allgather")
+            x = np.asarray(ours)
+            pairs = zip(x, expected.places, strict=True) if isinstance(expected, Stacked) else [(x, expected)]
+            for entry, place in pairs:
+                put(entry, place)
+        elif type(ours) is not type(expected):
+            refuse(ours, "nothing" if expected is None else f"a {type(expected).__name__}", path)
+        elif isinstance(expected, tuple):
+            if len(ours) != len(expected):
+                refuse(ours, f"{len(expected)} layers", path)
+            for index, pair in enumerate(zip(ours, expected, strict=True)):
+                visit(*pair, f"{path}.{index}")
+        elif parts.is_part(expected):
+            for field in dataclasses.fields(expected):
+                visit(getattr(ours, field.name), getattr(expected, field.name), f"{path}.{field.name}")
+        elif ours != expected:
+            refuse(ours, repr(expected), path)
+
+    def refuse(ours: Any, expected: str, path: str) -> None:
+        raise ValueError(f"{path} is {as_shapes(ours)[:200]}, but {plan.family.name} has {expected} there")
+
+    visit(params, plan.model(), "params")
+    return tensors
+
+
+def _never_loaded(repository: Repository, plan: Plan) -> dict[str, np.ndarray]:
+    """The original's tensors that the params hold nothing of, such as a pooler, or not all, such as its positions."""
+    starts = tuple(start for start in plan.family.unused if start != "pooler." or plan.head is None)
+    if plan.family.unused_positions:
+        starts += tuple(f"{names['positions']}." for names in (plan.family.names, plan.family.encoder_names) if names)
+    if not starts:
+        return {}
+    try:
+        checkpoint = Tensors(repository.weight_files(), plan.family.prefix)
+    except FileNotFoundError:
+        return {}
+    return {plan.prefix + name: x.whole() for name, x in checkpoint.tensors.items() if name.startswith(starts)}
+
+
+def _config_json(published: Settings, plan: Plan, ending: str, tensors: dict[str, np.ndarray]) -> Settings:
+    largest = max(tensors.values(), key=np.size)
+    config = {name: value for name, value in published.items() if name not in ("auto_map", "torch_dtype")}
+    config |= {"model_type": plan.settings["model_type"], "architectures": [plan.family.name + ending]}
+    config["dtype"] = jnp.dtype(largest.dtype).name
+    if plan.head is not None and plan.head.kernel is not None and not plan.cfg.tie_embeddings and not plan.cfg.encoder:
+        config["tie_word_embeddings"] = False
+    if plan.labels and len(published.get("id2label") or range(2)) != plan.labels:
+        names = [f"LABEL_{index}" for index in range(plan.labels)]
+        config |= {"id2label": dict(enumerate(names)), "label2id": {name: i for i, name in enumerate(names)}}
+        config = {
+            name: value for name, value in config.items() if name not in ("num_labels", "_num_labels", "problem_type")
+        }
+    return config
