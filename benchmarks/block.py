@@ -1,7 +1,8 @@
 """Time one post-norm block beside Flax NNX, Equinox and PyTorch, on whatever device JAX has.
 
 All contenders hold the same weights, and their outputs and input gradients are checked against ours first. Ratios are
-peer time ÷ our time. The backward pass takes the gradient in the input and in every weight.
+peer time ÷ our time. The backward pass takes the gradient in the input and in every weight. `jvp` and the
+Hessian-vector product, which PyTorch's fused attention lacks, move all of those too.
 """
 
 import argparse
@@ -67,7 +68,11 @@ def useful_flops(shape: Shape, allowed: np.ndarray | None) -> float:
     return shape.batch * (24.0 * shape.length * shape.d_model**2 + 4.0 * scores * shape.d_model)
 
 
-def compile_both(weights, apply, x, mask, cotangent):
+# Each pass, with PyTorch's modes for it and its useful arithmetic in forward passes.
+PASSES = {"forward": (["train", "eval"], 1), "forward+backward": (["backward"], 3), "jvp": ([], 3), "hvp": ([], 9)}
+
+
+def compile_passes(weights, apply, x, mask, cotangent, labels):
     """Each pass as (a call that waits for its result, its scratch in MB)."""
 
     def backward(weights, x, mask, cotangent):
@@ -77,11 +82,29 @@ def compile_both(weights, apply, x, mask, cotangent):
         compiled = jax.jit(fn).lower(*args).compile()
         return lambda: jax.block_until_ready(compiled(*args)), compiled.memory_analysis().temp_size_in_bytes / 1e6
 
-    return prepare(apply, weights, x, mask), prepare(backward, weights, x, mask, cotangent)
+    def jvp(weights, x, mask, tangent):
+        return jax.jvp(lambda weights, x: apply(weights, x, mask), (weights, x), (weights, tangent))[1]
+
+    def hvp(weights, x, mask, tangent):
+        return jax.jvp(lambda weights, x: backward(weights, x, mask, tangent), (weights, x), (weights, tangent))[1]
+
+    fns = {
+        "forward": lambda weights, x, mask, _: apply(weights, x, mask),
+        "forward+backward": backward,
+        "jvp": jvp,
+        "hvp": hvp,
+    }
+    return {
+        label: prepare(fns[label], weights, x, mask, cotangent)
+        for label in PASSES
+        if label in labels or "forward" in label
+    }
 
 
-def first_results(forward, backward):
-    return forward[0](), backward[0]()[0]
+def first_results(passes):
+    """The output, and each other pass's result for the input."""
+    results = [run() for run, _ in passes.values()]
+    return [result[0] if isinstance(result, tuple) else result for result in results]
 
 
 def matmul_timer(dtype: str):
@@ -90,7 +113,9 @@ def matmul_timer(dtype: str):
     return timer(lambda: matmul(a, a).block_until_ready()), 2.0 * n**3
 
 
-def measure(name: str, shape: Shape, peers: list[str], torch: TorchPeer | None, rounds: int, dtype: str) -> None:
+def measure(
+    name: str, shape: Shape, peers: list[str], torch: TorchPeer | None, rounds: int, dtype: str, labels: list[str]
+) -> None:
     cfg = jf.Config(
         d_model=shape.d_model, num_heads=shape.heads, causal=shape.causal, window=shape.window, param_dtype=dtype
     )
@@ -98,12 +123,16 @@ def measure(name: str, shape: Shape, peers: list[str], torch: TorchPeer | None, 
     x, cotangent = jax.random.normal(jax.random.key(1), (2, *shape[:3]), dtype)
     mask, allowed = masks_for(shape)
     dense = None if allowed is None else jnp.asarray(allowed)
-    passes = {"jaxformer": compile_both(params, lambda p, x, mask: jf.block(p, x, cfg, mask=mask), x, mask, cotangent)}
-    results = {"jaxformer": first_results(*passes["jaxformer"])}
+    passes = {
+        "jaxformer": compile_passes(
+            params, lambda p, x, mask: jf.block(p, x, cfg, mask=mask), x, mask, cotangent, labels
+        )
+    }
+    results = {"jaxformer": first_results(passes["jaxformer"])}
     for peer in peers:
         try:
-            both = compile_both(*PEERS[peer][1](params, cfg), x, dense, cotangent)
-            results[peer], passes[peer] = first_results(*both), both
+            both = compile_passes(*PEERS[peer][1](params, cfg), x, dense, cotangent, labels)
+            results[peer], passes[peer] = first_results(both), both
         except jax.errors.JaxRuntimeError as error:  # A peer's scores may not fit the device.
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
@@ -118,22 +147,23 @@ def measure(name: str, shape: Shape, peers: list[str], torch: TorchPeer | None, 
         )
     limit = 2e-3 if dtype == "float32" and jax.default_backend() == "cpu" else 0.1
     for who, result in results.items():
-        check(who, result, results["jaxformer"], limit)
+        check(who, result, results["jaxformer"][: len(result)], limit)
 
     backend = jf.which_backend(jf.block, params, x, cfg, mask=mask)[0].split(":")[0]
     matmul, matmul_flops = matmul_timer(dtype)
-    for index, (label, modes) in enumerate([("forward", ["train", "eval"]), ("forward+backward", ["backward"])]):
-        timers = {who: timer(both[index][0]) for who, both in passes.items()} | {"matmul": matmul}
-        least = 2.5 * rounds if jax.default_backend() == "cpu" else 0  # An accelerator's timings are steady.
+    for label in labels:
+        modes, work = PASSES[label]
+        timers = {who: timer(both[label][0]) for who, both in passes.items()} | {"matmul": matmul}
+        least = 1.5 * rounds if jax.default_backend() == "cpu" else 0  # An accelerator's timings are steady.
         times = race(timers | {mode: torch.timer(mode) for mode in modes if torch}, rounds, least=least)
         seconds = statistics.median(times["jaxformer"])
-        flops = useful_flops(shape, allowed) * (1 + 2 * index)
+        flops = useful_flops(shape, allowed) * work
         cells = [
             name, label, backend, f"{seconds * 1e3:.1f}",
             *(f"{ratio(times, [peer]):.2f}" if peer in passes else "out of memory" for peer in peers),
-            f"{ratio(times, modes):.2f}" if torch else "-",
+            f"{ratio(times, modes):.2f}" if torch and modes else "-",
             f"{flops / seconds / 1e12:.3f}", f"{ratio(times, ['matmul']) * flops / matmul_flops:.0%}",
-            " / ".join(f"{both[index][1]:.0f}" for both in passes.values()),
+            " / ".join(f"{both[label][1]:.0f}" for both in passes.values()),
         ]  # fmt: skip
         print("|", " | ".join(cells), "|", flush=True)
 
@@ -145,6 +175,7 @@ def main() -> None:
         "--shapes", nargs="+", choices=SHAPES | CARD_SHAPES, default=list(SHAPES if on_cpu else CARD_SHAPES)
     )
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS) if on_cpu else ["flax"])
+    parser.add_argument("--passes", nargs="+", choices=PASSES, default=["forward", "forward+backward"])
     parser.add_argument("--rounds", type=int, default=5, help="at least; quick shapes get more")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32" if on_cpu else "bfloat16")
     parser.add_argument("--torch-python", default=sys.executable, help="the Python that has PyTorch")
@@ -156,7 +187,7 @@ def main() -> None:
     scratch = f"scratch MB: {' / '.join(['ours', *peers])}"
     print_header("shape", "pass", "back end", "ms", *peers, "PyTorch", "TFLOP/s", "of matmul", scratch)
     for name in args.shapes:
-        measure(name, (SHAPES | CARD_SHAPES)[name], args.peers, torch, args.rounds, args.dtype)
+        measure(name, (SHAPES | CARD_SHAPES)[name], args.peers, torch, args.rounds, args.dtype, args.passes)
 
 
 if __name__ == "__main__":

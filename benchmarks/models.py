@@ -1,4 +1,4 @@
-"""Time published models beside Transformers, on the CPU in float32. Ratios are Transformers' time ÷ ours."""
+"""Time published models beside Transformers and ONNX Runtime, on the CPU in float32. Ratios are their time ÷ ours."""
 
 import argparse
 import os
@@ -12,9 +12,11 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 import jax
 import jax.numpy as jnp
 import numpy as np
+import onnxruntime
 import torch
 import transformers
-from timing import describe, race, ratio, timer
+from huggingface_hub import hf_hub_download
+from timing import describe, print_header, race, ratio, timer
 
 import jaxformer as jf
 
@@ -54,7 +56,7 @@ def decoding(name: str, rounds: int) -> str:
     seconds, read = statistics.median(times["jaxformer"]), NEW * sum(x.nbytes for x in jax.tree.leaves(params))
     share = ratio(times, list(readers)) * read / block.nbytes
     speed = f"{NEW / seconds:.0f} tokens/s, {read / seconds / 1e9:.1f} GB/s ({share:.0%} of memory bandwidth)"
-    return f"{speed} | {ratio(times, ['transformers']):.2f} | {compile_time:.1f}"
+    return f"{speed} | {ratio(times, ['transformers']):.2f} | | {compile_time:.1f}"
 
 
 def encoding(name: str, rounds: int) -> str:
@@ -67,10 +69,14 @@ def encoding(name: str, rounds: int) -> str:
     def theirs():
         return model(torch.from_numpy(tokens)).last_hidden_state.numpy()
 
-    np.testing.assert_allclose(ours(), theirs(), atol=1e-4)
-    times = race({"jaxformer": timer(ours), "transformers": timer(theirs)}, 4 * rounds)
+    session = onnxruntime.InferenceSession(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    inputs = {"input_ids": tokens, "attention_mask": np.ones_like(tokens), "token_type_ids": np.zeros_like(tokens)}
+    peers = {"transformers": theirs, "onnx": lambda: session.run(None, inputs)[0]}
+    for peer in peers.values():
+        np.testing.assert_allclose(ours(), peer(), atol=1e-4)
+    times = race({who: timer(fn) for who, fn in {"jaxformer": ours, **peers}.items()}, 3 * rounds)
     speed = f"{tokens.size / statistics.median(times['jaxformer']):.0f} tokens/s"
-    return f"{speed} | {ratio(times, ['transformers']):.2f} | {compile_time:.1f}"
+    return f"{speed} | {ratio(times, ['transformers']):.2f} | {ratio(times, ['onnx']):.2f} | {compile_time:.1f}"
 
 
 def main() -> None:
@@ -81,7 +87,8 @@ def main() -> None:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    print(f"{describe('torch', 'transformers')}\n\n| model | our speed | ratio | compile s |\n|---|---|---|---|")
+    print(describe("torch", "transformers", "onnxruntime"), end="\n\n")
+    print_header("model", "our speed", "Transformers", "ONNX Runtime", "compile s")
     for key in args.models:
         print(f"| {key} | {(encoding if key == 'minilm' else decoding)(MODELS[key], args.rounds)} |", flush=True)
 

@@ -1,7 +1,7 @@
 """A diffusion block with adaLN-Zero (Peebles and Xie, 2023), trained as MeanFlow (Geng et al., 2025).
 
-Its loss takes a `jvp` of the model inside `grad`. The data are sequences of 8 tokens whose channels are each +1 or
--1, and the model learns to make one from noise in a single step.
+Its loss takes a `jvp` of the model inside `grad`. The data are sequences of 8 tokens of normal numbers with mean 1 and
+deviation 0.2, and the model learns to make one from noise in a single step.
 """
 
 import argparse
@@ -53,10 +53,8 @@ def velocity(params, z, r, t):
 
 def loss_fn(params, _, key):
     keys = jax.random.split(key, 3)
-    x, noise = (
-        jax.random.rademacher(keys[0], (32, 8, CFG.d_model), float),
-        jax.random.normal(keys[1], (32, 8, CFG.d_model)),
-    )
+    x, noise = (jax.random.normal(key, (32, 8, CFG.d_model)) for key in keys[:2])
+    x = 1 + 0.2 * x
     r, t = jnp.sort(jax.random.uniform(keys[2], (2, 32, 1, 1)), axis=0)
     r = r.at[:16].set(t[:16])  # Where r = t, this is plain flow matching.
     z, v = (1 - t) * x + t * noise, noise - x
@@ -74,4 +72,4 @@ if __name__ == "__main__":
         state, metrics = step(state, None)
     noise, one = jax.random.normal(jax.random.key(2), (64, 8, CFG.d_model)), jnp.ones((64, 1, 1))
     x = noise - velocity(state.params, noise, 0 * one, one)
-    print(f"Samples lie {abs(abs(x) - 1).mean():.2f} from ±1, and the noise {abs(abs(noise) - 1).mean():.2f}")
+    print(f"Samples are {x.mean():.1f} ± {x.std():.1f}, and the data 1.0 ± 0.2")

@@ -1,39 +1,45 @@
-"""Answer several prompts in one batch, with SmolLM2. Needs the `hub` extra."""
+"""Chat with SmolLM2, whose answers appear as they are made. Needs the `hub` extra."""
 
 import argparse
+import sys
 
 import jax
-import jax.numpy as jnp
 from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
 
 import jaxformer as jf
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CHAT = "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
-CHAT += "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+TURN = "<|im_start|>{}\n{}<|im_end|>\n"
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("prompts", nargs="*", default=["What is the capital of France?", "Why is the sky blue? Be brief."])
-parser.add_argument("--max-new-tokens", type=int, default=64)
+parser.add_argument("prompts", nargs="*", help="your turns; by default they are read from the keyboard, a line each")
+parser.add_argument("--max-new-tokens", type=int, default=256)
 parser.add_argument("--temperature", type=float, default=0.0, help="0 is greedy")
 parser.add_argument("--seed", type=int, default=0)
 args = parser.parse_args()
 
-params, cfg = jf.from_pretrained(MODEL)
+(params, cfg), info = jf.from_pretrained(MODEL), jf.pretrained_info(MODEL)
 tokenizer = Tokenizer.from_pretrained(MODEL)
-tokenizer.enable_padding()  # On the right. Either side gives the same answers.
-encoded = tokenizer.encode_batch([CHAT.format(prompt) for prompt in args.prompts])
+chat = TURN.format("system", "You are a helpful assistant.")
+if not args.prompts:
+    print("Type a message and press Enter. Ctrl-D ends the chat.", file=sys.stderr)
 
-answers = jf.generate(
-    params,
-    jnp.array([e.ids for e in encoded]),
-    cfg,
-    mask=jf.Mask(valid=jnp.array([e.attention_mask for e in encoded])),
-    max_new_tokens=args.max_new_tokens,
-    key=jax.random.key(args.seed),
-    temperature=args.temperature,
-    top_k=50,
-    eos_id=tokenizer.token_to_id("<|im_end|>"),
-)
-for prompt, answer in zip(args.prompts, answers.tolist(), strict=True):
-    print(f"> {prompt}\n{tokenizer.decode(answer)}\n")
+for turn, prompt in enumerate(args.prompts or sys.stdin):
+    chat += TURN.format("user", prompt.strip())
+    tokens = jf.stream(
+        params,
+        tokenizer.encode(chat + "<|im_start|>assistant\n").ids,
+        cfg,
+        max_new_tokens=args.max_new_tokens,
+        key=jax.random.fold_in(jax.random.key(args.seed), turn),
+        temperature=args.temperature,
+        min_p=0.05,
+        eos_id=info.eos_ids,
+    )
+    answer, decoder = "", DecodeStream(skip_special_tokens=True)  # It waits for the rest of a split character.
+    for token in tokens:
+        answer += (piece := decoder.step(tokenizer, int(token)) or "")
+        print(piece, end="", flush=True)
+    print("\n")
+    chat += TURN.format("assistant", answer)

@@ -29,7 +29,7 @@ encoded = tokenizer.encode_batch(sentences)
 
 mask = jf.Mask(valid=jnp.array([e.attention_mask for e in encoded]))
 hidden = jf.encode(params, jnp.array([e.ids for e in encoded]), cfg, mask=mask)
-vectors = hidden.sum(axis=1)  # Padded rows are zeros, so this points the same way as the mean over real tokens.
+vectors = jf.pool(hidden, jf.pretrained_info(MODEL).pooling, mask=mask)
 vectors /= jnp.linalg.norm(vectors, axis=-1, keepdims=True)
 
 print(sentences[0])

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import ArrayLike, Float
 
-from jaxformer._core import checks
+from jaxformer._core import checks, parts, pieces
 from jaxformer.blocks import BlockParams, StackParams, init_block, run_block
 from jaxformer.config import Config, of_one_layer, period, read_input
 from jaxformer.layers.layer_cache import LayerCache
@@ -122,8 +122,31 @@ def _stack(taps: Taps, params: StackParams, x: Any, cfg: Config, options: Option
 
 def run_stack(params: StackParams, x: Array, scope: Scope, options: Options) -> Array:
     """Each block in turn on a whole sequence, then the final norm."""
-    relate = functools.partial(for_self_attention, x, scope.mask, options.bias, scope.positions)
-    return run_layers(params, x, scope.with_context(options, x.dtype), relate)[0]
+    scope = scope.with_context(options, x.dtype)
+
+    def run(params: StackParams, x: Array, scope: Scope) -> Array:
+        relate = functools.partial(for_self_attention, x, scope.mask, options.bias, scope.positions)
+        return run_layers(params, x, scope, relate)[0]
+
+    def of_rows(params: StackParams, rows: tuple[Array, Mask, Array]) -> Array:
+        x, mask, positions = rows
+        return run(params, x, scope.replace(shape=x.shape[:-1], mask=mask, positions=positions, key=None))
+
+    if (rows := pieces.rows_per_piece(x.shape)) and _can_be_cut(params, x, scope, options):
+        return pieces.in_pieces(of_rows, params, (x, scope.mask, scope.positions), rows)
+    return run(params, x, scope)
+
+
+def _can_be_cut(params: StackParams, x: Array, scope: Scope, options: Options) -> bool:
+    """Whether running the batch in pieces is invisible. Dropout draws for the whole, and a user's code may mix rows."""
+    layers = period(scope.cfg)
+    has_dropout = scope.key is not None and any(c.dropout or c.attention_dropout or c.ffn_dropout for c in layers)
+    has_users_code = any(callable(c.backend) for c in layers) or any(
+        callable(node) and not parts.is_part(node) for node in jax.tree.leaves(params, is_leaf=callable)
+    )
+    others = options.bias, options.context, scope.mask.pairs, scope.mask.rule
+    is_plain = all(other is None for other in others) and scope.taps.probe == NO_PROBE
+    return is_plain and not (has_dropout or has_users_code) and layouts.mesh_of(params, x).empty
 
 
 class _Carry(NamedTuple):

@@ -113,29 +113,48 @@ def test_experiments(tmp_path, name, flags, expected):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("diffusion", r"lie 0\.[0-2]\d from ±1, and the noise 0\.5"),
+        ("diffusion", r"Samples are 1\.0 ± 0\.2,"),
         ("gated_attention", r"\[11, 14, 17, 0, 3\]"),
         ("stochastic_depth", r"(?s)rate 0.0: loss 0\..*rate 0.8"),
         ("logit_lens", r"(?s)0 layers, 1?\d%.*2 layers, 100%"),
+        ("reverse_digits", r"(9\d|100)% of 200"),
+        ("vision", r"(9\d|100)% of 500"),
     ],
 )
-def test_changed_blocks_learn(name, expected):
+def test_examples_that_learn(name, expected):
     assert re.search(expected, python(EXAMPLES / f"{name}.py").stdout)
 
 
 @pytest.mark.download
 def test_examples_with_published_models(tmp_path):
     assert "puppy" in python(EXAMPLES / "similarity.py").stdout.splitlines()[1]
-    assert "Paris" in python(EXAMPLES / "generate_text.py", "--max-new-tokens", 12).stdout
+    answer = python(EXAMPLES / "generate_text.py", "What is the capital of France?").stdout
+    assert "Paris" in answer and len(answer) < 300  # It stopped long before its limit of 256 tokens.
+    assert "Das Haus ist wunderbar." in python(EXAMPLES / "translate.py").stdout
     printed = python(EXAMPLES / "lora.py", "--steps", 8, cwd=tmp_path).stdout
     first, last = map(float, re.findall(r"loss (\S+)", printed))
     assert last < first - 1
 
 
 @pytest.mark.torch
+@pytest.mark.download
+def test_the_classifier_goes_back_to_transformers(tmp_path):
+    import transformers
+
+    printed = python(EXAMPLES / "classifier.py", "--out", tmp_path).stdout
+    assert "pasta? food" in printed and "car? travel" in printed
+    tokenizer = transformers.AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)
+    food, travel = model(**tokenizer("What goes well with pasta?", return_tensors="pt")).logits[0].tolist()
+    assert food - travel == pytest.approx(float(re.search(r"by (\S+)", printed)[1]), abs=2e-3)
+
+
+@pytest.mark.torch
 def test_the_block_benchmark_finds_its_peers_equal():
-    printed = python(ROOT / "benchmarks/block.py", "--shapes", "toy", "--rounds", 1).stdout
-    assert "| toy | forward+backward |" in printed
+    printed = python(
+        ROOT / "benchmarks/block.py", "--shapes", "toy", "--rounds", 1, "--passes", "forward+backward", "jvp", "hvp"
+    ).stdout
+    assert "| toy | forward+backward |" in printed and "| toy | hvp |" in printed
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """Slots, absent sublayers, the parallel block and layer patterns."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import reference
 from helpers import SMALL, close, make, normal, token_ids
 
 import jaxformer as jf
+from jaxformer._core import cpu_tuning
 
 X = normal(7, 16)
 PATTERN = ({"window": 2}, {"rope_base": 50.0, "activation": "silu"}, {"positions": "alibi"})
@@ -67,3 +70,26 @@ def test_bad_patterns(pattern, message):
 def test_one_block_needs_its_layers_config():
     with pytest.raises(ValueError, match="for_layer"):
         jf.block(make(jf.init_block, SMALL), X, SMALL.replace(layer_pattern=PATTERN))
+
+
+def test_a_batch_in_pieces_is_invisible(monkeypatch):
+    cfg, x = SMALL.replace(positions="rope", dropout=0.5), normal(6, 5, 16)
+    params, mask = make(jf.init_stack, cfg), jf.Mask(np.arange(5) < np.arange(6)[:, None])
+    mixing = params.replace(final_norm=jax.tree_util.Partial(lambda h: h - h.mean(axis=0)))
+
+    def everything():
+        jax.clear_caches()
+        run = functools.partial(jf.stack, cfg=cfg, mask=mask)
+        gradient = jax.grad(lambda params: (run(params, x) * x).sum())(params)
+        loops = [
+            jax.jit(run).trace(params, x).lower(lowering_platforms=(to,)).as_text().count("stablehlo.while")
+            for to in ("cpu", "tpu")
+        ]
+        return loops, (run(params, x), run(params, x, key=jax.random.key(0)), run(mixing, x), gradient)
+
+    loops, expected = everything()
+    monkeypatch.setattr(cpu_tuning, "LEAST_TO_CUT", 1)
+    monkeypatch.setattr(cpu_tuning, "PIECE_TOKENS", 10)
+    loops_in_pieces, found = everything()
+    assert (loops, loops_in_pieces) == ([0, 0], [1, 0])
+    close(found, expected)

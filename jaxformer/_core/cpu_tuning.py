@@ -14,6 +14,9 @@ TILE_SIDE = 512
 SMALL_TILE_SIDE = 128
 SMALL_TILES_SCORES = 2**18
 SMALL_TILE_COST = 1.6
+# A stack takes a batch of at least this many numbers in pieces of about this many tokens.
+LEAST_TO_CUT = 2**19
+PIECE_TOKENS = 512
 
 
 def on_cpu(quick: Callable[..., Any], plain: Callable[..., Any], *args: Any) -> Any:

@@ -49,7 +49,7 @@ def padded(prompt: Any, options: Options) -> tuple[Any, Options]:
     tokens, valid = checks.concrete(prompt), checks.concrete(True if mask.valid is None else mask.valid)
     if tokens is None or valid is None or valid.dtype.kind not in "biu" or count_real(tokens.shape, mask) is None:
         return prompt, options
-    if isinstance(prompt, Array) and any(layouts.spec(prompt)[-1:]):
+    if mask.segments is not None or (isinstance(prompt, Array) and any(layouts.spec(prompt)[-1:])):
         return prompt, options
     length = tokens.shape[-1]
     ends = [(0, 0)] * (tokens.ndim - 1) + [(0, -length % max(16, 2 ** (length.bit_length() - 3)))]

@@ -44,9 +44,10 @@ class Patches(struct.PyTreeNode):
     def embed(self, images: Array, scope: Scope) -> Array:
         (height, width, channels, d_model), batch = self.filters.shape, images.shape[:-3]
         rows, columns, first = images.shape[-3] // height, images.shape[-2] // width, int(self.class_token is not None)
+        layout = layouts.sharding(layouts.spec(images)[:-3], images)
         pixels = images[..., : rows * height, : columns * width, :]
-        pixels = pixels.reshape(*batch, rows, height, columns, width, channels).swapaxes(-4, -3)
-        pixels = pixels.reshape(*batch, rows * columns, height * width * channels)
+        pixels = pixels.reshape(*batch, rows, height, columns, width, channels, out_sharding=layout).swapaxes(-4, -3)
+        pixels = pixels.reshape(*batch, rows * columns, height * width * channels, out_sharding=layout)
         pixels = scope.clear(_pad_length(pixels, first, 0))[..., first:, :]
         x = widened(_project(self.filters, self.bias, pixels))
         if self.grid is not None:

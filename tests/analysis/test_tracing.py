@@ -12,6 +12,7 @@ from jaxformer import plot
 from jaxformer.layers.taps import NAMES
 
 CFG = SMALL.replace(positions="rope", norm_placement="pre")
+OF_A_PLAIN_BLOCK = [name for name in NAMES if "cross" not in name and name != "router_logits"]
 
 
 @pytest.mark.parametrize(("scan", "remat"), [(False, False), (False, True), (True, True)])
@@ -19,7 +20,7 @@ def test_every_capture_equals_numpy(scan, remat):
     params, x = make(jf.init_stack, CFG), normal(3, 6, 16)
     layout = params.replace(blocks=jf.stack_layers(params.blocks)) if scan else params
     cfg, mask = CFG.replace(scan_layers=scan, remat=remat, backend="tiled"), jf.Mask(np.arange(6) < 5)
-    y, seen = jf.trace(jf.stack, layout, x, cfg, capture=NAMES, mask=mask)
+    y, seen = jf.trace(jf.stack, layout, x, cfg, capture=OF_A_PLAIN_BLOCK, mask=mask)
     close(y[2, :5], reference.stack(params, x[2, :5], CFG))
 
     p, e = params.blocks[1], {"resid_pre": reference.block(params.blocks[0], x[2, :5], CFG)}
@@ -107,7 +108,7 @@ def test_the_seam_costs_nothing():
         (jf.block, {"edit": {"Q": print}}, "'Q'"),
         (jf.block, {"edit": {"q": lambda q, _: q[0]}}, "input's shape"),
         (jf.block, {"token_types": 0}, "token_types"),
-        (jf.embed, {}, "block, stack, encode, transformer, decode"),
+        (jf.embed, {}, "block, stack, encode, transformer, encode_source, decode"),
     ],
 )
 def test_trace_refuses(fn, options, message):

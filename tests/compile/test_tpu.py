@@ -56,6 +56,12 @@ def test_where_splash_does_not_apply(chip, shape, features, kernel, scratch):
     assert program.kernels == {kernel} and not program.count(MOSAIC) and program.scratch < scratch
 
 
+def test_experts_that_are_sharded():
+    cfg = DECODER.replace(d_model=256, head_dim=128, num_experts=8, active_experts=2, gated=True)
+    program = sharded_step(cfg, mesh_on("v5e", (2, 4), EXPLICIT), 4, 512)
+    assert program.count(r"\[2,256,1024\]") and not program.count(r"\[8,256,1024\]") and program.scratch < 200
+
+
 def test_splash_takes_a_soft_cap():
     program = build(*training_step(DECODER.replace(d_model=256, head_dim=128, score_cap=50.0), 1, 1024), chip="v5e")
     assert program.kernels == {"splash"}

@@ -109,7 +109,7 @@ def test_a_fused_prompt_and_then_more_tokens_equal_one_pass(fused):
     kernel = prefill.kernel(KERNELS[fused], otherwise=KERNELS["tiled"])
     cache, pieces = jf.init_cache(cfg, 2, 44), []
     jax.clear_caches()
-    with mock.patch.object(primitive.registry, "choose", return_value=(kernel, "")) as choose:
+    with mock.patch.object(primitive.registry, "choose", return_value=primitive.registry.Choice(kernel, "")) as choose:
         for piece in (slice(0, 20), slice(20, 40)):
             logits, cache = jf.decode(params, tokens[:, piece], cfg, cache, mask=jf.Mask(valid[:, piece]))
             pieces.append(logits)
