@@ -48,6 +48,5 @@ if __name__ == "__main__":
     for index in range(steps):
         state, _ = step(state, make_batch(index, 32))
     images, labels = make_batch(steps, 500)
-    print(
-        f"{(jf.transformer(state.params, images, CFG).argmax(axis=-1) == labels).mean():.0%} of 500 new images are right"
-    )
+    is_right = jf.transformer(state.params, images, CFG).argmax(axis=-1) == labels
+    print(f"{is_right.mean():.0%} of 500 new images are right")

@@ -33,24 +33,28 @@ def in_pieces(fn: Callable[[Any, Any], Array], shared: Any, per_row: Any, rows: 
         cut = [None if len(x) == 1 else x.reshape(-1, rows, *x.shape[1:]) for x in leaves]
 
         def one(piece: list[Any]) -> Array:
-            return fn(shared, tree.unflatten([x if own is None else own for x, own in zip(leaves, piece, strict=True)]))
+            return fn(
+                shared,
+                jax.tree.unflatten(tree, [x if own is None else own for x, own in zip(leaves, piece, strict=True)]),
+            )
 
         out = lax.map(one, cut)
         return out.reshape(-1, *out.shape[2:])
 
+    leaves, tree = jax.tree.flatten((shared, per_row))
+
     @jax.custom_jvp
     def run(*leaves: Array) -> Array:
-        return cpu_tuning.on_cpu(piece_by_piece, fn, *tree.unflatten(leaves))
+        return cpu_tuning.on_cpu(piece_by_piece, fn, *jax.tree.unflatten(tree, leaves))
 
     def derivative(leaves: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
         moving = [index for index, x in enumerate(tangents) if not isinstance(x, SymbolicZero)]
 
         def whole(*values: Array) -> Array:
             given = dict(zip(moving, values, strict=True))
-            return fn(*tree.unflatten([given.get(index, x) for index, x in enumerate(leaves)]))
+            return fn(*jax.tree.unflatten(tree, [given.get(index, x) for index, x in enumerate(leaves)]))
 
         return jax.jvp(whole, [leaves[index] for index in moving], [tangents[index] for index in moving])
 
-    leaves, tree = jax.tree.flatten((shared, per_row))
     run.defjvp(derivative, symbolic_zeros=True)
     return run(*leaves)

@@ -1,7 +1,6 @@
 """Beam search."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -57,7 +56,9 @@ def beam_search(
         params, prompt, options, checks.positive_int("max_new_tokens", max_new_tokens), eos_id
     )
     beams = checks.positive_int("beams", beams, MOST_BEAMS)
-    length_penalty = checks.number("length_penalty", length_penalty, least=-math.inf)
+    length_penalty = checks.number(
+        "length_penalty", length_penalty, least=-10.0, below=10.0
+    )  # Its power must fit a float.
     prompt, options = prompts.padded(prompt, options)
     return _search(params, as_array(prompt), cfg, options, as_array(eos_id), length_penalty, beams=beams, count=count)
 

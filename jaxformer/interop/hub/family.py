@@ -61,6 +61,12 @@ class Family:
     def replace(self, **changes: Any) -> "Family":
         return dataclasses.replace(self, **changes)
 
+    def task_of(self, settings: Settings) -> Head | None:
+        """The task's head that a config.json names, if it names one."""
+        classes = [str(name) for name in settings.get("architectures") or []]
+        tasks = {ending: head for ending, head in self.heads.items() if head.classifier is not None}
+        return next((head for ending, head in tasks.items() if any(name.endswith(ending) for name in classes)), None)
+
     @property
     def vocabulary_head(self) -> str | None:
         return next((ending for ending, head in self.heads.items() if head.classifier is None), None)

@@ -1,6 +1,7 @@
 """`pretrained_info`: what a published model says about its own use."""
 
 import os
+import warnings
 from typing import Any, NamedTuple
 
 from jaxformer.interop.hub.families import recognise_or_refuse
@@ -25,12 +26,13 @@ def pretrained_info(name_or_folder: str | os.PathLike[str], *, revision: str | N
     """The `eos_ids`, `start_ids`, `labels`, `pooling` and `normalize` of a published model. No weights are fetched."""
     with Repository(name_or_folder, revision) as repository:
         config = repository.settings()
-        recognise_or_refuse(config, repository.name)
+        family, _, _ = recognise_or_refuse(config, repository.name)
         generation = repository.optional_json("generation_config.json") or {}
         try:
             labels = {int(index): name for index, name in (config.get("id2label") or {}).items()}
+            count = len(labels) or (2 if family.task_of(config) else 0)  # Transformers leaves its default out.
             ends = _ids(generation.get("eos_token_id")) or _ids(config.get("eos_token_id"))
-            names = tuple(labels.get(index, f"LABEL_{index}") for index in range(len(labels)))
+            names = tuple(labels.get(index, f"LABEL_{index}") for index in range(count))
             return PretrainedInfo(ends, _start(config, generation), names, *_pooling(repository))
         except (TypeError, AttributeError, KeyError) as error:
             raise ValueError(f"the settings of {repository.name} are not in Transformers' form: {error!r}") from error
@@ -44,10 +46,22 @@ def _start(config: Settings, generation: Settings) -> tuple[int, ...]:
     both = config | {name: value for name, value in generation.items() if value is not None}
     if not (start := _ids(both.get("decoder_start_token_id"))):
         return _ids(both.get("bos_token_id"))
-    # Whisper's language, task and timestamp tokens. Where the language is left open, it is English.
-    forced = {1: both.get("forced_bos_token_id") or both.get("lang_to_id", {}).get("<|en|>")}
+    forced = {1: both.get("forced_bos_token_id")}
+    if languages := both.get(
+        "lang_to_id"
+    ):  # Whisper's language and task. Where they are left open: English, written down.
+        forced = {1: languages.get("<|en|>"), 2: both.get("task_to_id", {}).get("transcribe")}
     for source in (config, generation):
         forced |= {place: token for place, token in source.get("forced_decoder_ids") or () if token is not None}
+    if languages and both.get("task"):
+        forced[2] = both["task_to_id"][both["task"]]
+    if languages and (language := both.get("language")):
+        forced[1] = languages.get(f"<|{language.lower().replace('english', 'en').strip('<|>')}|>")
+        if forced[1] is None:
+            warnings.warn(
+                f"language={language!r} is not a code, so start_ids stop before it: ask the tokenizer", stacklevel=3
+            )
+            return start
     while forced.get(len(start)) is not None:
         start += _ids(forced[len(start)])
     return start + tuple(token for token in _ids(both.get("no_timestamps_token_id")) if token not in start)

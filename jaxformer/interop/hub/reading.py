@@ -11,7 +11,6 @@ from jax.typing import DTypeLike
 from jaxformer._core import checks
 from jaxformer.config import Config
 from jaxformer.interop.hub.families import recognise_or_refuse
-from jaxformer.interop.hub.family import Family, Head, Settings
 from jaxformer.interop.hub.plan import Plan
 from jaxformer.interop.hub.repository import Repository
 from jaxformer.interop.hub.tensors import Tensors
@@ -62,7 +61,7 @@ def _import(repository: Repository, dtype: Any, task_head: bool) -> tuple[Transf
     if checkpoint.problems:
         raise ValueError(f"cannot import {name}: {_listed(checkpoint.problems, '; ')}")
     if unused:
-        hint = ". Pass task_head=True to keep its head" if not task_head and _task_of(family, settings) else ""
+        hint = ". Pass task_head=True to keep its head" if not task_head and family.task_of(settings) else ""
         warnings.warn(f"{name}: left out {_listed(sorted(unused.values()), ', ')}{hint}", stacklevel=3)
     if extras := repository.extras():
         warnings.warn(f"{name}: left out {' and '.join(extras)}", stacklevel=3)
@@ -75,15 +74,9 @@ def _listed(items: list[str], separator: str, most: int = 12) -> str:
     return separator.join(items[:most]) + (f"{separator}and {len(items) - most} more" if len(items) > most else "")
 
 
-def _task_of(family: Family, settings: Settings) -> Head | None:
-    classes = [str(name) for name in settings.get("architectures") or []]
-    tasks = {ending: head for ending, head in family.heads.items() if head.classifier is not None}
-    return next((head for ending, head in tasks.items() if any(name.endswith(ending) for name in classes)), None)
-
-
 def _with_task_head(plan: Plan, checkpoint: Tensors) -> Plan:
     family, settings = plan.family, plan.settings
-    if (head := _task_of(family, settings)) is None:
+    if (head := family.task_of(settings)) is None:
         tasks = [family.name + ending for ending, head in family.heads.items() if head.classifier is not None]
         raise ValueError(
             f"task_head=True, but config.json has architectures={settings.get('architectures')}. "

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import warnings
 from typing import Any
 
 import jax.numpy as jnp
@@ -45,9 +46,13 @@ def save_pretrained(folder: paths.PathLike, params: TransformerParams, cfg: Conf
         _check_config(cfg, original, "cfg", repository.name)
         ending, plan = _plan_for(params, family, settings, original)
         tensors = _tensors(params, plan, _never_loaded(repository, plan))
+        if plan.head and plan.head.kernel and plan.cfg.tie_embeddings and not original.tie_embeddings:
+            tensors[f"{plan.head.kernel}.weight"] = np.array(params.embedding.tokens)  # Its config asks for a head.
         files = {"config.json": _config_json(published, plan, ending, tensors)}
-        if (generation := repository.optional_json("generation_config.json")) and ending == family.vocabulary_head:
+        if (generation := repository.optional_json("generation_config.json")) and plan.head and plan.head.kernel:
             files["generation_config.json"] = generation
+        if "Pooling" in repository.modules() and plan.head is None:
+            warnings.warn(f"the sentence-transformers modules of {repository.name} are not written", stacklevel=2)
     try:
         with paths.replacing_files(target, _OURS) as draft:
             safetensors.numpy.save_file(tensors, draft / "model.safetensors", metadata={"format": "pt"})

@@ -1,5 +1,6 @@
 """Checkpoints in the forms in which they are really published, and broken ones. Needs no PyTorch and no network."""
 
+import functools
 import json
 
 import chex
@@ -255,3 +256,33 @@ def test_a_save_that_fails_changes_nothing(tmp_path, monkeypatch):
         with pytest.raises(OSError, match="could not save"):
             jf.save_pretrained(target, params, cfg, like=tmp_path)
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_start_ids_and_default_labels(tmp_path):
+    def info(config, **generation):
+        (publish(tmp_path, config=config) / "generation_config.json").write_text(json.dumps(generation))
+        return jf.pretrained_info(tmp_path)
+
+    assert info({"model_type": "bart"}, decoder_start_token_id=2, forced_bos_token_id=0).start_ids == (2, 0)
+    assert info(GPT2 | {"architectures": ["GPT2ForTokenClassification"]}).labels == ("LABEL_0", "LABEL_1")
+    ids = {"lang_to_id": {"<|en|>": 41, "<|hi|>": 42}, "task_to_id": {"transcribe": 43, "translate": 44}}
+    whisper = functools.partial(
+        info, {"model_type": "whisper"}, decoder_start_token_id=40, no_timestamps_token_id=45, **ids
+    )
+    assert whisper().start_ids == (40, 41, 43, 45) and whisper(language="hi", task="translate").start_ids == (
+        40,
+        42,
+        44,
+        45,
+    )
+    with pytest.warns(UserWarning, match="'hindi' is not a code"):
+        assert whisper(language="hindi").start_ids == (40,)
+
+
+def test_a_head_that_was_tied_afterwards_is_written(tmp_path):
+    publish(tmp_path, TENSORS | {"lm_head.weight": normal(10, 8)}, GPT2 | {"tie_word_embeddings": False})
+    params, cfg = jf.from_pretrained(tmp_path)
+    jf.save_pretrained(tmp_path / "out", params.replace(head=jf.HeadParams()), cfg, like=tmp_path)
+    np.testing.assert_array_equal(
+        load_file(tmp_path / "out/model.safetensors")["lm_head.weight"], TENSORS["wte.weight"]
+    )

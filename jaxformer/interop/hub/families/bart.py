@@ -4,10 +4,7 @@ from typing import Any
 
 from jaxformer.config import Config
 from jaxformer.interop.hub.family import TAGGERS, Family, Head, Names, Settings
-from jaxformer.interop.hub.settings import (
-    activation,
-    require,
-)
+from jaxformer.interop.hub.settings import activation, require
 
 
 def side_config(s: Settings, side: str, **more: Any) -> Config:

@@ -2,10 +2,7 @@
 
 from jaxformer.config import Config
 from jaxformer.interop.hub.family import TAGGERS, Family, Head, Settings
-from jaxformer.interop.hub.settings import (
-    require,
-    sizes,
-)
+from jaxformer.interop.hub.settings import require, sizes
 
 
 def _config(s: Settings) -> Config:

@@ -3,9 +3,7 @@
 from jaxformer.config import Config
 from jaxformer.interop.hub.families.vit import VIT, image_config
 from jaxformer.interop.hub.family import Head, Settings
-from jaxformer.interop.hub.settings import (
-    activation,
-)
+from jaxformer.interop.hub.settings import activation
 
 
 def _config(s: Settings) -> Config:

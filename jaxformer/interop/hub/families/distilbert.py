@@ -2,9 +2,7 @@
 
 from jaxformer.config import Config
 from jaxformer.interop.hub.family import TAGGERS, Family, Head, Settings
-from jaxformer.interop.hub.settings import (
-    sizes,
-)
+from jaxformer.interop.hub.settings import sizes
 
 
 def _config(s: Settings) -> Config:

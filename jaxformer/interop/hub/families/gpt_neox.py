@@ -2,10 +2,7 @@
 
 from jaxformer.config import Config
 from jaxformer.interop.hub.family import TAGGERS, Family, Head, Settings
-from jaxformer.interop.hub.settings import (
-    partial_rope,
-    sizes,
-)
+from jaxformer.interop.hub.settings import partial_rope, sizes
 
 
 def _config(s: Settings) -> Config:

@@ -4,10 +4,7 @@ from typing import Any
 
 from jaxformer.config import Config
 from jaxformer.interop.hub.family import Family, Head, Settings
-from jaxformer.interop.hub.settings import (
-    rope,
-    sizes,
-)
+from jaxformer.interop.hub.settings import rope, sizes
 
 
 def decoder_config(s: Settings, activation_field: str = "hidden_act", **more: Any) -> Config:

@@ -2,15 +2,7 @@
 
 from jaxformer.config import Config
 from jaxformer.interop.hub.family import Family, Head, Settings
-from jaxformer.interop.hub.settings import (
-    FULL,
-    SLIDING,
-    activation,
-    by_layer,
-    layer_types,
-    rope,
-    sizes,
-)
+from jaxformer.interop.hub.settings import FULL, SLIDING, activation, by_layer, layer_types, rope, sizes
 
 
 def _config(s: Settings) -> Config:

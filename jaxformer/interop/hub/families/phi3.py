@@ -3,11 +3,7 @@
 from jaxformer.config import Config
 from jaxformer.interop.hub.families.llama import LLAMA, decoder_config
 from jaxformer.interop.hub.family import Settings
-from jaxformer.interop.hub.settings import (
-    partial_rope,
-    require,
-    rope_parameters,
-)
+from jaxformer.interop.hub.settings import partial_rope, require, rope_parameters
 
 
 def _config(s: Settings) -> Config:

@@ -3,11 +3,7 @@
 from jaxformer.config import Config
 from jaxformer.interop.hub.families.llama import LLAMA
 from jaxformer.interop.hub.family import Settings
-from jaxformer.interop.hub.settings import (
-    SLIDING,
-    by_layer,
-    layer_types,
-)
+from jaxformer.interop.hub.settings import SLIDING, by_layer, layer_types
 
 
 def _config(s: Settings) -> Config:

@@ -4,9 +4,7 @@ from typing import Any
 
 from jaxformer.config import Config
 from jaxformer.interop.hub.family import Family, Head, Names, Settings
-from jaxformer.interop.hub.settings import (
-    activation,
-)
+from jaxformer.interop.hub.settings import activation
 
 
 def _is_encoder_alone(s: Settings) -> bool:

@@ -4,9 +4,7 @@ from typing import Any
 
 from jaxformer.config import Config
 from jaxformer.interop.hub.family import Family, Head, Settings
-from jaxformer.interop.hub.settings import (
-    activation,
-)
+from jaxformer.interop.hub.settings import activation
 
 
 def image_config(s: Settings, **more: Any) -> Config:

@@ -3,9 +3,7 @@
 from jaxformer.config import Config
 from jaxformer.interop.hub.families.bart import BART, side_config, side_names
 from jaxformer.interop.hub.family import Head, Settings
-from jaxformer.interop.hub.settings import (
-    require,
-)
+from jaxformer.interop.hub.settings import require
 
 
 def _config(s: Settings) -> Config:
