@@ -72,4 +72,4 @@ if __name__ == "__main__":
         state, metrics = step(state, None)
     noise, one = jax.random.normal(jax.random.key(2), (64, 8, CFG.d_model)), jnp.ones((64, 1, 1))
     x = noise - velocity(state.params, noise, 0 * one, one)
-    print(f"Samples are {x.mean():.1f} ± {x.std():.1f}, and the data 1.0 ± 0.2")
+    print(f"Samples are {x.mean():.1f} ± {x.std():.2f}, and the data 1.0 ± 0.20")

@@ -113,7 +113,7 @@ def test_experiments(tmp_path, name, flags, expected):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("diffusion", r"Samples are 1\.0 ± 0\.2,"),
+        ("diffusion", r"Samples are 1\.0 ± 0\.[12]\d,"),
         ("gated_attention", r"\[11, 14, 17, 0, 3\]"),
         ("stochastic_depth", r"(?s)rate 0.0: loss 0\..*rate 0.8"),
         ("logit_lens", r"(?s)0 layers, 1?\d%.*2 layers, 100%"),

@@ -115,7 +115,7 @@ def apply_scores(functions: tuple[Function, ...], scores: Array, at: At, allowed
     for function in functions:
         where = at
         if allowed is not None and not function.is_finite:
-            scores = jnp.where(allowed, scores, 0)
+            scores = jnp.where(allowed, scores, 1)
             if function.may_learn:
                 function, where = _at_seen_pairs(function, at, allowed)
         scores = function(scores, where).astype(scores.dtype)
@@ -123,13 +123,12 @@ def apply_scores(functions: tuple[Function, ...], scores: Array, at: At, allowed
 
 
 def _at_seen_pairs(function: Function, at: At, allowed: Array) -> tuple[Function, At]:
-    """Hidden pairs take the positions of one that is seen, since 0 · NaN would spoil the gradient of an array."""
-
-    def greatest(x: Array, among: Array) -> Array:
-        x = lax.stop_gradient(x)
-        return jnp.where(among, x, x.min()).max()
-
-    query = greatest(at.query, allowed)
-    key = greatest(at.key, allowed & (at.query == query))
-    at = at._replace(query=jnp.where(allowed, at.query, query), key=jnp.where(allowed, at.key, key))
+    """Hidden pairs take the place of one that is seen, since 0 · NaN would spoil the gradient of an array."""
+    sizes = (1,) * (at.key.ndim - allowed.ndim) + allowed.shape
+    names = ["batch"] * any(size != 1 for size in sizes[:-3]) + ["head"] * (sizes[-3] != 1) + ["query", "key"]
+    among = allowed
+    for name in names:
+        x = getattr(at, name)
+        greatest = lax.stop_gradient(jnp.where(among, x, x.min()).max())
+        among, at = among & (x == greatest), at._replace(**{name: jnp.where(allowed, x, greatest)})
     return jax.tree.map(lambda x: jnp.where(allowed.any(), x, lax.stop_gradient(x)), function), at

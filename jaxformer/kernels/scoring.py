@@ -57,6 +57,7 @@ class Scoring(struct.PyTreeNode):
     filled: Array | None = _array("cache")
     at: At | None = _array(None)  # For users' functions.
     score_functions: tuple[Function, ...] | None = _array("score function")
+    query_valid: Array | None = _array("score function")  # A padded query's position may be none that it expects.
     rule: Function | None = _array("mask rule")
     rule_sparsity: sparsity.Sparsity | None = _array("mask rule")
     scale: float = _static(1.0, None)
@@ -80,7 +81,7 @@ class Scoring(struct.PyTreeNode):
 
     def allowed(self) -> Array | None:
         """Whether each query may see each key; None if all may."""
-        rules = [rule for rule in (self.valid, self.pairs) if rule is not None]
+        rules = [rule for rule in (self.valid, self.query_valid, self.pairs) if rule is not None]
         if self.causal:
             rules.append(self.key_slot <= self.query_slot)
         if self.window is not None:

@@ -24,6 +24,7 @@ def attend(q: Array, k: Array, v: Array, scope: Scope, score: Any = None, with_l
     named = {"the stack's score": relations.shared_score, f"the score in {scope.slot!r}": score}
     if named := {name: fn for name, fn in named.items() if fn is not None}:
         scoring = scoring.with_scores(named, relations.at(q.shape[:-3], q.shape[-2]), q.dtype)
+        scoring = scoring.replace(query_valid=None if scope.mask.valid is None else of_queries(scope.mask.valid))
     if rotation is not None:
         q, k = rotate(q, *rotation), rotate(k, *rotation)
     without_padding = functools.partial(masks.zero_padding, valid=relations.source_valid)

@@ -23,7 +23,7 @@ class Site:
     """
 
     def __init__(self, scope: Scope) -> None:
-        self._scope = scope
+        self._scope, self._calls = scope, 0
 
     @property
     def cfg(self) -> Config:
@@ -97,6 +97,9 @@ class Site:
         relations = relations.replace(scoring=relations.scoring.replace(scale=scale))
         if q.shape[-2] != scope.cfg.num_heads:  # The rule was asked about other heads.
             relations = relations.with_rule(relations.scoring.rule, q, q.shape[-2])
+        if self._calls and scope.key is not None:  # Each call drops weights of its own.
+            scope = scope.replace(key=jax.random.fold_in(self.key, self._calls))  # type: ignore[arg-type]
+        self._calls += 1
         k, v = (masks.zero_padding(x, relations.source_valid) for x in (k, v))
         return attending.attend(
             scope.clear(q),

@@ -260,3 +260,19 @@ def test_the_gallery_against_masks_that_are_built_pair_by_pair(tmp_path, monkeyp
     bias[..., 0] = sinks[:, None]
     with_a_null_key = [np.pad(x, [(0, 0), (1, 0), (0, 0), (0, 0)]) for x in (k, v)]
     close(names["with_sinks"](q, k, v, sinks), reference.batched_attention(q, *with_a_null_key, causal=True, bias=bias))
+
+
+@both_back_ends
+def test_hidden_pairs_that_differ_by_head_reach_no_gradient(backend):
+    (q, k, v), counts = qkv(12), jnp.array([3, 6, 9, 4])
+    left = np.asarray(counts)[:, None, None] - np.arange(12)
+
+    def ours(w):
+        options = {"mask": jf.Mask(rule=lambda at: at.key < counts[at.head]), "backend": backend}
+        return scalar([jf.attention(q, k, v, score=lambda s, at: s + w * jnp.log(counts[at.head] - at.key), **options)])
+
+    close(
+        jax.grad(ours)(1.0),
+        jax.grad(lambda w: scalar(formula(q, k, v, w * np.log(left.clip(1)), left > 0)[:1]))(1.0),
+        1e-4,
+    )

@@ -1,5 +1,7 @@
 """Score and mask functions in whole models."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -108,3 +110,26 @@ def test_a_backend_function_finds_true_distances_in_a_cache():
     first, cache = jf.decode(params, tokens[:, :8], cfg, cache, mask=jf.Mask(valid))
     rest, _ = jf.decode(params, tokens[:, 7:], cfg, cache)
     close(jnp.concatenate([first[:, :7], rest], axis=1), jf.transformer(params, tokens, cfg))
+
+
+def fade(rates, scores, at):
+    return scores - rates[at.head] * jnp.log1p(at.query - at.key)
+
+
+@pytest.mark.parametrize("backend", ["dense", "tiled"])
+def test_a_padded_querys_position_reaches_no_gradient(backend):
+    cfg, x = CFG.replace(backend=backend, num_layers=1), normal(6, 16)
+    params = make(jf.init_stack, cfg).replace(score=Partial(fade, jnp.ones(4)))
+    gradient = jax.jit(jax.grad(lambda params, x, mask: jf.stack(params, x, cfg, mask=mask)[..., 0].sum()))
+    close(gradient(params, x, jf.Mask(np.arange(6) < 4)), gradient(params, x[:4], None), 1e-4)
+
+
+def test_two_calls_of_attend_drop_different_weights():
+    def difference(h, *, site):
+        q = h.reshape(6, 4, 4)
+        return (site.attend(q, q, q) - site.attend(q, q, q)).reshape(h.shape)
+
+    run = functools.partial(
+        jf.multi_head_attention, Partial(difference), normal(6, 16), CFG.replace(attention_dropout=0.5)
+    )
+    assert not run().any() and run(key=jax.random.key(0)).any()

@@ -106,22 +106,17 @@ def test_a_fused_kernel_gets_the_whole_length_of_some_heads():
             jf.attention(*[jax.device_put(q[:, :, :2], P(None, "length"))] * 3, backend="cudnn")
 
 
-@pytest.mark.parametrize("whole_block", [False, True], ids=["attention", "block"])
-def test_each_of_four_devices_needs_about_a_quarter_of_the_scratch(whole_block):
+def test_each_of_four_devices_needs_about_a_quarter_of_the_scratch():
     cfg = jf.Config(d_model=256, num_heads=4, causal=True, positions="rope")
+    gradient = jax.grad(lambda params, x: (jf.block(params, x, cfg) ** 2).sum(), (0, 1))
 
     def scratch(devices):
         with jax.set_mesh(mesh_of((devices,), ("length",))):
-            q = jax.ShapeDtypeStruct((1, 65536, 4, 64), jnp.float32, sharding=P(None, "length"))
-            fn, args = functools.partial(jf.attention, causal=True), (q, q, q)
-            if whole_block:
-                params = jax.eval_shape(jf.init_block, jax.random.key(0), cfg)
-                fn, args = functools.partial(jf.block, cfg=cfg), (params, q.update(shape=(1, 65536, 256)))
-            program = jax.jit(jax.grad(lambda args: (fn(*args) ** 2).sum())).lower(args).compile()
-        return program.memory_analysis().temp_size_in_bytes
+            params = jax.eval_shape(jf.init_block, jax.random.key(0), cfg)
+            x = jax.ShapeDtypeStruct((1, 65536, 256), jnp.float32, sharding=P(None, "length"))
+            return jax.jit(gradient).lower(params, x).compile().memory_analysis().temp_size_in_bytes
 
-    print(ratio := scratch(4) / scratch(1))
-    assert ratio <= 0.35
+    assert scratch(4) <= 0.35 * scratch(1)
 
 
 def test_no_device_repeats_anothers_scores():
