@@ -62,3 +62,13 @@ def matvec(x: Array, kernel: Array) -> Array:
         return halves.sum(axis=0, keepdims=True)
 
     return on_cpu(in_halves, jnp.dot, x, kernel)
+
+
+def is_few_narrow_rows(x: Array) -> bool:
+    """Whether this is a step of decoding in bfloat16."""
+    return isinstance(x.shape[0], int) and x.shape[0] <= 16 and x.dtype == jnp.bfloat16
+
+
+def narrow_product(x: Array, kernel: Array) -> Array:
+    """Asked for a bfloat16 result, a CPU first makes a float32 copy of the kernel."""
+    return on_cpu(lambda *xs: jnp.dot(*xs, preferred_element_type=jnp.float32).astype(x.dtype), jnp.dot, x, kernel)

@@ -84,6 +84,8 @@ def matmul(x: Array, kernel: Array) -> Array:
     flat = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     if cpu_tuning.is_small_matvec(flat, kernel) and layouts.mesh_of(x, kernel).empty:
         y = cpu_tuning.matvec(flat, kernel)
+    elif cpu_tuning.is_few_narrow_rows(flat) and layouts.mesh_of(x, kernel).empty:
+        y = cpu_tuning.narrow_product(flat, kernel)
     else:
         y = jnp.dot(flat, kernel, out_sharding=layouts.sharding((None, columns), x, kernel))
     return y.reshape(*x.shape[:-1], kernel.shape[1])
