@@ -19,7 +19,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from etils import epath
-from jax.experimental import topologies
+from jax.experimental import mesh_utils, topologies
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxformer as jf
@@ -72,9 +72,8 @@ def make_mesh(name: str, ways: str | None) -> jax.sharding.Mesh:
         raise ValueError(
             f"--mesh must be two or three numbers whose product is the {chips} chips of {name}, got {ways}"
         )
-    return jax.make_mesh(
-        (*shape, 1)[:3], ("data", "model", "length"), (AxisType.Explicit,) * 3, devices=topology.devices
-    )
+    devices = mesh_utils.create_device_mesh((*shape, 1)[:3], topology.devices, allow_split_physical_axes=True)
+    return jax.sharding.Mesh(devices, ("data", "model", "length"), axis_types=(AxisType.Explicit,) * 3)
 
 
 def main() -> None:
