@@ -55,8 +55,8 @@ def test_activations_and_dtypes_are_read_or_refused():
     assert read("relu", dtype=torch.bfloat16).param_dtype == "bfloat16"
     with pytest.raises(ValueError, match="activation"):
         read(torch.nn.LeakyReLU())
-    with pytest.raises(TypeError, match="got TransformerDecoderLayer"):
-        jf.from_torch(torch.nn.TransformerDecoderLayer(8, 2))
+    with pytest.raises(TypeError, match="got MultiheadAttention"):
+        jf.from_torch(torch.nn.MultiheadAttention(8, 2))
 
 
 def test_what_pytorchs_layer_cannot_express_is_refused():
