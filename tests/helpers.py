@@ -19,6 +19,11 @@ SCHEMES = ["sinusoidal", "learned", "rope", "alibi", "none"]
 SMALL = jf.Config(d_model=16, num_heads=4, num_kv_heads=2, num_layers=2, vocab_size=13, max_len=24, causal=True)
 
 
+def slow(*values, id=None):
+    """A case of a parametrised test that the plain test command leaves out."""
+    return pytest.param(*values, id=id, marks=pytest.mark.slow)
+
+
 def normal(*shape, seed=0, dtype=np.float32):
     return np.random.default_rng([seed, *shape]).normal(size=shape).astype(dtype)
 

@@ -129,6 +129,7 @@ def test_initial_layers_differ_and_ignore_the_head_count(heads):
     assert np.abs(np.corrcoef(kernels) - np.eye(16)).max() < 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes", [{}, {"tie_embeddings": True, "positions": "rope"}, {"tie_embeddings": True, "norm_placement": "pre"}]
 )

@@ -67,7 +67,8 @@ def test_transforms_agree_with_differences(name):
         close([slopes[1], curves[1]], [(values[2] - values[0]) / 2e-5, (slopes[2] - slopes[0]) / 2e-5])
 
 
-@pytest.mark.parametrize("kind", [AxisType.Explicit, pytest.param(AxisType.Auto, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
 @pytest.mark.parametrize("name", NAMES)
 def test_on_a_mesh(name, kind):
     cfg = CFG.replace(scan_layers=True)

@@ -104,6 +104,7 @@ def test_an_index_outside_its_table(name, bad):
     close(logits[[0, 2, 3]], np.asarray(jf.transformer(params, cfg=CFG, **good))[[0, 2, 3]])
 
 
+@pytest.mark.slow
 def test_masks_are_checked_under_python_dash_o():
     code = (
         "import numpy as np, jaxformer as jf; q = np.ones((2, 1, 4)); jf.attention(q, q, q, mask=jf.Mask(np.ones(2)))"

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 import pytest
 from cudnn_stand_in import cudnn_or_stand_in
-from helpers import close, normal, query_twin
+from helpers import close, normal, query_twin, slow
 
 import jaxformer as jf
 from jaxformer import training
@@ -65,11 +65,8 @@ def model_gradient(cfg):
     ("cfg", "backend"),
     [
         pytest.param(STOCK, "tiled", id="stock-tiled"),
-        *(
-            pytest.param(STOCK, name, id=f"stock-{name}", marks=pytest.mark.slow)
-            for name in ("dense", "cudnn", "splash")
-        ),
-        pytest.param(CHANGED, "tiled", id="changed-tiled", marks=pytest.mark.slow),
+        *(slow(STOCK, name, id=f"stock-{name}") for name in ("dense", "cudnn", "splash")),
+        slow(CHANGED, "tiled", id="changed-tiled"),
     ],
 )
 def test_every_leaf_of_a_model_on_16384_tokens(cfg, backend, dtype):
@@ -104,8 +101,9 @@ def second_order(loss, *args):
     return jax.grad(lambda *moved: jax.jvp(loss, moved, args)[1], range(5))(*args)
 
 
+@pytest.mark.slow
 @halves
-@pytest.mark.parametrize("derivative", [first_order, pytest.param(second_order, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("derivative", [first_order, second_order])
 def test_tiles_and_grouped_heads_are_as_exact_as_dense(dtype, derivative):
     tiled, dense = (attention_errors(name, dtype, derivative) for name in ("tiled", "dense"))
     *arrays, scale = tiled
@@ -131,6 +129,7 @@ def test_half_precision_params_get_a_warning(recwarn):
         start(param_dtype=jnp.bfloat16)
 
 
+@pytest.mark.slow
 def test_loss_scaling_keeps_a_float16_gradient_from_vanishing():
     """The recipe in the docs, at 4,080 targets and 16,384 classes."""
     tokens, classes = np.zeros((16, 256), int), 16384

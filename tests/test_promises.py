@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import reference
 from beartype import beartype
-from helpers import SCHEMES, SMALL, close, make, normal, strict, token_ids
+from helpers import SCHEMES, SMALL, close, make, normal, slow, strict, token_ids
 from hypothesis import given
 from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
@@ -34,7 +34,7 @@ def pack(layout, rng):
 
 
 @pytest.mark.parametrize("window", [None, 3])
-@pytest.mark.parametrize("backend", ["dense", "tiled"])
+@pytest.mark.parametrize("backend", ["dense", slow("tiled")])
 @pytest.mark.parametrize("positions", SCHEMES)
 @given(rows=st.tuples(layouts, layouts), seed=seeds)
 def test_one_answer_per_token(positions, backend, window, rows, seed):
@@ -94,7 +94,7 @@ def test_derivatives_equal_numpys_differences_under_strict_settings(backend, lay
     )
 
 
-@pytest.mark.parametrize("positions", SCHEMES)
+@pytest.mark.parametrize("positions", [name if name == "rope" else slow(name) for name in SCHEMES])
 def test_a_whole_model_under_strict_settings(positions):
     cfg = SMALL.replace(
         positions=positions, dtype=jnp.bfloat16, num_layers=1, dropout=0.1, attention_dropout=0.1, qk_norm=True

@@ -43,6 +43,7 @@ def test_a_layer_pattern_whole_traced_and_decoded(depth, scan):
     close([logits, np.concatenate([first, jf.decode(params, tokens[3:], cfg, cache)[0]])], [expected] * 2, 1e-4)
 
 
+@pytest.mark.slow
 def test_a_pattern_keeps_a_keys_weights_and_dropout_in_either_layout():
     cfg, key = SMALL.replace(num_layers=4, dropout=0.3, layer_pattern=PATTERN), jax.random.key(0)
     scanned = cfg.replace(scan_layers=True)

@@ -9,7 +9,7 @@ import time
 import chex
 import numpy as np
 import pytest
-from helpers import ROOT, environment, python
+from helpers import ROOT, environment, python, slow
 
 import jaxformer as jf
 import train_toy
@@ -20,7 +20,7 @@ SCRIPT = ROOT / "train_toy.py"
 OTHER_RUNS = [*(f"--seed={seed}" for seed in range(1, 5)), "--dtype=bfloat16", "--dtype=float16"]
 
 
-@pytest.mark.parametrize("flag", ["--seed=0", *(pytest.param(flag, marks=pytest.mark.slow) for flag in OTHER_RUNS)])
+@pytest.mark.parametrize("flag", ["--seed=0", *map(slow, OTHER_RUNS)])
 def test_the_default_run_learns_to_copy(tmp_path, flag):
     printed = python(SCRIPT, flag, "--out", tmp_path).stdout
     metrics = json.loads((tmp_path / "metrics.json").read_text())
@@ -31,6 +31,7 @@ def test_the_default_run_learns_to_copy(tmp_path, flag):
     assert jf.generate(params, [*symbols, 16], cfg, max_new_tokens=16).tolist() == symbols
 
 
+@pytest.mark.slow
 def test_a_run_that_does_not_learn_says_so_and_can_be_run_again(tmp_path, capsys):
     flags = ["--steps", "2", "--length", "3", "--dtype", "bfloat16", "--norm-placement", "pre", "--out", str(tmp_path)]
     train_toy.main(flags)

@@ -121,6 +121,7 @@ def everything():
     return params.replace(head=jf.TaskHead(jf.init_linear(key, 16, 3), pooling="last")), cfg, normal(2, 4, 6, 3)
 
 
+@pytest.mark.slow
 def test_every_new_part_is_saved_sharded_and_held_by_nnx(tmp_path):
     params, cfg, images = everything()
     jf.save(tmp_path / "m", params, cfg)

@@ -151,6 +151,7 @@ def test_each_row_stops_at_any_eos_id():
     np.testing.assert_array_equal(jf.generate(params, prompts, SMALL, eos_id=[5, 2], **settings), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [

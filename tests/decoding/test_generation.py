@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import SMALL, close, make, mesh_of, normal, strict, token_ids
+from helpers import SMALL, close, make, mesh_of, normal, slow, strict, token_ids
 from jax.sharding import PartitionSpec as P
 
 import jaxformer as jf
@@ -16,7 +16,6 @@ from jaxformer.decoding.choosing import Sampler
 CFG = SMALL.replace(positions="rope", num_layers=1)
 PARAMS, PROMPTS = make(jf.init_transformer, CFG), token_ids(2, 5)
 MASK = jf.Mask(np.arange(5) >= np.array([[0], [2]]))
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 def bigram(shares):

@@ -7,7 +7,7 @@ import pytest
 import reference
 from flax import nnx
 from flax.training.train_state import TrainState
-from helpers import SMALL, close, make, normal, token_ids
+from helpers import SMALL, close, make, normal, slow, token_ids
 
 import jaxformer as jf
 from jaxformer.interop import linen as jf_linen
@@ -15,7 +15,7 @@ from jaxformer.interop import nnx as jf_nnx
 
 X, TOKENS = normal(8, 5, 16), token_ids(8, 5)
 modules = pytest.mark.parametrize(
-    ("name", "scan"), [("Block", False), ("Stack", False), ("Stack", True), ("Transformer", False)]
+    ("name", "scan"), [("Block", False), slow("Stack", False), ("Stack", True), slow("Transformer", False)]
 )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import reference
 from cudnn_stand_in import cudnn_or_stand_in
-from helpers import SMALL, close, make, normal, strict, token_ids
+from helpers import SMALL, close, make, normal, slow, strict, token_ids
 from jax.sharding import PartitionSpec as P
 
 import jaxformer as jf
@@ -36,6 +36,7 @@ DENSE = Backend("dense")
 KERNELS = [Backend("tiled"), Backend("splash"), Backend("cudnn", np.float16, 4e-3)]
 everywhere = pytest.mark.parametrize("backend", [DENSE, *KERNELS], ids=lambda b: b.name)
 kernels = pytest.mark.parametrize("backend", KERNELS, ids=lambda b: b.name)
+tiled_first = pytest.mark.parametrize("backend", [KERNELS[0], *map(slow, KERNELS[1:])], ids=lambda b: b.name)
 
 
 @pytest.fixture(autouse=True)
@@ -84,14 +85,16 @@ def conforms(backend, qkv, **options):
 
 @everywhere
 @pytest.mark.parametrize(
-    "names", [c for n in (0, 1, 2, 6) for c in itertools.combinations(features(1, 1), n)], ids="+".join
+    "names",
+    [slow(c) if n == 2 else c for n in (0, 1, 2, 6) for c in itertools.combinations(features(1, 1), n)],
+    ids="+".join,
 )
 def test_masks_alone_and_in_pairs(backend, names):
     conforms(backend, backend.qkv(12), **{name: features(12, 12)[name] for name in names})
 
 
 @kernels
-@pytest.mark.parametrize("length", [2, 63, 65, 100, 257, 513])
+@pytest.mark.parametrize("length", [2, slow(63), 65, slow(100), 257, slow(513)])
 def test_awkward_lengths(backend, length):
     conforms(backend, backend.qkv(length), causal=length != 513)
 
@@ -104,7 +107,7 @@ def test_a_single_token_gets_its_own_value(backend):
     assert max(abs(dq).max(), abs(dk).max()) < backend.tolerance
 
 
-@kernels
+@tiled_first
 @pytest.mark.parametrize("names", ["causal window", "window", "causal segments valid", "pairs bias", "valid"])
 def test_masks_across_many_tiles(backend, names):
     options = {name: features(600, 600)[name] for name in names.split()}
@@ -114,7 +117,7 @@ def test_masks_across_many_tiles(backend, names):
 
 
 @everywhere
-@pytest.mark.parametrize(("queries", "keys"), [(1, 7), (3, 7), (300, 9), (270, 530)])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 7), (3, 7), (300, 9), slow(270, 530)])
 def test_queries_are_the_last_positions(backend, queries, keys):
     q, k, v = backend.qkv(queries, keys)
     conforms(backend, (q, k, v), causal=True)
@@ -170,7 +173,7 @@ def test_a_huge_negative_bias_over_a_whole_row(length, floor):
     close(*(with_gradients(functools.partial(f, bias=bias), *qkv) for f in (KERNELS[0], DENSE)))
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 270, 270), (2, 4, 270, 270)])
+@pytest.mark.parametrize("shape", [(1, 1, 270, 270), slow((2, 4, 270, 270))])
 @pytest.mark.parametrize("order", ["vmap of grad", "grad of vmap"])
 def test_a_learned_bias_under_vmap(shape, order):
     q, k, v = KERNELS[0].qkv(270)
@@ -222,7 +225,7 @@ TRANSFORMS = {
 }
 
 
-@kernels
+@tiled_first
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_transforms_agree_with_dense(backend, transform):
     length = 261 if backend.name == "tiled" else 7
@@ -266,7 +269,7 @@ def test_export_and_eval_shape(backend):
 
 
 @everywhere
-@pytest.mark.parametrize("kind", ["Explicit", "Auto", "Manual", "partly Manual"])
+@pytest.mark.parametrize("kind", ["Explicit", slow("Auto"), slow("Manual"), "partly Manual"])
 def test_sharded_over_batch_and_heads(backend, kind):
     types = (jax.sharding.AxisType.Auto if kind == "Auto" else jax.sharding.AxisType.Explicit,) * 2
     mesh, spec = jax.make_mesh((2, 2), ("b", "h"), types, devices=jax.devices("cpu")[:4]), P("b", None, "h")
@@ -310,7 +313,7 @@ def test_dropout_drops_the_same_weights_as_dense(backend):
 
 
 @kernels
-@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("causal", [slow(False), True])
 def test_one_answer_per_token_through_a_model(backend, causal):
     cfg = SMALL.replace(
         head_dim=8, positions="rope", causal=causal, backend=backend.name, dtype=backend.dtype, num_layers=1

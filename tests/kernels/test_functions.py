@@ -85,6 +85,7 @@ def test_vmap_over_a_scalar_that_the_score_closes_over(backend):
     close(*(jax.jit(jax.vmap(jax.value_and_grad(fn)))(jnp.array([0.5, 1, 2])) for fn in (ours, theirs)), 1e-4)
 
 
+@pytest.mark.slow
 def test_vmap_over_a_rules_array_and_per_example_gradients_of_a_shared_table():
     (q, k, v), table, widths = qkv(130), normal(8, 4), jnp.array([5, 70])
 
@@ -159,6 +160,7 @@ def test_a_bfloat16_tables_gradient_is_summed_in_float32(monkeypatch):
     close(gradient(table, q).astype(np.float32).sum(), 2048, 0.01)
 
 
+@pytest.mark.slow
 @both_back_ends
 def test_strict_settings(backend):
     q, k, v = qkv(130)

@@ -28,6 +28,7 @@ def test_a_gradient_at_32768_tokens_fits_in_a_gigabyte():
     assert scratch(gradient, 32768) < min(1e9, 8.1 * scratch(gradient, 4096))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["forward over reverse", "reverse over reverse"])
 def test_second_derivatives_take_linear_memory(order):
     def product(params, x):

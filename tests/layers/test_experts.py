@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from helpers import SMALL, close, make, mesh_of, normal, strict, token_ids
+from helpers import SMALL, close, make, mesh_of, normal, slow, strict, token_ids
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
@@ -70,8 +70,8 @@ def test_the_balance_loss_of_a_worked_example():
     ("experts", "kind", "spec"),
     [
         (4, AxisType.Explicit, P(None, "model", "data", None)),
-        pytest.param(3, AxisType.Explicit, P(None, None, "data", "model"), marks=pytest.mark.slow),
-        pytest.param(4, AxisType.Auto, P(None, "model", "data", None), marks=pytest.mark.slow),
+        slow(3, AxisType.Explicit, P(None, None, "data", "model")),
+        slow(4, AxisType.Auto, P(None, "model", "data", None)),
     ],
 )
 def test_on_a_mesh(experts, kind, spec):

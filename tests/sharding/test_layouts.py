@@ -9,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 from cudnn_stand_in import cudnn_or_stand_in
-from helpers import SMALL, close, make, normal, token_ids
+from helpers import SMALL, close, make, normal, slow, token_ids
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
@@ -27,7 +27,7 @@ LAYOUTS = {
     "both": ((4, 2), {"fsdp": "data", "tensor": "model"}),
 }
 BATCH, LENGTH = 24, 11  # Sizes that no weight has, so that activations can be told in the compiled program.
-either_kind = pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "auto"])
+either_kind = pytest.mark.parametrize("kind", [AxisType.Explicit, slow(AxisType.Auto)], ids=["explicit", "auto"])
 
 
 def mesh_of(shape, kind=AxisType.Explicit):
@@ -60,9 +60,9 @@ def collectives(text, name):
     [
         *((name, {}) for name in LAYOUTS),
         ("both", {"scan_layers": True, "remat": True, "positions": "alibi", "backend": "dense"}),
-        ("fsdp", {"scan_layers": True, "positions": "learned", "tie_embeddings": True, "norm_placement": "post"}),
+        slow("fsdp", {"scan_layers": True, "positions": "learned", "tie_embeddings": True, "norm_placement": "post"}),
         ("both", {"num_kv_heads": 1, "num_layers": 1}),
-        ("both", {"backend": "splash", "num_layers": 1}),
+        slow("both", {"backend": "splash", "num_layers": 1}),
     ],
     ids=str,
 )
@@ -96,7 +96,7 @@ def test_a_three_by_two_auto_mesh_rematerialises_nothing(capfd, head):
     assert "rematerialization" not in capfd.readouterr().err
 
 
-@either_kind
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "auto"])
 @pytest.mark.parametrize("layout", ["tensor", "both"])
 def test_tensor_parallelism_takes_two_all_reduces_per_block(kind, layout):
     (shape, axes), params = LAYOUTS[layout], make(jf.init_stack, CFG)
@@ -113,7 +113,9 @@ def test_tensor_parallelism_takes_two_all_reduces_per_block(kind, layout):
 
 
 @either_kind
-@pytest.mark.parametrize(("scan", "rows", "positions"), [(False, 4, "alibi"), (True, 4, "rope"), (False, 1, "learned")])
+@pytest.mark.parametrize(
+    ("scan", "rows", "positions"), [slow(False, 4, "alibi"), (True, 4, "rope"), slow(False, 1, "learned")]
+)
 def test_generation_on_a_mesh(kind, scan, rows, positions):
     cfg = CFG.replace(scan_layers=scan, positions=positions, backend="auto")
     params, prompt, valid = make(jf.init_transformer, cfg), token_ids(rows, 5), np.arange(5) >= np.arange(rows)[:, None]
@@ -146,7 +148,7 @@ def test_dropout_tracing_and_cudnn_on_a_mesh_that_is_not_set(kind):
 
 
 @either_kind
-@pytest.mark.parametrize(("devices", "scan"), [(2, False), (8, True)])
+@pytest.mark.parametrize(("devices", "scan"), [slow(2, False), (8, True)])
 def test_state_is_made_sharded_and_falls_as_one_over_devices(kind, devices, scan):
     cfg, optimizer = CFG.replace(vocab_size=16, scan_layers=scan, num_layers=1), optax.adam(1e-3)
     params = jf.init_sharded(
@@ -161,7 +163,7 @@ def test_state_is_made_sharded_and_falls_as_one_over_devices(kind, devices, scan
     assert metrics["finite"] and all(x.addressable_shards[0].data.nbytes * devices == x.nbytes for x in arrays)
 
 
-@pytest.mark.parametrize(("shape", "backend"), [((4, 1), "dense"), ((4, 2), "tiled"), ((4,), "tiled")])
+@pytest.mark.parametrize(("shape", "backend"), [slow((4, 1), "dense"), ((4, 2), "tiled"), slow((4,), "tiled")])
 def test_vmap_over_a_sharded_axis_and_a_sharded_length(shape, backend):
     cfg = CFG.replace(backend=backend)
     params, x, mask = make(jf.init_block, cfg), normal(4, 8, 32), jax.tree.map(lambda x: x[:4, :8], batch()[1])
@@ -183,6 +185,7 @@ def test_two_sharded_batch_axes_inside_a_partial_shard_map(how):
     close(out, jf.attention(q, q, q, causal=True, backend="dense"))
 
 
+@pytest.mark.slow
 def test_vmap_over_the_fsdp_axis_with_one_key_head():
     cfg = CFG.replace(num_layers=1, num_kv_heads=1)
     params, tokens = make(jf.init_transformer, cfg), token_ids(4, 6)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cudnn_stand_in import cudnn_or_stand_in
-from helpers import SMALL, close, make, mesh_of, normal, token_ids
+from helpers import SMALL, close, make, mesh_of, normal, slow, token_ids
 from jax.sharding import PartitionSpec as P
 
 import jaxformer as jf
@@ -16,7 +16,6 @@ from jaxformer import training
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs 8 CPU devices as the default")
 CFG = SMALL.replace(num_layers=1, backend="tiled", positions="rope")
 NAMES = ("data", "length", "model")
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 def sparse(at):
@@ -32,7 +31,7 @@ def loss(params, tokens, mask, cfg):
     ("changes", "features", "shape"),
     [
         ({}, "packed", (1, 4, 1)),
-        ({"backend": "dense"}, "packed padded rule score", (2, 2, 2)),
+        slow({"backend": "dense"}, "packed padded rule score", (2, 2, 2)),
         ({"positions": "alibi", "window": 5, "attention_dropout": 0.2}, "padded rule score", (2, 2, 2)),
         slow({"positions": "learned", "causal": False, "scan_layers": True, "remat": True}, "pairs", (1, 4, 1)),
         slow({"positions": "sinusoidal", "causal": False, "window": 3, "score_cap": 1.0}, "padded", (2, 4, 1)),
@@ -68,7 +67,7 @@ def both_ways(q, k, v, extra, **options):
     return results, pull_back(results)
 
 
-@pytest.mark.parametrize("extra", ["bias", "score"])
+@pytest.mark.parametrize("extra", [slow("bias"), "score"])
 def test_several_turns_of_several_tiles(extra):
     arrays = [normal(1, 2200, 1, 4, seed=seed) for seed in range(3)]
     learned = {extra: normal(2200, 2200) if extra == "bias" else jf.RelativeBias(normal(8, 1))}
@@ -78,6 +77,7 @@ def test_several_turns_of_several_tiles(extra):
         close(run(*jax.device_put(arrays, P(None, "length")), learned), expected, 1e-4)
 
 
+@pytest.mark.slow
 def test_vmap_a_second_derivative_a_trace_and_a_cache():
     params, x = make(jf.init_stack, CFG), normal(2, 16, 16)
 

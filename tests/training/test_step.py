@@ -70,6 +70,7 @@ def language_model(params, batch, key):
     return training.next_token_loss(jf.transformer(params, tokens, SMALL, mask=mask), tokens, mask=mask)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("microbatches", [1, 2, 4])
 def test_accumulation_equals_the_whole_batch_and_buffers_are_donated(microbatches):
     batch = token_ids(4, 9), jf.Mask(np.arange(9) < np.array([[9], [2], [7], [0]]))
