@@ -116,7 +116,10 @@ def train(args: argparse.Namespace, corpus: Corpus, mesh: jax.sharding.Mesh) -> 
     def report(state: training.TrainState) -> float:
         """Print the validation loss and a sample, and return the first in bits per byte."""
         parts = np.split(held_out, range(args.batch, len(held_out), args.batch))
-        results = [loss_fn(state.params, load(np.resize(part, args.batch)), None, len(part)) for part in parts]
+        results = []
+        for part in parts:  # One at a time: on CPUs, the collectives of programs that overlap can deadlock.
+            result = loss_fn(state.params, load(np.resize(part, args.batch)), None, len(part))
+            results.append(jax.block_until_ready(result))
         losses, counts = np.array(jax.device_get(results)).T
         bits = float(losses @ counts / max(counts.sum(), 1) / math.log(2))
         options = {

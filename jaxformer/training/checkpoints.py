@@ -210,6 +210,7 @@ class Checkpoints:
 
     def save(self, state: TrainState) -> None:
         """Write a checkpoint now, unless this step already has one, and wait until it is whole."""
+        _finish_before_talking(state)
         with contextlib.nullcontext() if self._is_entered else self._claimed():
             self._start_saving(state)
             while self._manager.is_saving_in_progress():  # Orbax would take a long wait for saving too often, and warn.
@@ -248,11 +249,13 @@ class Checkpoints:
         """Call after every step. Saves when that is due; after Ctrl-C or SIGTERM, saves and exits.
 
         Inside the `with`, it saves in the background. Between saves it does not wait for the device, as long as the
-        states come from `make_step`.
+        states come from `make_step`. Several processes wait at every tenth step, to agree on whether to stop.
         """
         step, stop = steps_taken(state), self._signal
         if jax.process_count() > 1:
             polled = step % _STEPS_BETWEEN_POLLS == 0
+            if polled or step % self._every == 0:
+                _finish_before_talking(state)
             stop = int(multihost_utils.process_allgather(np.int32(stop)).max()) if polled else 0
         if stop:
             self.save(state)
@@ -291,6 +294,11 @@ class Checkpoints:
                 self._sweep()
         if self._signal and kind is None:  # It came after the last `update`.
             raise SystemExit(128 + self._signal)
+
+
+def _finish_before_talking(state: TrainState) -> None:
+    """On CPUs, a collective that starts beside a running step's can deadlock with them."""
+    jax.block_until_ready(state)
 
 
 def _crc(run: dict[str, Any]) -> int:

@@ -46,8 +46,8 @@ def filled(state: TrainState, arrays: dict[str, Any]) -> TrainState:
 
 def checksums(tree: Any) -> dict[str, int]:
     """A 32-bit word for each array, made on its devices. It is the same however the array is split between them."""
-    words = {name: _checksum(x) for name, x in by_name(tree).items()}
-    return {name: int(word) for name, word in words.items()}
+    # One at a time: CPU processes may run independent programs in different orders, and deadlock in their collectives.
+    return {name: int(_checksum(x).block_until_ready()) for name, x in by_name(tree).items()}
 
 
 @jax.jit

@@ -14,6 +14,7 @@ import optax
 import orbax.checkpoint as ocp
 import pytest
 from helpers import ROOT, SMALL, close, environment, make, normal
+from jax.experimental import multihost_utils
 from jax.sharding import PartitionSpec as P
 
 import jaxformer as jf
@@ -112,6 +113,27 @@ def test_a_checksum_sees_values_and_their_places_but_not_the_devices(dtype):
     with jax.enable_x64():
         sums = contents.checksums([x, jax.device_put(x, jax.NamedSharding(mesh, P("a", "b"))), changed, swapped])
     assert sums["0"] == sums["1"] and len(set(sums.values())) == 3
+
+
+def test_no_collective_starts_beside_a_running_program(tmp_path, monkeypatch):
+    """Between CPU processes, that can deadlock."""
+    started, idle = [], []
+
+    def long_program():
+        started.append(jax.jit(lambda x: (x @ x @ x).sum())(jnp.ones((1500, 1500))))
+        return started[-1]
+
+    def collective(x):
+        idle.append(all(result.is_ready() for result in started))
+        return long_program() * 0
+
+    monkeypatch.setattr(contents, "_checksum", collective)
+    contents.checksums([1, 2, 3])
+    checkpoints = training.Checkpoints(tmp_path, SMALL, resume=True)
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    monkeypatch.setattr(multihost_utils, "process_allgather", collective)
+    checkpoints.update(fresh(10).replace(params=long_program()))
+    assert idle == [True] * 4
 
 
 @pytest.mark.parametrize("other", [optax.adabelief(1e-2), optax.adamw(1e-2), optax.sgd(1e-2, 0.9)])
