@@ -1,6 +1,11 @@
 # Sourced by the scripts beside it: a scratch folder that any user can reach, and a way to find Python.
 work=$(mktemp -d /tmp/jaxformer-ci.XXXXXX)
 trap 'rm -rf "$work"' EXIT
+UNAVAILABLE=77  # The exit status of a check whose compiler cannot be installed.
+
+# Most installed modules are never imported, so bytecode is made on first use.
+export PIP_COMPILE=0
+unset PYTHONDONTWRITEBYTECODE
 
 # The first Python of these versions that runs, from the PATH or from pyenv.
 find_python() {

@@ -76,6 +76,7 @@ def test_the_public_parts_make_the_same_block(placement):
     close(y, np.pad(reference.block(p, x[1:], cfg), ((1, 0), (0, 0))))
 
 
+@pytest.mark.slow
 def test_looped_scanned_and_rematerialised_stacks_agree():
     cfg = SMALL.replace(dropout=0.2, attention_dropout=0.2, ffn_dropout=0.2, norm_placement="pre")
     looped, scanned = jf.init_stack(KEY, cfg), jf.init_stack(KEY, cfg.replace(scan_layers=True))

@@ -50,6 +50,7 @@ def test_one_answer_per_token(name):
     close(np.concatenate(pieces), alone[:4])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_transforms_agree_with_differences(name):
     cfg = CFG.replace(scan_layers=True, activation="gelu", param_dtype="float64")

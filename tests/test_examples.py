@@ -1,6 +1,7 @@
 """Every example and benchmark, at a small size, in a process of its own."""
 
 import json
+import os
 import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ import jaxformer as jf
 
 EXAMPLES = ROOT / "examples"
 TINY = ["--steps", 6, "--batch", 4, "--length", 16, "--d-model", 16, "--heads", 2, "--layers", 1, "--every", 4]
+QUICK = {"XLA_FLAGS": os.environ.get("XLA_FLAGS", "")}  # The suite's own flags, for runs that mostly compile.
 
 byte_corpus = example("byte_corpus")
 
@@ -56,7 +58,7 @@ def test_input_that_cannot_be_trained_on(texts, name, message):
 @pytest.mark.slow
 def test_two_processes_train_what_one_does_and_one_resumes_it(texts, tmp_path):
     def run(out, *flags, **options):
-        return python(EXAMPLES / "train_text.py", texts, *TINY, "--out", tmp_path / out, *flags, **options)
+        return python(EXAMPLES / "train_text.py", texts, *TINY, "--out", tmp_path / out, *flags, **QUICK, **options)
 
     def result(out):
         return jf.load(tmp_path / out / "model.safetensors")[0], json.loads(
@@ -105,7 +107,7 @@ def test_two_processes_train_what_one_does_and_one_resumes_it(texts, tmp_path):
     ],
 )
 def test_experiments(tmp_path, name, flags, expected):
-    assert re.search(expected, python(EXAMPLES / f"{name}.py", *flags.split(), "--out", tmp_path).stdout)
+    assert re.search(expected, python(EXAMPLES / f"{name}.py", *flags.split(), "--out", tmp_path, **QUICK).stdout)
     assert (tmp_path / f"{name}.png").stat().st_size > 5000
 
 

@@ -31,6 +31,7 @@ def test_post_slots_in_every_placement(placement, norms):
     close(jf.block(params, X, cfg), reference.block(params, X, cfg))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("depth", "scan"), [(4, False), (2, True), (6, True), (7, True)])
 def test_a_layer_pattern_whole_traced_and_decoded(depth, scan):
     looped = SMALL.replace(positions="rope", num_layers=depth, layer_pattern=PATTERN)

@@ -63,6 +63,7 @@ class OwnCross(struct.PyTreeNode):
         return jf.linear(self.inner.out, z.reshape(h.shape))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["looped", "scanned", "own"])
 def test_t5s_bias_and_a_context_decoded_as_5_3_and_1(form):
     params = make(jf.init_transformer, cfg := CFG.replace(scan_layers=form == "scanned", positions="none"))

@@ -173,7 +173,8 @@ def test_a_huge_negative_bias_over_a_whole_row(length, floor):
     close(*(with_gradients(functools.partial(f, bias=bias), *qkv) for f in (KERNELS[0], DENSE)))
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 270, 270), slow((2, 4, 270, 270))])
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(1, 1, 270, 270), (2, 4, 270, 270)])
 @pytest.mark.parametrize("order", ["vmap of grad", "grad of vmap"])
 def test_a_learned_bias_under_vmap(shape, order):
     q, k, v = KERNELS[0].qkv(270)
@@ -246,6 +247,7 @@ def test_vmap_over_the_mask_alone(backend):
     )
 
 
+@pytest.mark.slow
 @everywhere
 def test_strict_settings(backend):
     qkv, options = (

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from helpers import ROOT, close, normal, strict
+from helpers import ROOT, close, normal, slow, strict
 from jax.tree_util import Partial
 
 import jaxformer as jf
@@ -49,7 +49,7 @@ def earlier(at):
 
 
 @both_back_ends
-@pytest.mark.parametrize("transform", ["grad", "jvp", "hvp"])
+@pytest.mark.parametrize("transform", ["grad", slow("jvp"), slow("hvp")])
 def test_every_derivative_with_a_rule_a_score_and_the_logsumexp(backend, transform):
     distance, key = np.arange(129)[:, None] - np.arange(129), np.arange(129)
     near, first = distance < np.array([20, 30, 40, 50])[:, None, None], key < np.array([3, 4])[:, None, None, None]

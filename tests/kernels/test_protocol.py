@@ -59,6 +59,7 @@ def both_passes(first, second, call, d_out):
     return out, logsumexp, KERNELS[second].backward(call._replace(backward=True), GPU, out, logsumexp, d_out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("first", "second"), list(itertools.permutations(["tiled", "cudnn", "splash"], 2)))
 @pytest.mark.parametrize("names", ["causal valid", "valid"])
 def test_any_backward_pass_follows_any_forward_pass(first, second, names):

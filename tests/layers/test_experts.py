@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from helpers import SMALL, close, make, mesh_of, normal, slow, strict, token_ids
+from helpers import SMALL, close, make, mesh_of, normal, strict, token_ids
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
@@ -66,12 +66,13 @@ def test_the_balance_loss_of_a_worked_example():
     close(training.balance_loss(logits, CFG.replace(num_layers=1)), 4 * (0.45 / 2 + 0.2 / 4 + 0.25 / 4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("experts", "kind", "spec"),
     [
         (4, AxisType.Explicit, P(None, "model", "data", None)),
-        slow(3, AxisType.Explicit, P(None, None, "data", "model")),
-        slow(4, AxisType.Auto, P(None, "model", "data", None)),
+        (3, AxisType.Explicit, P(None, None, "data", "model")),
+        (4, AxisType.Auto, P(None, "model", "data", None)),
     ],
 )
 def test_on_a_mesh(experts, kind, spec):

@@ -58,7 +58,8 @@ def collectives(text, name):
 @pytest.mark.parametrize(
     ("layout", "changes"),
     [
-        *((name, {}) for name in LAYOUTS),
+        *(slow(name, {}) for name in ("data", "fsdp", "tensor")),
+        ("both", {}),
         ("both", {"scan_layers": True, "remat": True, "positions": "alibi", "backend": "dense"}),
         slow("fsdp", {"scan_layers": True, "positions": "learned", "tie_embeddings": True, "norm_placement": "post"}),
         ("both", {"num_kv_heads": 1, "num_layers": 1}),
@@ -147,8 +148,9 @@ def test_dropout_tracing_and_cudnn_on_a_mesh_that_is_not_set(kind):
         close(ours, expected, tolerance)
 
 
+@pytest.mark.slow
 @either_kind
-@pytest.mark.parametrize(("devices", "scan"), [slow(2, False), (8, True)])
+@pytest.mark.parametrize(("devices", "scan"), [(2, False), (8, True)])
 def test_state_is_made_sharded_and_falls_as_one_over_devices(kind, devices, scan):
     cfg, optimizer = CFG.replace(vocab_size=16, scan_layers=scan, num_layers=1), optax.adam(1e-3)
     params = jf.init_sharded(

@@ -67,7 +67,8 @@ def both_ways(q, k, v, extra, **options):
     return results, pull_back(results)
 
 
-@pytest.mark.parametrize("extra", [slow("bias"), "score"])
+@pytest.mark.slow
+@pytest.mark.parametrize("extra", ["bias", "score"])
 def test_several_turns_of_several_tiles(extra):
     arrays = [normal(1, 2200, 1, 4, seed=seed) for seed in range(3)]
     learned = {extra: normal(2200, 2200) if extra == "bias" else jf.RelativeBias(normal(8, 1))}
