@@ -34,6 +34,7 @@ def run(name, params, x, cfg=CFG, **more):
     return jf.stack(params, x, cfg, **options(name, x), **more)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_one_answer_per_token(name):
     params, a, b = stack_of(name), normal(4, 16), normal(4, 16, seed=1)

@@ -23,10 +23,16 @@ def snippets(page):
     return re.findall(r"(?:<!-- needs: (\w+) -->\n)?```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
+def marks_for(page, extra):
+    if extra:
+        return [getattr(pytest.mark, extra)]
+    return [] if page.stem in ("README", "guide", "accelerators") else [pytest.mark.slow]
+
+
 @pytest.mark.parametrize(
     ("page", "extra"),
     [
-        pytest.param(page, extra, id=f"{page.stem}-{extra}", marks=[getattr(pytest.mark, extra)] if extra else [])
+        pytest.param(page, extra, id=f"{page.stem}-{extra}", marks=marks_for(page, extra))
         for page in PAGES
         for extra in sorted({extra for extra, _ in snippets(page)})
     ],

@@ -33,7 +33,7 @@ def pack(layout, rng):
     return valid, segments, spans
 
 
-@pytest.mark.parametrize("window", [None, 3])
+@pytest.mark.parametrize("window", [None, slow(3)])
 @pytest.mark.parametrize("backend", ["dense", slow("tiled")])
 @pytest.mark.parametrize("positions", SCHEMES)
 @given(rows=st.tuples(layouts, layouts), seed=seeds)
@@ -75,6 +75,7 @@ def derivatives(params, x, direction, cfg, mask):
     return forward, reverse, jnp.vdot(jax.jvp(jax.grad(f), (x,), (direction,))[1], direction)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["dense", "tiled"])
 @given(layout=layouts, seed=seeds)
 def test_derivatives_equal_numpys_differences_under_strict_settings(backend, layout, seed):

@@ -74,6 +74,7 @@ def test_one_block_needs_its_layers_config():
         jf.block(make(jf.init_block, SMALL), X, SMALL.replace(layer_pattern=PATTERN))
 
 
+@pytest.mark.slow
 def test_a_batch_in_pieces_is_invisible(monkeypatch):
     cfg, x = SMALL.replace(positions="rope", dropout=0.5), normal(6, 5, 16)
     params, mask = make(jf.init_stack, cfg), jf.Mask(np.arange(5) < np.arange(6)[:, None])

@@ -63,6 +63,7 @@ def test_ablating_a_head_equals_zeroing_its_weights():
     close(jf.trace(jf.block, params, x, CFG, edit={"result": lambda r, _: r.at[:, 1].set(0)})[0], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scan", [False, True])
 def test_a_patching_sweep_is_one_vmap_and_has_a_gradient(scan):
     cfg = CFG.replace(scan_layers=scan, remat=True)

@@ -86,6 +86,7 @@ def test_an_empty_batch():
     assert jf.decode(params, token_ids(0, 3), SMALL, jf.init_cache(SMALL, 0, 4))[0].shape == (0, 3, 13)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("positions", SCHEMES)
 def test_prompts_of_different_lengths(positions):
     cfg = SMALL.replace(positions=positions, window=4, scan_layers=positions == "rope", norm_placement="pre")

@@ -15,7 +15,7 @@ from jaxformer.interop import nnx as jf_nnx
 
 X, TOKENS = normal(8, 5, 16), token_ids(8, 5)
 modules = pytest.mark.parametrize(
-    ("name", "scan"), [("Block", False), slow("Stack", False), ("Stack", True), slow("Transformer", False)]
+    ("name", "scan"), [("Block", False), slow("Stack", False), slow("Stack", True), slow("Transformer", False)]
 )
 
 

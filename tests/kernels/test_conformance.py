@@ -86,7 +86,7 @@ def conforms(backend, qkv, **options):
 @everywhere
 @pytest.mark.parametrize(
     "names",
-    [slow(c) if n == 2 else c for n in (0, 1, 2, 6) for c in itertools.combinations(features(1, 1), n)],
+    [slow(c) if n in (1, 2) else c for n in (0, 1, 2, 6) for c in itertools.combinations(features(1, 1), n)],
     ids="+".join,
 )
 def test_masks_alone_and_in_pairs(backend, names):
@@ -94,7 +94,7 @@ def test_masks_alone_and_in_pairs(backend, names):
 
 
 @kernels
-@pytest.mark.parametrize("length", [2, slow(63), 65, slow(100), 257, slow(513)])
+@pytest.mark.parametrize("length", [slow(2), slow(63), slow(65), slow(100), 257, slow(513)])
 def test_awkward_lengths(backend, length):
     conforms(backend, backend.qkv(length), causal=length != 513)
 
@@ -108,7 +108,9 @@ def test_a_single_token_gets_its_own_value(backend):
 
 
 @tiled_first
-@pytest.mark.parametrize("names", ["causal window", "window", "causal segments valid", "pairs bias", "valid"])
+@pytest.mark.parametrize(
+    "names", ["causal window", slow("window"), "causal segments valid", slow("pairs bias"), slow("valid")]
+)
 def test_masks_across_many_tiles(backend, names):
     options = {name: features(600, 600)[name] for name in names.split()}
     if "valid" in options:
@@ -117,7 +119,7 @@ def test_masks_across_many_tiles(backend, names):
 
 
 @everywhere
-@pytest.mark.parametrize(("queries", "keys"), [(1, 7), (3, 7), (300, 9), slow(270, 530)])
+@pytest.mark.parametrize(("queries", "keys"), [slow(1, 7), (3, 7), slow(300, 9), slow(270, 530)])
 def test_queries_are_the_last_positions(backend, queries, keys):
     q, k, v = backend.qkv(queries, keys)
     conforms(backend, (q, k, v), causal=True)
@@ -165,6 +167,7 @@ def test_float64_and_extreme_bias(backend):
     conforms(backend, backend.qkv(6), bias=bias)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [12, 600])
 @pytest.mark.parametrize("floor", [-1e9, np.finfo(np.float32).min])
 def test_a_huge_negative_bias_over_a_whole_row(length, floor):
@@ -314,6 +317,7 @@ def test_dropout_drops_the_same_weights_as_dense(backend):
         close(*(with_gradients(functools.partial(f, **options), *qkv) for f in (backend, DENSE)))
 
 
+@pytest.mark.slow
 @kernels
 @pytest.mark.parametrize("causal", [slow(False), True])
 def test_one_answer_per_token_through_a_model(backend, causal):

@@ -230,6 +230,7 @@ def test_relative_bias_has_t5s_buckets(buckets, reach, both):
     assert bias(jnp.zeros(800), At(0, 0, 400, jnp.arange(800))).tolist() == expected.tolist()
 
 
+@pytest.mark.slow
 def test_the_gallery_against_masks_that_are_built_pair_by_pair(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shown, names = {}, {"jax": jax, "jnp": jnp, "jf": jf, "plt": pytest.importorskip("matplotlib.pyplot")}

@@ -78,6 +78,7 @@ def test_cudnns_logsumexp_includes_the_bias():
     close(*(KERNELS[name].forward(call, GPU)[1] for name in ("cudnn", "dense")), 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "names", "queries"),
     [

@@ -52,6 +52,7 @@ def test_the_program_does_not_grow_with_length_or_scanned_depth():
     assert lines(48) == lines(2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{"causal": True}, {"window": 100}, {"mask": jf.Mask(segments=np.array([9, 2, 7, 4]).repeat(256))}],

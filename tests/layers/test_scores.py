@@ -40,6 +40,7 @@ def test_the_stacks_score_acts_first_and_the_trace_shows_both():
     close(np.exp(seen["scores"][1]), np.exp(scores) * allowed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", [{}, {"scan_layers": True, "remat": True, "backend": "tiled"}], ids=str)
 def test_one_answer_padded_packed_and_decoded(changes):
     cfg, tokens = CFG.replace(**changes), token_ids(9)
@@ -90,6 +91,7 @@ class Sinks(struct.PyTreeNode):
         return (z * jax.nn.sigmoid(logsumexp - self.sinks)[..., None]).reshape(h.shape)
 
 
+@pytest.mark.slow
 def test_a_part_with_a_score_and_sinks_trains_and_decodes():
     params = jf.modify(make(jf.init_stack, CFG), "blocks.*.attention", lambda _: Sinks(jnp.asarray(normal(4))))
     x, gradient = normal(6, 16), jax.jit(jax.grad(lambda params, cfg: (jf.stack(params, x, cfg) * x).sum()))

@@ -60,9 +60,9 @@ def collectives(text, name):
     [
         *(slow(name, {}) for name in ("data", "fsdp", "tensor")),
         ("both", {}),
-        ("both", {"scan_layers": True, "remat": True, "positions": "alibi", "backend": "dense"}),
+        slow("both", {"scan_layers": True, "remat": True, "positions": "alibi", "backend": "dense"}),
         slow("fsdp", {"scan_layers": True, "positions": "learned", "tie_embeddings": True, "norm_placement": "post"}),
-        ("both", {"num_kv_heads": 1, "num_layers": 1}),
+        slow("both", {"num_kv_heads": 1, "num_layers": 1}),
         slow("both", {"backend": "splash", "num_layers": 1}),
     ],
     ids=str,
@@ -132,6 +132,7 @@ def test_generation_on_a_mesh(kind, scan, rows, positions):
         close(run(params, *jax.device_put((prompt, valid), P("data") if rows > 1 else P())), expected)
 
 
+@pytest.mark.slow
 @either_kind
 def test_dropout_tracing_and_cudnn_on_a_mesh_that_is_not_set(kind):
     cfg = CFG.replace(dropout=0.2, attention_dropout=0.2, ffn_dropout=0.2, num_layers=1)

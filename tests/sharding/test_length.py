@@ -32,7 +32,7 @@ def loss(params, tokens, mask, cfg):
     [
         ({}, "packed", (1, 4, 1)),
         slow({"backend": "dense"}, "packed padded rule score", (2, 2, 2)),
-        ({"positions": "alibi", "window": 5, "attention_dropout": 0.2}, "padded rule score", (2, 2, 2)),
+        slow({"positions": "alibi", "window": 5, "attention_dropout": 0.2}, "padded rule score", (2, 2, 2)),
         slow({"positions": "learned", "causal": False, "scan_layers": True, "remat": True}, "pairs", (1, 4, 1)),
         slow({"positions": "sinusoidal", "causal": False, "window": 3, "score_cap": 1.0}, "padded", (2, 4, 1)),
         slow({"positions": "none", "backend": "splash"}, "packed", (1, 2, 1)),

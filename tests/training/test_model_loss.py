@@ -9,6 +9,7 @@ from jaxformer import training
 from jaxformer.training import loss
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes", [{"dropout": 0.2}, {"tie_embeddings": True, "logit_cap": 2.0, "logit_scale": 0.7}], ids=str
 )
