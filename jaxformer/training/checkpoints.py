@@ -225,6 +225,7 @@ class Checkpoints:
             raise ValueError(f"{self.directory} already holds step {latest}: call restore first")
         if step == latest:
             return
+        _finish_before_talking(state)
         self._on_first_process(self._sweep)
         tree = contents.stored_form(state)
         run = self._run | {
@@ -254,7 +255,7 @@ class Checkpoints:
         step, stop = steps_taken(state), self._signal
         if jax.process_count() > 1:
             polled = step % _STEPS_BETWEEN_POLLS == 0
-            if polled or step % self._every == 0:
+            if polled:
                 _finish_before_talking(state)
             stop = int(multihost_utils.process_allgather(np.int32(stop)).max()) if polled else 0
         if stop:

@@ -319,7 +319,7 @@ def test_dropout_drops_the_same_weights_as_dense(backend):
 
 @pytest.mark.slow
 @kernels
-@pytest.mark.parametrize("causal", [slow(False), True])
+@pytest.mark.parametrize("causal", [False, True])
 def test_one_answer_per_token_through_a_model(backend, causal):
     cfg = SMALL.replace(
         head_dim=8, positions="rope", causal=causal, backend=backend.name, dtype=backend.dtype, num_layers=1
