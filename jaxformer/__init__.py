@@ -19,6 +19,7 @@ from jaxformer.interop.hub.reading import from_pretrained
 from jaxformer.interop.hub.writing import save_pretrained
 from jaxformer.interop.pytorch import from_torch, to_torch_state
 from jaxformer.kernels.dispatch import attention
+from jaxformer.kernels.linear import linear_attention
 from jaxformer.kernels.registry import which_backend
 from jaxformer.layers.experts import Experts
 from jaxformer.layers.ffn import FeedForwardParams, feed_forward, init_feed_forward
@@ -89,6 +90,7 @@ __all__ = [
     "init_transformer",
     "layer_norm",
     "linear",
+    "linear_attention",
     "load",
     "modify",
     "multi_head_attention",

@@ -1,0 +1,142 @@
+"""`linear_attention`: its arguments, masks and layout on a mesh. `chunks` has the arithmetic."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import ArrayLike, Float
+
+from jaxformer import masks
+from jaxformer._core import checks
+from jaxformer._core.dtypes import at_least_float32
+from jaxformer.kernels import chunks
+from jaxformer.masks import Mask
+from jaxformer.sharding import layouts
+
+
+def linear_attention(
+    q: Float[ArrayLike, "*batch length key_heads key_dim"],
+    k: Float[ArrayLike, "*batch length key_heads key_dim"],
+    v: Float[ArrayLike, "*batch length heads value_dim"],
+    *,
+    log_decay: Float[ArrayLike, "*batch length heads"] | None = None,
+    beta: Float[ArrayLike, "*batch length heads"] | None = None,
+    mask: Mask | None = None,
+    state: Float[ArrayLike, "*batch heads key_dim value_dim"] | None = None,
+) -> tuple[Float[Array, "*batch length heads value_dim"], Float[Array, "*batch heads key_dim value_dim"]]:
+    """Causal linear attention, with decay and the delta rule. Each head keeps a matrix S, and at each token:
+
+        S ← exp(log_decay) · S
+        u = v, or with beta: beta · (v − Sᵀk)
+        S ← S + k uᵀ
+        out = Sᵀq
+
+    With neither keyword this is Katharopoulos et al. (2020), without their normaliser. With `log_decay` it is Mamba-2
+    (Dao and Gu, 2024), and with both Gated DeltaNet (Yang et al., 2024). Time and memory are linear in the length.
+    Inside a part, use `site.linear_attention`, which brings the mask and the cache.
+
+    Args:
+        q, k: nothing scales or normalises them. `key_heads` must divide `heads`, and each key head serves that many
+            neighbouring heads of `v`. The delta rule is stable while 0 ≤ beta · |k|² ≤ 2.
+        v: the values.
+        log_decay: the log of the share of S that each token keeps. -inf forgets it all.
+        beta: how much of the value stored under k each token replaces.
+        mask: padded tokens leave S as it is. Each packed sequence after a row's first starts from zeros. `pairs` and
+            `rule` are refused, since S cannot hide one token from another.
+        state: S before each row's first real token, by default zeros.
+
+    Returns:
+        The outputs, in the dtype of `v` and with zeros at padding. Then S after each row's last real token, which is
+        computed and returned in at least float32.
+
+    >>> one = jnp.ones((3, 1, 1))
+    >>> out, state = linear_attention(one, one, 4 * one, log_decay=jnp.log(jnp.full((3, 1), 0.5)))
+    >>> [round(x, 3) for x in out.ravel().tolist()]
+    [4.0, 6.0, 7.0]
+    """
+    masks.check_concrete("mask", mask)
+    return run(q, k, v, log_decay, beta, mask, state)
+
+
+def empty_state(k: Any, v: Any) -> Array:
+    """Zeros [*batch, heads, key_dim, value_dim], laid out like the rows and heads of `v`."""
+    k, v = checks.floats("k", k, "length", "heads", "key_dim"), checks.floats("v", v, "length", "heads", "value_dim")
+    *rows, _, heads, _ = layouts.spec(v)
+    zeros = jnp.zeros((*v.shape[:-3], v.shape[-2], k.shape[-1], v.shape[-1]), at_least_float32(v.dtype))
+    return layouts.place(zeros, (*rows, heads), v)
+
+
+@jax.jit
+def run(q: Any, k: Any, v: Any, log_decay: Any, beta: Any, mask: Mask | None, state: Any) -> tuple[Array, Array]:
+    q, k, v = _checked_vectors(q, k, v)
+    mask = masks.read(mask, v.shape[:-2])
+    if mask.pairs is not None or mask.rule is not None:
+        raise ValueError(
+            "linear attention sums all earlier tokens into one state, so it cannot follow mask.pairs or mask.rule. "
+            "It takes mask.valid and mask.segments"
+        )
+    zeros = empty_state(k, v)
+    state = zeros if state is None else _checked("state", state, zeros.shape, "heads, key_dim, value_dim")
+    beta = None if beta is None else _checked("beta", beta, v.shape[:-1], "length, heads")
+    if log_decay is None:
+        log_decay = jnp.zeros_like(v[..., 0], zeros.dtype)
+    log_decay = _checked("log_decay", log_decay, v.shape[:-1], "length, heads").astype(zeros.dtype)
+    log_decay = jnp.maximum(masks.zero_padding(log_decay, mask.valid), chunks.FORGET)
+    if mask.segments is not None:
+        restarts = _restarts(mask, v.shape[:-2])[..., None]
+        log_decay = jnp.where(layouts.like(restarts, log_decay), chunks.FORGET, log_decay)
+    valid = None if mask.valid is None else jnp.broadcast_to(mask.valid, v.shape[:-2])
+
+    # On a mesh, each device takes whole sequences of its own rows and heads.
+    *rows, _, heads, _ = layouts.spec(v)
+    if k.shape[-2] % layouts.ways(heads, v):
+        heads = None
+    tokens, by_heads = chunks.Tokens(q, k, v, log_decay, beta), (*rows, None, heads)
+    tokens = jax.tree.map(lambda x: layouts.keep_whole(x, (len(rows) - x.ndim,)), tokens)
+    state = state.astype(zeros.dtype).swapaxes(-2, -3)  # Its heads then lie where those of v do.
+    out, state = layouts.per_device(_on_device, (tokens, state, valid), (by_heads, by_heads, tuple(rows)), by_heads)
+    return layouts.like(out, v), layouts.like(state.swapaxes(-2, -3), zeros)
+
+
+def _on_device(tokens: chunks.Tokens, state: Array, valid: Array | None) -> tuple[Array, Array]:
+    """`chunks.recur`, with the batch axes as one, and with the heads of v in groups."""
+    q, k, v, log_decay, beta = tokens
+    *batch, length, heads, value_dim = v.shape
+    rows, (groups, key_dim) = math.prod(batch), k.shape[-2:]
+    by_groups = rows, length, groups, heads // groups
+    tokens = chunks.Tokens(
+        q.reshape(rows, length, groups, key_dim),
+        k.reshape(rows, length, groups, key_dim),
+        v.reshape(*by_groups, value_dim),
+        log_decay.reshape(by_groups),
+        None if beta is None else beta.reshape(by_groups),
+    )
+    state = state.swapaxes(-2, -3).reshape(rows, groups, heads // groups, key_dim, value_dim)
+    out, state = chunks.recur(tokens, None if valid is None else valid.reshape(rows, length), state)
+    return out.reshape(v.shape), state.reshape(*batch, heads, key_dim, value_dim).swapaxes(-2, -3)
+
+
+def _restarts(mask: Mask, shape: tuple[int, ...]) -> Array:
+    """True at the first token of each packed sequence but a row's first. At padding it means nothing."""
+    return (masks.count_positions(mask, shape) == 0) & (masks.count_positions(Mask(mask.valid), shape) > 0)
+
+
+def _checked_vectors(q: Any, k: Any, v: Any) -> tuple[Array, Array, Array]:
+    q, k = checks.floats("q", q, "length", "heads", "key_dim"), checks.floats("k", k, "length", "heads", "key_dim")
+    v = checks.floats("v", v, "length", "heads", "value_dim")
+    if q.shape != k.shape:
+        raise ValueError(f"q and k must have the same shape, got {q.shape} and {k.shape}")
+    if v.shape[:-2] != k.shape[:-2] or not k.shape[-2] or v.shape[-2] % k.shape[-2]:
+        raise ValueError(
+            f"v must have the batch axes and length of k, and a multiple of its heads; got k {k.shape} and v {v.shape}"
+        )
+    return q, k, v
+
+
+def _checked(name: str, x: Any, shape: tuple[int, ...], axes: str) -> Array:
+    x = checks.floats(name, x)
+    if x.shape != shape:
+        raise ValueError(f"{name} must have shape [*batch, {axes}] = {shape}, with the heads of v; got {x.shape}")
+    return x
