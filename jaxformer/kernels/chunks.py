@@ -30,9 +30,9 @@ class Tokens(NamedTuple):
 
     q: Array  # [groups, key_dim]
     k: Array  # [groups, key_dim]
-    v: Array  # [groups, heads of a group, value_dim]
-    log_decay: Array  # [groups, heads of a group]
-    beta: Any  # As `log_decay`, or None.
+    v: Array  # [heads, value_dim]
+    log_decay: Array  # [heads]
+    beta: Any  # [heads], or None.
 
 
 def recur(tokens: Tokens, valid: Array | None, state: Array) -> tuple[Array, Array]:
@@ -41,9 +41,9 @@ def recur(tokens: Tokens, valid: Array | None, state: Array) -> tuple[Array, Arr
     if length == 0:
         return tokens.v, state
     if length == 1:
-        token = jax.tree.map(lambda x: masks.zero_padding(x, valid)[:, 0].astype(state.dtype), tokens)
-        state, out = _one_token(state, token)
-        return out[:, None].astype(tokens.v.dtype), state
+        token = _in_chunks(_cleaned(tokens, valid, state.dtype), 1)
+        state, out = _one_token(state, jax.tree.map(lambda x: x[0], token))
+        return out.reshape(tokens.v.shape).astype(tokens.v.dtype), state
     if isinstance(length, int) and length <= CHUNK:
         chunk, count = 1 << (length - 1).bit_length(), 1
     else:
@@ -56,8 +56,7 @@ def recur(tokens: Tokens, valid: Array | None, state: Array) -> tuple[Array, Arr
             at = x.at[:, start + jnp.arange(span, dtype=jnp.int32)]
             return at.get(mode="fill", fill_value=0, unique_indices=True, wrap_negative_indices=False)
 
-        is_real = None if valid is None else take(valid)
-        taken = jax.tree.map(lambda x: masks.zero_padding(take(x), is_real).astype(state.dtype), tokens)
+        taken = _cleaned(*jax.tree.map(take, (tokens, valid)), state.dtype)
         state, out = _chunks_in_turn(state, _in_chunks(taken, count))
         out = jnp.moveaxis(out, (0, 4), (1, 2)).reshape(taken.v.shape)
         return state, out.astype(tokens.v.dtype)
@@ -68,25 +67,30 @@ def recur(tokens: Tokens, valid: Array | None, state: Array) -> tuple[Array, Arr
     return lax.slice_in_dim(out, 0, length, axis=1), state
 
 
-def _one_token(state: Array, token: Tokens) -> tuple[Array, Array]:
-    """A step of decoding, which is the recurrence as it is written."""
-    state, u = jnp.exp(token.log_decay)[..., None, None] * state, token.v
-    if token.beta is not None:
-        u = token.beta[..., None] * (token.v - jnp.einsum("bgk,bghkv->bghv", token.k, state))
-    state = state + token.k[:, :, None, :, None] * u[..., None, :]
-    return state, jnp.einsum("bgk,bghkv->bghv", token.q, state)
+def _cleaned(tokens: Tokens, valid: Array | None, dtype: Any) -> Tokens:
+    """With zeros at padding. Such a token leaves the state as it is, and its output is zero."""
+    return jax.tree.map(lambda x: masks.zero_padding(x, valid).astype(dtype), tokens)
 
 
 def _in_chunks(tokens: Tokens, count: int) -> Tokens:
     """Each as [chunks, rows, groups, heads of a group or 1, tokens of a chunk, width or 1]."""
+    rows, length, groups, _ = tokens.k.shape
 
     def rearranged(x: Array) -> Array:
-        x = x.reshape(x.shape[0], count, x.shape[1] // count, *x.shape[2:])
+        width = x.shape[3] if x.ndim == 4 else 1
+        x = x.reshape(rows, count, length // count, groups, x.shape[2] // groups, width)
         return jnp.moveaxis(x, (1, 2), (0, 4))
 
-    q, k, v, log_decay, beta = tokens
-    beta = None if beta is None else beta[..., None]
-    return jax.tree.map(rearranged, Tokens(q[..., None, :], k[..., None, :], v, log_decay[..., None], beta))
+    return jax.tree.map(rearranged, tokens)
+
+
+def _one_token(state: Array, token: Tokens) -> tuple[Array, Array]:
+    """A step of decoding, which is the recurrence as it is written."""
+    q, k, v, log_decay, beta = token
+    state = jnp.exp(log_decay) * state
+    u = v if beta is None else beta * (v - k @ state)
+    state = state + k.mT * u
+    return state, q @ state
 
 
 def _chunks_in_turn(state: Array, chunks: Tokens) -> tuple[Array, Array]:
@@ -95,19 +99,17 @@ def _chunks_in_turn(state: Array, chunks: Tokens) -> tuple[Array, Array]:
     from_start, between = _decays(log_decay[..., 0])
     is_earlier = np.tri(q.shape[-2], k=-1, dtype=bool).reshape(1, 1, 1, 1, *between.shape[-2:])
     weights = between * (q @ k.mT)
-    if beta is not None:
-        overlaps = beta * jnp.where(is_earlier, between, 0) * (k @ k.mT)
-        inverses = _inverse(lax.stop_gradient(overlaps))
-    q_decayed, k_decayed, k_at_end = from_start * q, from_start * k, between[..., -1, :, None] * k
+    overlaps = None if beta is None else beta * jnp.where(is_earlier, between, 0) * (k @ k.mT)
+    inverses = None if overlaps is None else _inverse(lax.stop_gradient(overlaps))
+    k_at_end = between[..., -1, :, None] * k
 
-    outputs = []
-    for chunk in range(len(v)):
-        u = v[chunk]
-        if beta is not None:
-            u = _solve(overlaps[chunk], inverses[chunk], beta[chunk] * (u - k_decayed[chunk] @ state))
-        outputs.append(q_decayed[chunk] @ state + weights[chunk] @ u)
-        state = from_start[chunk, ..., -1:, :] * state + k_at_end[chunk].mT @ u
-    return state, jnp.stack(outputs)
+    def one_chunk(state: Array, chunk: tuple[Any, ...]) -> tuple[Array, Array]:
+        q, k, v, beta, from_start, weights, overlaps, inverse, k_at_end = chunk
+        u = v if beta is None else _solve(overlaps, inverse, beta * (v - (from_start * k) @ state))
+        out = (from_start * q) @ state + weights @ u
+        return from_start[..., -1:, :] * state + k_at_end.mT @ u, out
+
+    return lax.scan(one_chunk, state, (q, k, v, beta, from_start, weights, overlaps, inverses, k_at_end), unroll=True)
 
 
 def _decays(log_decay: Array) -> tuple[Array, Array]:

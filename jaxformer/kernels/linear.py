@@ -101,21 +101,13 @@ def run(q: Any, k: Any, v: Any, log_decay: Any, beta: Any, mask: Mask | None, st
 
 
 def _on_device(tokens: chunks.Tokens, state: Array, valid: Array | None) -> tuple[Array, Array]:
-    """`chunks.recur`, with the batch axes as one, and with the heads of v in groups."""
-    q, k, v, log_decay, beta = tokens
-    *batch, length, heads, value_dim = v.shape
-    rows, (groups, key_dim) = math.prod(batch), k.shape[-2:]
-    by_groups = rows, length, groups, heads // groups
-    tokens = chunks.Tokens(
-        q.reshape(rows, length, groups, key_dim),
-        k.reshape(rows, length, groups, key_dim),
-        v.reshape(*by_groups, value_dim),
-        log_decay.reshape(by_groups),
-        None if beta is None else beta.reshape(by_groups),
-    )
+    """`chunks.recur`, with the batch axes as one."""
+    *batch, _, heads, value_dim = (shape := tokens.v.shape)
+    rows, (groups, key_dim) = math.prod(batch), tokens.k.shape[-2:]
+    tokens, valid = jax.tree.map(lambda x: x.reshape(rows, *x.shape[len(batch) :]), (tokens, valid))
     state = state.swapaxes(-2, -3).reshape(rows, groups, heads // groups, key_dim, value_dim)
-    out, state = chunks.recur(tokens, None if valid is None else valid.reshape(rows, length), state)
-    return out.reshape(v.shape), state.reshape(*batch, heads, key_dim, value_dim).swapaxes(-2, -3)
+    out, state = chunks.recur(tokens, valid, state)
+    return out.reshape(shape), state.reshape(*batch, heads, key_dim, value_dim).swapaxes(-2, -3)
 
 
 def _restarts(mask: Mask, shape: tuple[int, ...]) -> Array:
