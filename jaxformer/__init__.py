@@ -21,17 +21,25 @@ from jaxformer.interop.pytorch import from_torch, to_torch_state
 from jaxformer.kernels.dispatch import attention
 from jaxformer.kernels.linear import linear_attention
 from jaxformer.kernels.registry import which_backend
+from jaxformer.layers.convolution import Convolution
 from jaxformer.layers.experts import Experts
 from jaxformer.layers.ffn import FeedForwardParams, feed_forward, init_feed_forward
+from jaxformer.layers.gated_delta import GatedDelta, init_gated_delta
+from jaxformer.layers.latent_attention import LatentAttention, init_latent_attention
 from jaxformer.layers.linear import Linear, init_linear, linear
+from jaxformer.layers.mamba2 import Mamba2, init_mamba2
 from jaxformer.layers.multi_head import AttentionParams, init_attention, multi_head_attention
 from jaxformer.layers.norms import Norm, Scale, init_norm, layer_norm, rms_norm
 from jaxformer.layers.relative_bias import RelativeBias
+from jaxformer.layers.routing import Routing
+from jaxformer.layers.sharing_attention import SharingAttention
+from jaxformer.layers.short_conv import ShortConv, init_short_conv
 from jaxformer.layers.signals import Frames, Patches, init_frames, init_patches
 from jaxformer.masks import Mask
 from jaxformer.model import TransformerParams, encode, encode_source, init_transformer, transformer, unembed
+from jaxformer.per_layer import PerLayerBlock, PerLayerEmbedding
 from jaxformer.positions import rope, sinusoidal_encoding
-from jaxformer.rope_scaling import LinearScaling, RopeScaling, YarnScaling
+from jaxformer.rope_scaling import LinearScaling, ProportionalScaling, RopeScaling, YarnScaling
 from jaxformer.sharding.specs import init_sharded, partition_specs
 from jaxformer.site.site import Site
 from jaxformer.stacking import stack_layers, unstack_layers
@@ -44,19 +52,29 @@ __all__ = [
     "BlockParams",
     "Cache",
     "Config",
+    "Convolution",
     "EmbeddingParams",
     "Experts",
     "FeedForwardParams",
     "Frames",
+    "GatedDelta",
     "HeadParams",
+    "LatentAttention",
     "Linear",
     "LinearScaling",
+    "Mamba2",
     "Mask",
     "Norm",
     "Patches",
+    "PerLayerBlock",
+    "PerLayerEmbedding",
+    "ProportionalScaling",
     "RelativeBias",
     "RopeScaling",
+    "Routing",
     "Scale",
+    "SharingAttention",
+    "ShortConv",
     "Site",
     "StackParams",
     "TaskHead",
@@ -82,10 +100,14 @@ __all__ = [
     "init_embedding",
     "init_feed_forward",
     "init_frames",
+    "init_gated_delta",
+    "init_latent_attention",
     "init_linear",
+    "init_mamba2",
     "init_norm",
     "init_patches",
     "init_sharded",
+    "init_short_conv",
     "init_stack",
     "init_transformer",
     "layer_norm",

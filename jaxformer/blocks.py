@@ -18,9 +18,13 @@ from jaxtyping import ArrayLike, Float
 from jaxformer._core import callables, parts
 from jaxformer.config import Config, of_one_layer, read_input
 from jaxformer.layers.ffn import FeedForwardParams, init_feed_forward
+from jaxformer.layers.gated_delta import init_gated_delta
+from jaxformer.layers.latent_attention import init_latent_attention
+from jaxformer.layers.mamba2 import init_mamba2
 from jaxformer.layers.multi_head import AttentionParams, init_attention, init_projections
 from jaxformer.layers.norms import Norm, init_norm
 from jaxformer.layers.relative_bias import RelativeBias
+from jaxformer.layers.short_conv import init_short_conv
 from jaxformer.masks import Mask
 from jaxformer.nesting import warn_if_lost
 from jaxformer.sharding import layouts
@@ -65,15 +69,15 @@ class BlockParams(struct.PyTreeNode):
 
         def attention(h: Array) -> Array:
             out = site.tap("attn_out", site.apply(self.attention, h))
-            return dropout(site.apply(self.attention_post, out), site.cfg.dropout, keys["attention_post"])
+            return _before_add(site.apply(self.attention_post, out), site.cfg, keys["attention_post"])
 
         def cross_attention(h: Array) -> Array:
             out = site.tap("cross_attn_out", site.apply(self.cross_attention, h))
-            return dropout(out, site.cfg.dropout, keys["cross_attention_norm"])
+            return _before_add(out, site.cfg, keys["cross_attention_norm"])
 
         def ffn(h: Array) -> Array:
             out = site.tap("mlp_out", site.apply(self.ffn, site.tap("mlp_in", h)))
-            return dropout(site.apply(self.ffn_post, out), site.cfg.dropout, keys["ffn_post"])
+            return _before_add(site.apply(self.ffn_post, out), site.cfg, keys["ffn_post"])
 
         if site.cfg.norm_placement == "parallel":
             y, normed = x, site.apply(self.attention_norm, x)
@@ -97,6 +101,12 @@ class BlockParams(struct.PyTreeNode):
         return x
 
 
+def _before_add(out: Array, cfg: Config, key: Array | None) -> Array:
+    """A sublayer's output after dropout and `cfg.residual_scale`."""
+    out = dropout(out, cfg.dropout, key)
+    return out if cfg.residual_scale is None else out * cfg.residual_scale
+
+
 def _keys_by_slot(key: Array | None) -> dict[str, Array | None]:
     """One key for each sublayer, and one for what lies round it: its norm, its post slot and its dropout."""
     attention, ffn, round_attention, round_ffn = split_key(key, 4)
@@ -113,11 +123,21 @@ def _keys_by_slot(key: Array | None) -> dict[str, Array | None]:
     }
 
 
+_INIT_OF_MIXER: dict[str, Callable[[Array, Config], Any]] = {
+    "attention": init_attention,
+    "latent": init_latent_attention,
+    "gated_delta": init_gated_delta,
+    "mamba2": init_mamba2,
+    "conv": init_short_conv,
+}
+
+
 @jax.jit
 def init_block(key: Array, cfg: Config) -> BlockParams:
-    """The parts as in `init_attention`, `init_feed_forward` and `init_norm`."""
-    cfg, (attention, ffn) = of_one_layer(cfg), jax.random.split(key)
-    block = BlockParams(init_attention(attention, cfg), init_norm(cfg), init_feed_forward(ffn, cfg), init_norm(cfg))
+    """The parts as in `init_attention`, `init_feed_forward` and `init_norm`. `cfg.mixer` may replace attention."""
+    cfg, (attention_key, ffn_key) = of_one_layer(cfg), jax.random.split(key)
+    attention = _INIT_OF_MIXER[cfg.mixer](attention_key, cfg)
+    block = BlockParams(attention, init_norm(cfg), init_feed_forward(ffn_key, cfg), init_norm(cfg))
     if not (cfg.cross_attention or cfg.encoder):
         return block
     cross = init_projections(jax.random.fold_in(key, 2), cfg, (cfg.encoder or cfg).d_model)
@@ -199,7 +219,7 @@ def residual(
         out = jnp.asarray(sublayer(record.clear(layouts.as_stream(h, x)))).astype(h.dtype)
         if out.shape != h.shape:
             raise ValueError(f"a sublayer must return its input's shape {h.shape}, got {out.shape}")
-        return record.clear(dropout(layouts.as_stream(out, x), cfg.dropout, key))
+        return record.clear(_before_add(layouts.as_stream(out, x), cfg, key))
 
     site = Site(record.holding(Slot("norm_params", norm_params, Norm, keeps_width=True), x))
     return record.clear(add_and_norm(record.clear(x), branch, norm_params, site))

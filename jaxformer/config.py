@@ -20,8 +20,9 @@ Backend = str | Callable[..., jax.Array]
 _CHOICES = {
     "norm_placement": ("post", "pre", "parallel"),
     "norm": ("layer", "rms"),
-    "activation": ("relu", "gelu", "gelu_tanh", "silu", "tanh"),
+    "activation": ("relu", "relu2", "gelu", "gelu_tanh", "silu", "tanh"),
     "positions": ("sinusoidal", "learned", "rope", "alibi", "none"),
+    "mixer": ("attention", "latent", "gated_delta", "mamba2", "conv"),
 }
 # The fields that `layer_pattern` cannot override.
 _OF_THE_WHOLE_MODEL = (
@@ -99,6 +100,8 @@ class Config:
     embedding_scale: float | None = None
     logit_scale: float | None = None
     logit_cap: float | None = None
+    mixer: str = "attention"
+    residual_scale: float | None = None
 
     def __post_init__(self) -> None:
         def settle(check: Callable[[str, Any], Any], *names: str, optional: bool = False) -> None:
@@ -126,6 +129,7 @@ class Config:
         settle(checks.flag, "qk_norm", "gated", "use_bias", "causal", "tie_embeddings", "scan_layers", "remat")
         settle(checks.number, "norm_eps")
         settle(above_zero, "attention_scale", "score_cap", "embedding_scale", "logit_scale", "logit_cap", optional=True)
+        settle(above_zero, "residual_scale", optional=True)
         settle(above_zero, "rope_fraction")
         settle(checks.flag, "cross_attention")
         settle(up_to(checks.MOST_WIDTH), "num_experts", "active_experts", optional=True)
@@ -142,7 +146,8 @@ class Config:
             checks.one_of("backend", self.backend, BACKENDS)
         if not isinstance(self.rope_scaling, Scaling | None):
             raise TypeError(
-                f"rope_scaling must be a RopeScaling, LinearScaling or YarnScaling, got {self.rope_scaling!r}"
+                f"rope_scaling must be a RopeScaling, LinearScaling, YarnScaling or ProportionalScaling, "
+                f"got {self.rope_scaling!r}"
             )
         if self.encoder is not None:
             checks.instance("encoder", self.encoder, Config)

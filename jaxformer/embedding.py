@@ -101,12 +101,17 @@ def as_array(tokens: Any) -> Any:
 
 
 def embedding_reads_positions(params: Any, cfg: Config) -> bool:
+    if parts.is_plain(params) and not parts.is_users(params):
+        params = our_embedding(params)
     return isinstance(params, EmbeddingParams) and (params.positions is not None or cfg.positions == "sinusoidal")
 
 
 def check_ids(params: EmbeddingParams | Any, tokens: Any, keywords: Keywords) -> None:
     """Raise for any index outside its table that can be seen before tracing."""
     if parts.is_users(params) or isinstance(params, Patches | Frames):
+        return
+    if parts.is_plain(params):  # One of ours that wraps the usual embedding.
+        check_ids(params.inner, tokens, keywords)  # type: ignore[union-attr]
         return
     checks.instance("params", params, EmbeddingParams)
     if params.tokens is None:
@@ -245,18 +250,18 @@ def _look_up(name: str, table: Array, ids: Array, cfg: Config) -> tuple[Array, A
     """The rows, with zeros for an id outside the table, and where those ids are."""
     table = checks.floats(f"the {name} table", table, "rows", "d_model", last=cfg.d_model)
     ids = ids if ids.dtype.itemsize >= 4 else ids.astype(jnp.int32)
-    return _rows(table, ids), (ids < 0) | (ids >= len(table))
+    return table_rows(table, ids), (ids < 0) | (ids >= len(table))
 
 
 @jax.custom_jvp
-def _rows(table: Array, ids: Array) -> Array:
+def table_rows(table: Array, ids: Array) -> Array:
     """Rows in at least float32. Only the gradient, a sum over tokens, needs the whole table that wide."""
     return widened(layouts.rows_of(table, ids))
 
 
-@_rows.defjvp
-def _rows_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return _rows(*primals), layouts.rows_of(widened(tangents[0]), primals[1])
+@table_rows.defjvp
+def _table_rows_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    return table_rows(*primals), layouts.rows_of(widened(tangents[0]), primals[1])
 
 
 def poison(x: Array, rows: Array) -> Array:

@@ -44,7 +44,7 @@ class TransformerParams(struct.PyTreeNode):
     embedding: Any = parts.slot(EmbeddingParams)
     stack: StackParams = parts.slot(StackParams)
     head: Any = parts.slot(HeadParams)
-    encoder: Any = parts.slot(parts.ITSELF, default=None)
+    encoder: Any = parts.slot("TransformerParams", default=None)
 
 
 def init_transformer(key: Array, cfg: Config) -> TransformerParams:

@@ -76,10 +76,31 @@ class YarnScaling:
         return rates * (1 - slowed + slowed / self.factor), amplitude
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ProportionalScaling:
+    """p-RoPE (Barbero et al., 2025): only the fastest `fraction` of the channel pairs turn, slowed by `factor`.
+
+    The pairs that turn keep the rates that they have in a whole head. With `Config(rope_fraction=)`, they would
+    instead span the whole range of rates.
+    """
+
+    fraction: float
+    factor: float = 1.0
+
+    def __post_init__(self) -> None:
+        checks.number("factor", self.factor, least=1.0)
+        if checks.number("fraction", self.fraction) > 1:
+            raise ValueError(f"fraction must lie in [0, 1], got {self.fraction}")
+
+    def stretch(self, rates: np.ndarray, base: float) -> tuple[np.ndarray, float]:
+        is_turning = np.arange(len(rates)) < int(self.fraction * len(rates))
+        return np.where(is_turning, rates / self.factor, 0), 1.0
+
+
 def _check_blend(scaling: RopeScaling | YarnScaling) -> None:
     checks.number("factor", scaling.factor, least=1.0)
     checks.positive_int("original_len", scaling.original_len)
     checks.number("low_turns", scaling.low_turns, below=checks.number("high_turns", scaling.high_turns))
 
 
-Scaling = RopeScaling | LinearScaling | YarnScaling
+Scaling = RopeScaling | LinearScaling | YarnScaling | ProportionalScaling

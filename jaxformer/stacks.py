@@ -136,7 +136,8 @@ def run_layers(params: StackParams, x: Array, record: Record, stores: Any = None
 
     if cfg.scan_layers:
         runs = find_runs(list(zip(order, layers, strict=True)))
-        carry, captures = scan_layers(step, kinds, order, runs, carry, carry_may_grow=parts.any_asks_for_site(kinds))
+        may_send = parts.any_may_keep_or_send(kinds)
+        carry, captures = scan_layers(step, kinds, order, runs, carry, carry_may_grow=may_send)
     else:
         carry, captures = _loop_layers(step, kinds, carry, record.taps)
     record.refuse_unread_context()

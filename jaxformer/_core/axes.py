@@ -99,8 +99,9 @@ def _outside_parts(node: Any, keys: list[str]) -> Iterator[Axes]:
 def _by_name(keys: list[str], leaf: Any) -> Axes:
     """The axes of a leaf of Flax's, found by its key and the keys above it."""
     ndim = _ndim(leaf)
-    above, name = ["", "", *keys][-2:]
-    for slot in _fields_named(above):
+    holder, above, name = ["", "", "", *keys][-3:]
+    usual = [field.get("kind") for field in _fields_named(holder)]  # Attention and the FFN both have a "gate".
+    for slot in sorted(_fields_named(above), key=lambda slot: slot["owner"] not in usual):
         axes = parts.declared(slot["kind"]).get(name, {}).get("axes") if "kind" in slot else None
         if axes and ndim >= len(axes):
             return _declared_axes(axes, slot, ndim)
@@ -137,7 +138,7 @@ def _fields_by_name(kinds: tuple[type, ...]) -> dict[str, list[Field]]:
     found: dict[str, list[Field]] = {}
     for kind in kinds:
         for name, field in parts.declared(kind).items():
-            found.setdefault(name, []).append(field)
+            found.setdefault(name, []).append(field | {"owner": kind})
     return found
 
 

@@ -1,7 +1,8 @@
 """Each part declares what its arrays' axes mean, once. Sharding, weight decay and Flax's checks follow from that.
 
-The meanings are "embed" (d_model), "heads", "kv_heads", "head_dim", "ffn", "experts", "vocab" and a few more. A part
-that serves in several slots has the axes "in" and "out", and each slot says what those are there.
+The meanings are "embed" (d_model), "heads", "kv_heads", "head_dim", "ffn", "experts", "vocab" and a few more. The
+config gives the sizes of those. "per_head" is for the config's heads at any width, and "channels" for a mixer's inner
+features. A part that serves in several slots has the axes "in" and "out", and each slot says what those are there.
 """
 
 import dataclasses
@@ -16,9 +17,9 @@ from jaxformer._core.printing import as_shapes
 
 T = TypeVar("T")
 
-ITSELF: Any = object()  # As the kind of a slot that holds a part of its own class.
 _PARTS: list[type] = []
 _OUR_CALLS: set[Any] = set()
+_PLAIN_PARTS: list[type] = []
 _NEWER_FIELDS: dict[type, tuple[str, ...]] = {}
 
 
@@ -27,8 +28,11 @@ def array(*axes: str, **options: Any) -> Any:
     return struct.field(metadata={"axes": axes}, **options)
 
 
-def slot(kind: type, *meanings: str, **options: Any) -> Any:
-    """A field that holds a part of this kind, or a user's own. `meanings` are of the part's "in" and "out" axes."""
+def slot(kind: type | str, *meanings: str, **options: Any) -> Any:
+    """A field that holds a part of this kind, or a user's own. `meanings` are of the part's "in" and "out" axes.
+
+    A class that is not defined yet is given by its name.
+    """
     return struct.field(metadata={"kind": kind, "meanings": meanings}, **options)
 
 
@@ -58,6 +62,12 @@ def part(kind: type[T]) -> type[T]:
     return kind
 
 
+def plain_part(kind: type[T]) -> type[T]:
+    """As `part`, for a class that is written as a user would write it: plain JAX and the public `Site`."""
+    _PLAIN_PARTS.append(kind)
+    return part(kind)
+
+
 def is_part(node: Any) -> bool:
     return isinstance(node, tuple(_PARTS))
 
@@ -65,6 +75,11 @@ def is_part(node: Any) -> bool:
 def is_users(node: Any) -> bool:
     """Whether calling `node` runs a user's code. That holds for a subclass of ours with a `__call__` of its own."""
     return callable(node) and type(node).__call__ not in _OUR_CALLS
+
+
+def is_plain(node: Any) -> bool:
+    """Whether `node` knows nothing of padding or meshes, so that the site must see to them."""
+    return is_users(node) or isinstance(node, tuple(_PLAIN_PARTS))
 
 
 def users_parts(params: Any) -> list[Any]:
@@ -88,6 +103,11 @@ def asks_for_site(part: Any) -> bool:
 
 def any_asks_for_site(params: Any) -> bool:
     return any(map(asks_for_site, users_parts(params)))
+
+
+def any_may_keep_or_send(params: Any) -> bool:
+    """Whether some part may keep more than the keys and values that the config implies, or send something on."""
+    return any_asks_for_site(params) or bool(instances_in(params, tuple(_PLAIN_PARTS)))
 
 
 def one_level(node: Any) -> tuple[list[str], list[Any], Any]:
@@ -117,12 +137,14 @@ def grown(*fields: str) -> Callable[[type[T]], type[T]]:
 
 
 def to_state(node: Any) -> dict[str, Any]:
-    return {name: serialization.to_state_dict(child) for name, child in children(node).items()}
+    """Settings are not part of a state: they come from the target."""
+    settings = settings_of(type(node))
+    return {name: serialization.to_state_dict(child) for name, child in children(node).items() if name not in settings}
 
 
 def from_state(target: Any, state: dict[str, Any]) -> Any:
-    known = declared(type(target))
-    if odd := (state.keys() - known.keys()) | (known.keys() - state.keys() - set(newer_fields(type(target)))):
+    known = declared(type(target)).keys() - settings_of(type(target)).keys()
+    if odd := (state.keys() - known) | (known - state.keys() - set(newer_fields(type(target)))):
         raise ValueError(f"the state and {type(target).__name__} do not both have {', '.join(sorted(odd))}")
     return target.replace(
         **{name: serialization.from_state_dict(getattr(target, name), state[name], name=name) for name in state}
@@ -142,4 +164,7 @@ def children(node: Any) -> dict[str, Any]:
 def declared(kind: type) -> dict[str, Any]:
     """What each field of a part declares."""
     found = {field.name: dict(field.metadata) for field in dataclasses.fields(kind)}
-    return {name: field | {"kind": kind} if field.get("kind") is ITSELF else field for name, field in found.items()}
+    for field in found.values():
+        if isinstance(field.get("kind"), str):
+            field["kind"] = next(other for other in _PARTS if other.__name__ == field["kind"])
+    return found

@@ -10,7 +10,7 @@ from jaxtyping import ArrayLike, Float
 
 from jaxformer import masks
 from jaxformer._core import checks, parts
-from jaxformer.blocks import StackParams
+from jaxformer.blocks import BlockParams, StackParams
 from jaxformer.config import Config
 from jaxformer.decoding.cache import Cache, each_layer, layer_groups, merged
 from jaxformer.masks import Mask
@@ -89,8 +89,8 @@ def _keys_and_values(stack: StackParams, cfg: Config, context: Context, cond: An
     record = Record.open(cfg, shape, {"cond": cond}).replace(context=context).over_context()
 
     def of_layer(index: int, block: Any) -> dict[str, jax.Array]:
-        attention = None if parts.is_users(block) else block.cross_attention
-        if attention is None or parts.is_users(attention):  # A user's part projects site.context itself.
+        attention = None if parts.is_plain(block) else block.cross_attention
+        if attention is None or parts.is_plain(attention):  # A user's part projects site.context itself.
             return {}
         slot = Slot("cross_attention", attention)
         layer = record.replace(cfg=cfg.for_layer(index), layer=index, uses=collections.Counter())
@@ -98,7 +98,8 @@ def _keys_and_values(stack: StackParams, cfg: Config, context: Context, cond: An
         return {"context_k": k.swapaxes(-2, -3), "context_v": v.swapaxes(-2, -3)}
 
     blocks = unstack_layers(stack.blocks) if cfg.scan_layers else stack.blocks
-    if not parts.any_asks_for_site(blocks) and all(getattr(block, "cross_attention", None) is None for block in blocks):
+    has_cross_attention = any(block.cross_attention is not None for block in parts.instances_in(blocks, BlockParams))
+    if not (has_cross_attention or parts.any_asks_for_site(blocks)):
         raise ValueError(NOTHING_READS_CONTEXT)
     return tuple(of_layer(index, block) for index, block in enumerate(blocks))
 

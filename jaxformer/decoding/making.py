@@ -19,6 +19,7 @@ from jaxformer.model import TransformerParams
 from jaxformer.site.entries import ROLLING, SHARES, Stores, is_state
 from jaxformer.site.keywords import Keywords, checked
 from jaxformer.stacking import UnlikeLayers, check_layers, unstack_layers
+from jaxformer.stacks import init_stack
 
 
 def init_cache(
@@ -41,7 +42,7 @@ def init_cache(
         rolling: a layer that has a window keeps only that many tokens. If every layer with keys has one, each gets a
             whole window of slots, and a row can go on past any `max_len`.
         params: hold just what these parts keep, which a dry run on one token shows. Only their shapes are read. Without
-            them, each layer gets one set of keys and values at the sizes in `cfg`, which is what our attention needs.
+            them, each layer gets what the block that `init_block` makes from `cfg` would keep.
         cond: for that dry run, if a part reads `site.cond`. Give it as for a call on one token.
 
     >>> cache = init_cache(Config(d_model=8, num_heads=2, causal=True), 3, 100)
@@ -52,6 +53,8 @@ def init_cache(
     batch = tuple(batch_shape) if isinstance(batch_shape, Sequence) else (batch_shape,)
     dtype = checks.float_dtype("dtype", next(x for x in (dtype, cfg.dtype, cfg.param_dtype) if x is not None))
     max_len, rolling = checks.positive_int("max_len", max_len, checks.MOST_TOKENS), checks.flag("rolling", rolling)
+    if params is None and any(layer.mixer != "attention" for layer in period(cfg)):
+        params = jax.eval_shape(lambda: init_stack(jax.random.key(0), cfg))
     if params is not None:
         groups, outside = _dry_run(params, cfg, batch, dtype, checked(cond=cond))
     elif cond is None:
@@ -69,7 +72,7 @@ def smallest_cache(params: Any, cfg: Config, batch: tuple[int, ...], max_len: in
     max_len = checks.positive_int("max_len", max_len, checks.MOST_TOKENS)
     # A user's function as the back end would need a rolling cache's keys put in order at every step.
     rolling = not any(callable(layer.backend) for layer in period(cfg))
-    if parts.any_asks_for_site(params) or isinstance(params.stack.blocks, UnlikeLayers):
+    if parts.any_may_keep_or_send(params) or isinstance(params.stack.blocks, UnlikeLayers):
         return _empty(cfg, batch, max_len, dtype, rolling, *_dry_run(params, cfg, batch, dtype, keywords))
     return _empty(cfg, batch, max_len, dtype, rolling, _by_config(cfg, batch, dtype), None)
 

@@ -14,17 +14,28 @@ from jaxformer.embedding import EmbeddingParams
 from jaxformer.heads import HeadParams, TaskHead
 from jaxformer.layers.experts import Experts
 from jaxformer.layers.ffn import FeedForwardParams
+from jaxformer.layers.gated_delta import GatedDelta
+from jaxformer.layers.latent_attention import LatentAttention
+from jaxformer.layers.mamba2 import Mamba2
+from jaxformer.layers.multi_head import AttentionParams
 from jaxformer.layers.norms import Norm, Scale
+from jaxformer.layers.sharing_attention import SharingAttention
+from jaxformer.layers.short_conv import ShortConv
 from jaxformer.layers.signals import Frames, Patches
+from jaxformer.per_layer import PerLayerBlock, PerLayerEmbedding
 from jaxformer.stacking import UnlikeLayers
 
 # The other parts that a slot may hold, each with a field that tells it from those before it.
 _IN_PLACE_OF: dict[type, dict[str, type]] = {
-    BlockParams: {"kinds": UnlikeLayers},
+    BlockParams: {"kinds": UnlikeLayers, "layer_scale": PerLayerBlock},
+    AttentionParams: {
+        "beta": GatedDelta, "skip": Mamba2, "input_gate": ShortConv, "latent": LatentAttention,
+        "share": SharingAttention, "value_norm": SharingAttention,
+    },
     FeedForwardParams: {"router": Experts},
-    EmbeddingParams: {"second_filters": Frames, "filters": Patches},
+    EmbeddingParams: {"second_filters": Frames, "filters": Patches, "layer_table": PerLayerEmbedding},
     HeadParams: {"classifier": TaskHead},
-}
+}  # fmt: skip
 
 
 def kind_of(kind: type, names: Any) -> type:
@@ -87,6 +98,8 @@ def check_sizes(params: Any, cfg: Config) -> None:
             sizes[meaning] = rows  # type: ignore[assignment]
     for (path, x), (leading, meanings) in zip(jax.tree.leaves_with_path(params), axes_of(params), strict=True):
         shape = jnp.shape(x)[leading:]
+        if "shared" in path_names(path):  # A shared expert has a width of its own.
+            continue
         allowed = [sizes.get(meaning, {size}) for meaning, size in zip(meanings or (), shape, strict=False)]
         expected = tuple(size if size in fits else min(fits) for size, fits in zip(shape, allowed, strict=False))
         if meanings and shape != expected:

@@ -56,7 +56,7 @@ def recur(tokens: Tokens, valid: Array | None, state: Array) -> tuple[Array, Arr
             at = x.at[:, start + jnp.arange(span, dtype=jnp.int32)]
             return at.get(mode="fill", fill_value=0, unique_indices=True, wrap_negative_indices=False)
 
-        taken = _cleaned(*jax.tree.map(take, (tokens, valid)), state.dtype)
+        taken = _cleaned(jax.tree.map(take, tokens), jax.tree.map(take, valid), state.dtype)
         state, out = _chunks_in_turn(state, _in_chunks(taken, count))
         out = jnp.moveaxis(out, (0, 4), (1, 2)).reshape(taken.v.shape)
         return state, out.astype(tokens.v.dtype)

@@ -1,7 +1,8 @@
 """Running each token through its chosen experts, at the cost of those alone."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +13,26 @@ from jaxformer._core.dtypes import widened
 from jaxformer.sharding import layouts
 
 
-def each_by_its_experts(x: Array, chosen: Array, kernels: list[Any], activation: Any, among: int) -> Array:
+class Weights(NamedTuple):
+    """Those of all the experts, or of one. All but `up` and `down` may be None."""
+
+    up: Array
+    gate: Any
+    down: Array
+    up_bias: Any
+    gate_bias: Any
+    down_bias: Any
+
+
+def each_by_its_experts(
+    x: Array, chosen: Array, weights: Weights, hidden_units: Callable[[Array, Any], Array], among: int
+) -> Array:
     """[tokens, active, d_model], from x [tokens, d_model] and the `chosen` [tokens, active] of `among` experts.
 
-    `kernels` are up, gate and down. The result has zeros where an expert is not among them. The pairs of token and
-    expert are sorted by expert, and cut into blocks that each belong to one.
+    `hidden_units(up, gate)` is the activation. The result has zeros where an expert is not among `weights`. The pairs
+    of token and expert are sorted by expert, and cut into blocks that each belong to one.
     """
-    count, pairs = len(kernels[0]), chosen.size
+    count, pairs = len(weights.up), chosen.size
     if not isinstance(pairs, int):
         raise ValueError("Experts cannot take a symbolic number of tokens")
     size = min(512, 2 ** max(0, (pairs // among).bit_length() - 2))  # About half of an expert's fair share.
@@ -35,16 +49,17 @@ def each_by_its_experts(x: Array, chosen: Array, kernels: list[Any], activation:
     token_of_row = jnp.full(blocks * size, len(x), jnp.int32).at[row_of_pair].set(token_of_pair, mode="drop")
     expert_of_block = (jnp.arange(blocks, dtype=jnp.int32)[:, None] >= end_block[None]).sum(axis=1, dtype=jnp.int32)
     if size > 1:  # Their gradients are summed over blocks.
-        kernels = jax.tree.map(widened, kernels)
+        weights = jax.tree.map(widened, weights)
 
     # Only the products are kept for the backward pass, and never a copy of an expert's kernels for each block.
     @functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.dots_saveable, prevent_cse=False)
     def one_block(inputs: tuple[Array, Array]) -> Array:
         rows, index = inputs
-        up, gate, down = jax.tree.map(lambda kernel: _of_expert(kernel, index).astype(x.dtype), kernels)
+        expert = jax.tree.map(lambda stacked: _of_expert(stacked, index).astype(x.dtype), weights)
 
         def feed_forward() -> Array:
-            return (activation(rows @ up) if gate is None else activation(rows @ gate) * (rows @ up)) @ down
+            gate = None if expert.gate is None else _affine(rows, expert.gate, expert.gate_bias)
+            return _affine(hidden_units(_affine(rows, expert.up, expert.up_bias), gate), expert.down, expert.down_bias)
 
         return lax.cond(index < count, feed_forward, lambda: rows * 0)
 
@@ -53,10 +68,16 @@ def each_by_its_experts(x: Array, chosen: Array, kernels: list[Any], activation:
     return outputs.at[row_of_pair].get(mode="fill", fill_value=0).reshape(*chosen.shape, x.shape[1])
 
 
+def _affine(rows: Array, kernel: Array, bias: Array | None) -> Array:
+    if bias is None:
+        return rows @ kernel
+    return (widened(rows @ kernel) + widened(bias)[None]).astype(rows.dtype)  # Its gradient is a sum over tokens.
+
+
 def _of_expert(kernel: Array, index: Array) -> Array:
     if layouts.mesh_of(kernel, index).explicit_axes:
         # Here a `vmap` runs over a split batch, and makes this a gather, whose sharding JAX must be told.
-        return kernel.at[index[None]].get(mode="clip", out_sharding=layouts.sharding((None,) * 3, kernel))[0]
+        return kernel.at[index[None]].get(mode="clip", out_sharding=layouts.sharding((None,) * kernel.ndim, kernel))[0]
     if kernel.dtype == jnp.bfloat16:
         return cpu_tuning.bfloat16_slice(kernel, index)
     return lax.dynamic_index_in_dim(kernel, index, keepdims=False)

@@ -1,9 +1,12 @@
 """A mixture of experts, which costs what is active and drops no token."""
 
+import functools
 import math
-from typing import ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
@@ -11,21 +14,43 @@ from jaxformer._core import checks, parts
 from jaxformer._core.activations import ACTIVATIONS
 from jaxformer._core.dtypes import widened
 from jaxformer.config import Config
-from jaxformer.layers.expert_blocks import each_by_its_experts
+from jaxformer.layers.expert_blocks import Weights, each_by_its_experts
 from jaxformer.layers.linear import Linear, init_linear, normal
+from jaxformer.layers.norms import Norm
+from jaxformer.layers.routing import Routing, choose
 from jaxformer.sharding import layouts
 from jaxformer.site.site import Site
 
 BEAMS = "jaxformer's beams"  # The `axis_name` of the `vmap` in beam search.
+_ACTS_ON = {
+    "shared_gate": "shared", "shared_norm": "shared", "shared_post": "shared", "gate_bias": "gate", "up_offset": "gate",
+}  # fmt: skip
 
 
 @parts.part
+@parts.grown(
+    "routing", "shared", "shared_gate", "up_bias", "gate_bias", "down_bias", "clamp", "up_offset", "swish_beta",
+    "router_norm", "routed_norm", "routed_post", "shared_norm", "shared_post",
+)  # fmt: skip
 class Experts(struct.PyTreeNode):
-    """A part for the `ffn` slot: Σ pₑ · FFNₑ(x) over each token's `cfg.active_experts` likeliest experts.
+    """A part for the `ffn` slot: Σ pₑ · FFNₑ(h) over each token's `cfg.active_experts` likeliest experts.
 
-    p is the softmax of `router` (Shazeer et al., 2017). `up`, `down` and `gate` are the kernels of all the experts,
-    which have no biases. `renormalize` makes the active shares sum to 1. By default it does so unless only one is
-    active, whose share would then be constant, and teach the router nothing.
+    p is the softmax of `router` (Shazeer et al., 2017). Only the first three fields are needed.
+
+    Attributes:
+        router: a map from d_model to the experts' logits.
+        up, down, gate: the kernels of all the experts, each with a leading axis for them.
+        renormalize: makes the active shares sum to 1. By default it does so unless only one is active, whose share
+            would then be constant, and teach the router nothing.
+        routing: a `Routing`, for sigmoid scores, groups, a scale or a bias that only chooses.
+        shared: an FFN that every token goes through. Its output is added (Dai et al., 2024, DeepSeekMoE).
+        shared_gate: a map from d_model to 1. The sigmoid of its output multiplies the shared FFN's.
+        up_bias, gate_bias, down_bias: each expert's biases, [experts, d_ff] and [experts, d_model].
+        clamp: the activation's input is cut off above at this. In a gated expert, up is cut off at ±clamp.
+        up_offset: in a gated expert, this is then added to up.
+        swish_beta: the activation becomes act(β x) / β. With "silu" that is x · sigmoid(β x).
+        router_norm, routed_norm, shared_norm: norms on the input of the router, the experts and the shared FFN.
+        routed_post, shared_post: norms on the experts' sum and on the shared FFN's output.
     """
 
     router: Linear = parts.slot(Linear, "embed", "routes")
@@ -33,24 +58,54 @@ class Experts(struct.PyTreeNode):
     down: Array = parts.array("experts", "ffn", "embed")
     gate: Array | None = parts.array("experts", "embed", "ffn", default=None)
     renormalize: bool | None = parts.setting(None)
+    routing: Routing | None = parts.slot(Routing, default=None)
+    shared: Any = parts.slot("FeedForwardParams", default=None)
+    shared_gate: Linear | None = parts.slot(Linear, "embed", "unsplit", default=None)
+    up_bias: Array | None = parts.array("experts", "ffn", default=None)
+    gate_bias: Array | None = parts.array("experts", "ffn", default=None)
+    down_bias: Array | None = parts.array("experts", "embed", default=None)
+    clamp: float | None = parts.setting(None)
+    up_offset: float | None = parts.setting(None)
+    swish_beta: float | None = parts.setting(None)
+    router_norm: Norm | None = parts.slot(Norm, "embed", default=None)
+    routed_norm: Norm | None = parts.slot(Norm, "embed", default=None)
+    routed_post: Norm | None = parts.slot(Norm, "embed", default=None)
+    shared_norm: Norm | None = parts.slot(Norm, "embed", default=None)
+    shared_post: Norm | None = parts.slot(Norm, "embed", default=None)
 
     _stands_in_for: ClassVar[str] = "FeedForwardParams"
 
     def _run(self, h: Array, *, site: Site) -> Array:
-        cfg = site.cfg
-        count, active = len(self.up), cfg.active_experts
-        if active is None or active > count:
-            raise ValueError(f"Experts need cfg.active_experts between 1 and their {count}, got {active}")
-        if cfg.ffn_dropout:
-            raise ValueError(f"Experts have no dropout on their hidden units, but cfg.ffn_dropout is {cfg.ffn_dropout}")
-        logits = site.tap("router_logits", site.apply(self.router, widened(h)))
-        checks.floats("the router's logits", logits, "experts", last=count)
-        beam = _beam(h)
-        if beam is None:
-            return _mixture(self, h, logits, active, cfg.activation)
-        # The beams go through as one batch. Under their `vmap`, each would get a copy of each expert that it uses.
-        outputs = _mixture(self, _of_all_beams(h), _of_all_beams(logits), active, cfg.activation)
-        return outputs.at[beam[None]].get(out_sharding=layouts.sharding(layouts.spec(outputs), outputs))[0]
+        _check(self, site.cfg)
+        logits = site.apply(self.router, site.apply(self.router_norm, widened(h)))
+        if self.routing is not None:
+            logits = logits * self.routing.logit_scale
+        logits = site.tap("router_logits", logits)
+        checks.floats("the router's logits", logits, "experts", last=len(self.up))
+        out = site.apply(self.routed_post, _routed(self, site.apply(self.routed_norm, h), logits, site.cfg))
+        if self.shared is None:
+            return out
+        shared = site.apply(self.shared_post, site.apply(self.shared, site.apply(self.shared_norm, h)))
+        if self.shared_gate is not None:
+            shared = shared * jax.nn.sigmoid(site.apply(self.shared_gate, h))
+        return out + shared
+
+
+def _check(params: Experts, cfg: Config) -> None:
+    count, active = len(params.up), cfg.active_experts
+    if active is None or active > count:
+        raise ValueError(f"Experts need cfg.active_experts between 1 and their {count}, got {active}")
+    if cfg.ffn_dropout:
+        raise ValueError(f"Experts have no dropout on their hidden units, but cfg.ffn_dropout is {cfg.ffn_dropout}")
+    if params.routing is not None:
+        checks.instance("Experts.routing", params.routing, Routing)
+    for name, needed in _ACTS_ON.items():
+        if getattr(params, name) is not None and getattr(params, needed) is None:
+            raise ValueError(f"these Experts have {name}, but no {needed} for it to act on")
+    for name, kernel in (("up_bias", params.up), ("gate_bias", params.up), ("down_bias", params.down)):
+        bias, shape = getattr(params, name), (count, kernel.shape[-1])
+        if bias is not None and bias.shape != shape:
+            raise ValueError(f"Experts.{name} must have shape {shape}, with a row for each expert; got {bias.shape}")
 
 
 def init_experts(key: Array, cfg: Config, count: int) -> Experts:
@@ -65,6 +120,15 @@ def init_experts(key: Array, cfg: Config, count: int) -> Experts:
         down=kernels(down, cfg.ffn_size, cfg.d_model),
         gate=kernels(gate, cfg.d_model, cfg.ffn_size) if cfg.gated else None,
     )
+
+
+def _routed(params: Experts, x: Array, logits: Array, cfg: Config) -> Array:
+    beam = _beam(x)
+    if beam is None:
+        return _mixture(params, x, logits, cfg)
+    # The beams go through as one batch. Under their `vmap`, each would get a copy of each expert that it uses.
+    outputs = _mixture(params, _of_all_beams(x), _of_all_beams(logits), cfg)
+    return outputs.at[beam[None]].get(out_sharding=layouts.sharding(layouts.spec(outputs), outputs))[0]
 
 
 def _beam(x: Array) -> Array | None:
@@ -82,29 +146,42 @@ def _of_all_beams(x: Array) -> Array:
     return layouts.place(lax.all_gather(layouts.place(x, ()), BEAMS), (None, *layouts.spec(x)), x)
 
 
-def _mixture(params: Experts, x: Array, logits: Array, active: int, activation: str) -> Array:
-    count = len(params.up)
+def _mixture(params: Experts, x: Array, logits: Array, cfg: Config) -> Array:
+    count, active = len(params.up), cfg.active_experts or 1
     renormalize = active > 1 if params.renormalize is None else params.renormalize
+    hidden_units = functools.partial(_hidden_units, params, ACTIVATIONS[cfg.activation])
 
     # On a mesh, each device takes its own tokens through its own experts or hidden units, and the results are summed.
     tokens = layouts.spec(x)[:-1]
     by_expert, _, by_unit = (
         None if set(layouts.names(part)) & set(layouts.names(tokens)) else part for part in layouts.spec(params.up)
     )
+    down_bias = None if params.down_bias is None else widened(params.down_bias) / layouts.ways(by_unit, x, params.up)
 
-    def on_device(x: Array, logits: Array, up: Array, gate: Array | None, down: Array) -> Array:
-        shares, chosen = lax.top_k(jax.nn.softmax(logits), active)
-        if renormalize:
-            shares = shares / shares.sum(axis=-1, keepdims=True)
+    def on_device(x: Array, logits: Array, routing: Routing, *arrays: Any) -> Array:
+        shares, chosen = choose(routing, logits, active, renormalize)
         if by_expert:
-            chosen = chosen - lax.axis_index(by_expert) * len(up)
+            chosen = chosen - lax.axis_index(by_expert) * len(arrays[0])
         rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-        rows, chosen, *kernels = layouts.varying((rows, chosen.reshape(len(rows), active), up, gate, down))
-        outputs = each_by_its_experts(rows, chosen, kernels, ACTIVATIONS[activation], count)
+        rows, chosen, weights = layouts.varying((rows, chosen.reshape(len(rows), active), Weights(*arrays)))
+        outputs = each_by_its_experts(rows, chosen, weights, hidden_units, count)
         total = (widened(outputs) * shares.reshape(chosen.shape)[..., None]).sum(axis=1).reshape(x.shape)
         axes = layouts.names((by_expert, by_unit))
         return (lax.psum(total, axes) if axes else total).astype(x.dtype)
 
-    into, out_of = (by_expert, None, by_unit), (by_expert, by_unit, None)
-    arrays = x, logits, params.up, params.gate, params.down
-    return layouts.per_device(on_device, arrays, (tokens, tokens, into, into, out_of), tokens)
+    into, out_of, of_units = (by_expert, None, by_unit), (by_expert, by_unit, None), (by_expert, by_unit)
+    weights = Weights(params.up, params.gate, params.down, params.up_bias, params.gate_bias, down_bias)
+    splits = into, into, out_of, of_units, of_units, (by_expert,)
+    arrays = x, logits, params.routing or Routing(), *weights
+    return layouts.per_device(on_device, arrays, (tokens, tokens, (), *splits), tokens)
+
+
+def _hidden_units(params: Experts, activation: Callable[[Array], Array], up: Array, gate: Array | None) -> Array:
+    """activation(up), or activation(gate) · up, with the settings of `params`."""
+    x = up if gate is None else gate
+    if params.clamp is not None:
+        x, up = jnp.minimum(x, params.clamp), jnp.clip(up, -params.clamp, params.clamp)
+    x = activation(x) if params.swish_beta is None else activation(params.swish_beta * x) / params.swish_beta
+    if gate is None:
+        return x
+    return x * (up if params.up_offset is None else up + params.up_offset)

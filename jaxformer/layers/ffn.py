@@ -1,6 +1,5 @@
 """The position-wise feed-forward network."""
 
-import functools
 from typing import Any
 
 import jax
@@ -12,7 +11,7 @@ from jaxformer._core import callables, parts
 from jaxformer._core.activations import ACTIVATIONS
 from jaxformer.config import Config, of_one_layer, read_input
 from jaxformer.layers.experts import Experts, init_experts
-from jaxformer.layers.linear import Linear, init_linear
+from jaxformer.layers.linear import Linear, init_projection
 from jaxformer.nesting import warn_if_lost
 from jaxformer.site.dropout import dropout
 from jaxformer.site.record import Record
@@ -45,11 +44,10 @@ def init_feed_forward(key: Array, cfg: Config) -> FeedForwardParams | Any:
     if cfg.num_experts is not None:
         return init_experts(key, cfg, cfg.num_experts)
     up, down, gate = jax.random.split(key, 3)
-    init = functools.partial(init_linear, use_bias=cfg.use_bias, dtype=cfg.param_dtype)
     return FeedForwardParams(
-        up=init(up, cfg.d_model, cfg.ffn_size),
-        down=init(down, cfg.ffn_size, cfg.d_model),
-        gate=init(gate, cfg.d_model, cfg.ffn_size) if cfg.gated else None,
+        up=init_projection(up, cfg, cfg.d_model, cfg.ffn_size),
+        down=init_projection(down, cfg, cfg.ffn_size, cfg.d_model),
+        gate=init_projection(gate, cfg, cfg.d_model, cfg.ffn_size) if cfg.gated else None,
     )
 
 

@@ -13,6 +13,7 @@ from jaxtyping import ArrayLike, Float
 
 from jaxformer._core import checks, cpu_tuning, parts, unstable
 from jaxformer._core.dtypes import widened
+from jaxformer.config import Config
 from jaxformer.sharding import layouts
 from jaxformer.site.site import Site
 
@@ -33,6 +34,11 @@ def init_linear(key: Array, d_in: int, d_out: int, *, use_bias: bool = True, dty
     """A normal kernel of variance 1 / d_in, which keeps the variance of its input, and a zero bias."""
     shape = checks.positive_int("d_in", d_in, checks.MOST_UNITS), checks.positive_int("d_out", d_out, checks.MOST_UNITS)
     return Linear(normal(key, shape, d_in**-0.5, dtype), jnp.zeros(d_out, dtype) if use_bias else None)
+
+
+def init_projection(key: Array, cfg: Config, d_in: int, d_out: int) -> Linear:
+    """`init_linear`, with the bias and dtype that `cfg` asks for."""
+    return init_linear(key, d_in, d_out, use_bias=cfg.use_bias, dtype=cfg.param_dtype)
 
 
 def normal(key: Array, shape: tuple[int, ...], deviation: float, dtype: DTypeLike) -> Array:

@@ -9,10 +9,10 @@ from flax import struct
 from jax import Array
 from jaxtyping import ArrayLike, Float
 
-from jaxformer._core import callables, parts
+from jaxformer._core import callables, checks, parts
 from jaxformer._core.dtypes import at_least_float32, widened
 from jaxformer.config import Config, of_one_layer, read_input
-from jaxformer.layers.linear import Linear, feature_vector, init_linear
+from jaxformer.layers.linear import Linear, feature_vector, init_projection
 from jaxformer.layers.norms import Norm, init_norm
 from jaxformer.layers.relative_bias import RelativeBias
 from jaxformer.masks import Mask
@@ -28,11 +28,16 @@ _TAPS = "q", "k", "v", "scores", "pattern", "z", "result"
 
 
 @parts.part
-@parts.grown("score")
+@parts.grown("score", "gate", "sinks")
 class AttentionParams(struct.PyTreeNode):
-    """The four projections, optional norms on the queries and keys, and a score function.
+    """The four projections. The other fields are optional.
 
-    A norm of [head_dim] acts on each head alone, and one of [heads · head_dim] on all together.
+    Attributes:
+        query_norm, key_norm: a norm of [head_dim] acts on each head alone, and one of [heads · head_dim] on all.
+        score: a score function.
+        gate: the heads' outputs are multiplied by sigmoid(gate(h)) before `out` (Qiu et al., 2025).
+        sinks: [heads]. Each head has one more score in its softmax, with no value, so that it can attend to nothing
+            (OpenAI, 2025, gpt-oss).
     """
 
     query: Linear = parts.slot(Linear, "embed", "heads")
@@ -42,12 +47,19 @@ class AttentionParams(struct.PyTreeNode):
     query_norm: Norm | None = parts.slot(Norm, "head_dim", default=None)
     key_norm: Norm | None = parts.slot(Norm, "head_dim", default=None)
     score: Any = parts.slot(RelativeBias, default=None)
+    gate: Linear | None = parts.slot(Linear, "embed", "heads", default=None)
+    sinks: Array | None = parts.array("sinks", default=None)
 
     _mixes_tokens: ClassVar[bool] = True
 
     def _run(self, h: Array, *, site: Site) -> Array:
         q, k, v = site.project(self, h)
-        z = site.attend(q, k, v, score=self.score)
+        if self.sinks is None:
+            z = site.attend(q, k, v, score=self.score)
+        else:
+            z = _beside_sinks(self.sinks, *site.attend(q, k, v, score=self.score, return_logsumexp=True))
+        if self.gate is not None:
+            z = z * site.tap("attn_gate", jax.nn.sigmoid(site.apply(self.gate, h)).reshape(z.shape))
         if site._record.offers("result"):  # Only `trace` needs the heads' shares apart.
             return _summed_over_heads(self.out, z, site)
         return site.apply(self.out, z.reshape(*h.shape[:-1], z.shape[-2] * z.shape[-1]))
@@ -58,21 +70,36 @@ class AttentionParams(struct.PyTreeNode):
     __setstate__ = callables.set_state
 
 
-@jax.jit
-def init_attention(key: Array, cfg: Config) -> AttentionParams:
-    """Each projection as in `init_linear`, so the weights' variance does not depend on the number of heads."""
-    return init_projections(key, of_one_layer(cfg), cfg.d_model)
+def _beside_sinks(sinks: Array, z: Array, logsumexp: Array) -> Array:
+    """The keys' share of the softmax is Σ exp(score) / (Σ exp(score) + exp(sink))."""
+    share = jax.nn.sigmoid(logsumexp - feature_vector("sinks", sinks, logsumexp))
+    return (widened(z) * share[..., None]).astype(z.dtype)
+
+
+@functools.partial(jax.jit, static_argnames=("gate", "sinks"))
+def init_attention(key: Array, cfg: Config, *, gate: bool = False, sinks: bool = False) -> AttentionParams:
+    """Each projection as in `init_linear`, so the weights' variance does not depend on the number of heads.
+
+    `gate` adds an output gate, and `sinks` a learned sink for each head, which starts at 0.
+    """
+    cfg = of_one_layer(cfg)
+    params = init_projections(key, cfg, cfg.d_model)
+    if checks.flag("gate", gate):
+        gate_key = jax.random.fold_in(key, 4)  # Past the keys of the four projections.
+        params = params.replace(gate=init_projection(gate_key, cfg, cfg.d_model, cfg.num_heads * cfg.head_size))
+    if checks.flag("sinks", sinks):
+        params = params.replace(sinks=jnp.zeros(cfg.num_heads, cfg.param_dtype))
+    return params
 
 
 def init_projections(key: Array, cfg: Config, source_width: int) -> AttentionParams:
     keys = jax.random.split(key, 4)
-    init = functools.partial(init_linear, use_bias=cfg.use_bias, dtype=cfg.param_dtype)
     width, kv_width = cfg.num_heads * cfg.head_size, cfg.kv_heads * cfg.head_size
     return AttentionParams(
-        query=init(keys[0], cfg.d_model, width),
-        key=init(keys[1], source_width, kv_width),
-        value=init(keys[2], source_width, kv_width),
-        out=init(keys[3], width, cfg.d_model),
+        query=init_projection(keys[0], cfg, cfg.d_model, width),
+        key=init_projection(keys[1], cfg, source_width, kv_width),
+        value=init_projection(keys[2], cfg, source_width, kv_width),
+        out=init_projection(keys[3], cfg, width, cfg.d_model),
         query_norm=init_norm(cfg, size=cfg.head_size) if cfg.qk_norm else None,
         key_norm=init_norm(cfg, size=cfg.head_size) if cfg.qk_norm else None,
     )

@@ -136,13 +136,13 @@ def without_fsdp(params: Any) -> Any:
     return map_with_axes(gather, params, by_name=False) if mesh_of(params).auto_axes else params
 
 
-def for_plain_jax(users_part: Any, h: Array) -> tuple[Any, Array]:
-    """A user's part and its input, laid out so that plain JAX code can multiply them under Explicit axes.
+def for_plain_jax(plain_part: Any, h: Array) -> tuple[Any, Array]:
+    """A part in plain JAX and its input, laid out so that plain JAX code can multiply them under Explicit axes.
 
     The input's last axis is whole, and no weight is split over a mesh axis that the tokens are split over.
     """
-    if not mesh_of(users_part, h).explicit_axes:
-        return users_part, h
+    if not mesh_of(plain_part, h).explicit_axes:
+        return plain_part, h
     tokens = spec(h)[:-1]
 
     def fit(x: Any) -> Any:
@@ -150,7 +150,10 @@ def for_plain_jax(users_part: Any, h: Array) -> tuple[Any, Array]:
             return x
         return place(x, [None if set(names(part)) & set(names(tokens)) else part for part in spec(x)], h)
 
-    return jax.tree.map(fit, users_part, is_leaf=is_part), place(h, tokens)
+    def is_inner_part(node: Any) -> bool:  # Its turn comes when it is applied.
+        return is_part(node) and node is not plain_part
+
+    return jax.tree.map(fit, plain_part, is_leaf=is_inner_part), place(h, tokens)
 
 
 def per_device(

@@ -23,7 +23,8 @@ def partition_specs(params: Any, cfg: Config, mesh: Any, *, fsdp: Axes = None, t
     Args:
         fsdp: the mesh axis or axes over which weights are stored in pieces, to be gathered for each use.
         tensor: the mesh axis or axes over which heads and the FFN's hidden units are split (Shoeybi et al., 2019).
-            Experts are dealt out whole over them, if their number divides.
+            Experts are dealt out whole over them, if their number divides. A recurrent or convolutional mixer's
+            projections are split too, but each device runs the whole recurrence.
 
     With neither, everything is replicated, which is data parallelism once the batch is sharded. A matrix that does
     not divide the mesh raises; a vector that does not, or a leaf of your own layer, is replicated. Key and value
@@ -53,22 +54,24 @@ def partition_specs(params: Any, cfg: Config, mesh: Any, *, fsdp: Axes = None, t
     # Tensor parallelism splits heads and hidden units, and FSDP takes each matrix's other axis.
     by_tensor = {
         "heads": tensor_axes,
+        "per_head": tensor_axes,
+        "channels": tensor_axes,
         "ffn": tensor_axes,
         "kv_heads": () if any(layer.kv_heads % devices for layer in layers) else tensor_axes,
+        "routes": (),
+        "unsplit": (),
     }
 
     def split(meanings: tuple[str, ...] | None, shape: tuple[int, ...]) -> list[tuple[str, ...]]:
-        if meanings is None:
+        if meanings is None or "taps" in meanings:
             return [()] * len(shape)
-        if "embed" not in meanings or len(meanings) == 1:  # A vector, or a matrix of which nothing more is known.
-            return [() if shape[0] % ways(fsdp_axes) else fsdp_axes, ()][: len(shape)]
-        if meanings[0] == "experts":
+        if len(meanings) > 1 and meanings[0] == "experts":
             split_axis = "ffn" if shape[0] % devices else "experts"
             return [{split_axis: tensor_axes, "embed": fsdp_axes}.get(meaning, ()) for meaning in meanings]
-        if "routes" in meanings:
-            return [fsdp_axes, ()]
-        if by_tensor.keys() & set(meanings):
+        if len(meanings) > 1 and by_tensor.keys() & set(meanings):
             return [by_tensor.get(meaning, fsdp_axes) for meaning in meanings]
+        if "embed" not in meanings or len(meanings) == 1:  # A vector, or a matrix of which nothing more is known.
+            return [() if shape[0] % ways(fsdp_axes) else fsdp_axes, ()][: len(shape)]
         # A table or the head. Its other axis is a vocabulary or a length, which seldom divides anything.
         return [tensor_axes + fsdp_axes if axis == meanings.index("embed") else () for axis in range(len(shape))]
 

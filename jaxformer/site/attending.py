@@ -81,7 +81,7 @@ def _checked(record: Record, relations: Relations, q: Any, k: Any, v: Any, data:
         )
     if data is not None:
         data = _checked_data(record, data, q.shape[-2])
-    if not parts.is_users(record.part):
+    if not parts.is_plain(record.part):
         return q, k, v, data
     k, v = jax.tree.map(lambda x: masks.zero_padding(x, relations.source_valid), (k, v))
     return record.clear(q), k, v, data

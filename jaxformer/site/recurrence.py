@@ -1,6 +1,6 @@
-"""Looking back along a sequence without attention: earlier tokens, a scan, and a part's own state.
+"""Looking back along a sequence without attention: earlier tokens, a scan, linear attention, and a part's own state.
 
-All three skip padding, start again in each packed sequence, and go on from a cache. Floats are kept in at least
+All skip padding, start again in each packed sequence, and go on from a cache. Floats are kept in at least
 float32. On a mesh that splits the length, each device takes whole sequences.
 """
 
@@ -15,6 +15,7 @@ from jaxformer import masks
 from jaxformer._core import checks
 from jaxformer._core.dtypes import widened
 from jaxformer._core.printing import as_shapes
+from jaxformer.kernels import linear
 from jaxformer.sharding import layouts
 from jaxformer.site.entries import as_kept
 from jaxformer.site.record import Record
@@ -105,6 +106,26 @@ def _checked_result(result: Any, state: Any, who: str) -> tuple[Any, Any]:
             f"Both are for one token of one row, with no batch axes"
         )
     return jax.tree.map(lambda new, old: layouts.like(as_kept(new, old.dtype, who), old), new, state), y
+
+
+def linear_attention(record: Record, q: Any, k: Any, v: Any, log_decay: Any, beta: Any) -> Array:
+    def shown(name: str, x: Any) -> Any:
+        if x is None:
+            return None
+        return _with_whole_rows(record, record.tap(name, record.clear(_per_token(record, "site.linear_attention", x))))
+
+    q, k, v = shown("linear_q", q), shown("linear_k", k), shown("linear_v", v)
+    log_decay, beta = shown("log_decay", log_decay), shown("beta", beta)
+    if jnp.ndim(v) != len(record.shape) + 2:
+        raise ValueError(f"site.linear_attention takes v [{record.shape}, heads, value_dim], got {jnp.shape(v)}")
+    name, state = record.numbered(f"state of linear_attention in {record.path}"), linear.empty_state(k, v)
+    if record.entries is not None:
+        state = record.entries.state(name, state, record.who)
+    out, state = linear.run(q, k, v, log_decay, beta, record.mask, state)
+    if record.entries is not None:
+        record.entries.set_state(name, state, record.who)
+    tokens, heads = layouts.spec(record.stream)[: len(record.shape)], layouts.spec(out)[-2]
+    return record.tap("linear_z", layouts.place(out, (*tokens, heads), record.stream))
 
 
 def get_state(record: Record, name: str, init: Any) -> Any:

@@ -74,6 +74,11 @@ class Site:
         """[*batch, S, width]: what the call was given as `context=`, or None."""
         return None if self._record.context is None else self._record.needed_context().states
 
+    @property
+    def has_cache(self) -> bool:
+        """Whether this call decodes from a cache. A part may then take another way to the same result."""
+        return self._record.entries is not None
+
     def apply(self, part: Any, h: ArrayLike) -> Array:
         """Run a part on `h`, with this call's mask, positions, cache, taps and key.
 
@@ -90,20 +95,21 @@ class Site:
         if part is None:
             return h  # type: ignore[return-value]
         caller, h = self._record.opened("apply"), jnp.asarray(h)
-        slot, is_from_users = caller.slot_of(part), parts.is_users(caller.part)
+        slot, is_from_plain = caller.slot_of(part), parts.is_plain(caller.part)
         record = caller.inside(slot)
-        if is_from_users:  # It may give anything to a part that mixes no tokens. Our own parts give tokens.
+        if is_from_plain:  # It may give anything to a part that mixes no tokens. The others give tokens.
             record = record.replace(has_tokens=getattr(part, "_mixes_tokens", False))
             if record.has_tokens and h.shape[:-1] != record.shape:
                 raise ValueError(f"{record.who} mixes tokens, so it takes [{record.shape}, features], got {h.shape}")
             h = record.clear(h)
         caller.note(f"into {record.path}", h)
-        if parts.is_users(part):
-            out = _run_users(slot, h, record)
-        else:
-            check_fits(slot, record.path)
+        if not parts.is_users(part):
             check_complete(part, record.path)
             part = with_distinct_parts(part)
+        if parts.is_plain(part):
+            out = _run_plain(part, slot, h, record)
+        else:
+            check_fits(slot, record.path)
             run = part if callable(part) else part._run
             out = run(h, site=Site(record.replace(part=part)))
         record.note("output", out)
@@ -111,7 +117,7 @@ class Site:
             if out.shape != h.shape:
                 raise ValueError(f"a sublayer must return its input's shape {h.shape}, got {out.shape}")
             out = layouts.as_stream(out, h)
-        if not is_from_users:
+        if not is_from_plain:
             return out
         if not slot.stays_split:  # Plain JAX code cannot join arrays whose features are split in different ways.
             out = layouts.place(out, layouts.spec(out)[:-1])
@@ -121,7 +127,8 @@ class Site:
         """The `q, k, v` of an `AttentionParams`, in heads and after QK-norm, ready for `attend`.
 
         In a block's cross-attention slot, `k` and `v` come from the context. If its `key` and `value` are both None,
-        so are `k` and `v`, with which `attend` reads shared keys. Its `score` is left for you to give to `attend`.
+        so are `k` and `v`, with which `attend` reads shared keys. Its `score`, `gate` and `sinks` are left for you to
+        apply.
 
         Returns:
             `q` [*batch, length, heads, head_dim], and `k` and `v` [*batch, length, kv_heads, head_dim].
@@ -216,6 +223,25 @@ class Site:
         """
         return recurrence.scan(self._record.opened("scan"), step, init, xs)
 
+    def linear_attention(
+        self, q: ArrayLike, k: ArrayLike, v: ArrayLike, *, log_decay: Any = None, beta: Any = None
+    ) -> Array:
+        """`jaxformer.linear_attention`, with this call's mask. Its state goes on from the cache.
+
+        `trace` sees `q`, `k` and `v` as "linear_q", "linear_k" and "linear_v", the output as "linear_z", and
+        "log_decay" and "beta" under those names.
+
+        Args:
+            q, k: [*batch, length, key_heads, key_dim], where `key_heads` divides `heads`. Nothing is scaled or rotated.
+            v: [*batch, length, heads, value_dim].
+            log_decay: [*batch, length, heads]: the log of the share of the state that each token keeps.
+            beta: [*batch, length, heads]: the strength of the delta rule.
+
+        Returns:
+            [*batch, length, heads, value_dim], with zeros at padded tokens.
+        """
+        return recurrence.linear_attention(self._record.opened("linear_attention"), q, k, v, log_decay, beta)
+
     def get_state(self, name: str, init: Any) -> Any:
         """What this part gave to `set_state` at its last decoding call, for a recurrence with a kernel of your own.
 
@@ -262,9 +288,9 @@ class Site:
         return self._record.opened("tap").tap(name, value)
 
 
-def _run_users(slot: Slot, h: Array, record: Record) -> Array:
-    """What a user's part returns for `h`. In one of our slots, that gets the dtype of `h`, and zeros at padding."""
-    part, h = layouts.for_plain_jax(slot.part, h)
+def _run_plain(part: Any, slot: Slot, h: Array, record: Record) -> Array:
+    """What a part in plain JAX returns for `h`. In our slots, that gets the dtype of `h`, and zeros at padding."""
+    part, h = layouts.for_plain_jax(part, h)
     record = record.replace(part=part)
     with nesting.running(record):
         out = part(h, site=Site(record)) if parts.asks_for_site(part) else part(h)

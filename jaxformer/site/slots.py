@@ -52,7 +52,7 @@ def _our_slot(prefix: str, name: str, part: Any, field: dict[str, Any]) -> Slot:
         keeps_width=len(meanings) < 2,
         is_on_stream=meanings in ((), ("embed",)),
         is_cross=name == "cross_attention",
-        stays_split=bool(meanings) and meanings[-1] in ("heads", "kv_heads", "head_dim", "ffn"),
+        stays_split=bool(meanings) and meanings[-1] in ("heads", "kv_heads", "per_head", "head_dim", "ffn"),
     )
 
 

@@ -30,12 +30,17 @@ def _with_tuples(value: Any) -> Any:
 
 def _register_part(kind: type) -> None:
     settings = parts.settings_of(kind)
+    others = [name for name in parts.declared(kind) if name not in settings]
+
+    def from_children(values: Any, children: Any) -> Any:
+        # The constructor fills in the fields that a class has gained since the program was exported.
+        return kind(**dict(zip(others, children, strict=False)), **dict(zip(settings, values, strict=False)))
+
     _register(
         kind,
         lambda values: json.dumps(values).encode() if values else b"",
         lambda text: _with_tuples(json.loads(text)) if text else (),
-        # The constructor fills in the fields that a class has gained since the program was exported.
-        lambda values, children: kind(*children, **dict(zip(settings, values, strict=True))),
+        from_children,
     )
 
 

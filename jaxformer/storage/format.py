@@ -12,8 +12,8 @@ import safetensors
 
 from jaxformer._core import checks, paths
 from jaxformer.blocks import StackParams
-from jaxformer.config import Config
-from jaxformer.rope_scaling import LinearScaling, RopeScaling, YarnScaling
+from jaxformer.config import Config, period
+from jaxformer.rope_scaling import LinearScaling, ProportionalScaling, RopeScaling, YarnScaling
 from jaxformer.stacking import check_layers
 from jaxformer.storage import trees
 from jaxformer.storage.tensor_files import read_header, write_tensors
@@ -22,9 +22,9 @@ FORMAT_VERSION = 3
 # Fields of Config that format 1 lacks. They are written only where they differ from their defaults.
 _NEWER_FIELDS = (
     "head_activation", "layer_pattern", "attention_scale", "score_cap", "rope_fraction", "cross_attention", "encoder",
-    "num_experts", "active_experts", "embedding_scale", "logit_scale", "logit_cap",
+    "num_experts", "active_experts", "embedding_scale", "logit_scale", "logit_cap", "mixer", "residual_scale",
 )  # fmt: skip
-_NEWER_SCALINGS: dict[str, type] = {"linear": LinearScaling, "yarn": YarnScaling}
+_NEWER_SCALINGS: dict[str, type] = {"linear": LinearScaling, "yarn": YarnScaling, "proportional": ProportionalScaling}
 
 
 def config_to_json(cfg: Config) -> str:
@@ -54,6 +54,22 @@ def config_from_json(text: str | bytes) -> Config:
     return Config(**json.loads(text, object_hook=with_classes))
 
 
+def config_version(cfg: Config) -> int:
+    """The first format that can hold `cfg`."""
+    written = [json.loads(config_to_json(cfg.replace(encoder=None, layer_pattern=None))), *(cfg.layer_pattern or ())]
+    for fields in written:
+        has_relu2 = "relu2" in (fields.get("activation"), fields.get("head_activation"))
+        if has_relu2 or "mixer" in fields or "residual_scale" in fields:
+            return 3
+    if any(isinstance(layer.rope_scaling, ProportionalScaling) for layer in (cfg, *period(cfg))):
+        return 3
+    if cfg.encoder is not None:
+        return max(2, config_version(cfg.encoder))
+    has_newer_field = any(getattr(cfg, name) != getattr(Config, name) for name in _NEWER_FIELDS)
+    has_newer_value = cfg.norm_placement == "parallel" or isinstance(cfg.rope_scaling, LinearScaling | YarnScaling)
+    return 2 if has_newer_field or has_newer_value else 1
+
+
 def _checksum(previous: int, x: np.ndarray) -> int:
     return zlib.crc32(
         x.reshape(-1).view(np.uint8).data, zlib.crc32(f"{x.dtype.name}{list(x.shape)}".encode(), previous)
@@ -74,9 +90,7 @@ def save(path: paths.PathLike, params: Any, cfg: Config) -> None:
     checksum = zlib.crc32((config + tree).encode())
     for name in sorted(tensors):
         checksum = _checksum(checksum, tensors[name])
-    is_newer = set(_NEWER_FIELDS) & set(json.loads(config)) or cfg.norm_placement == "parallel"
-    config_version = 2 if is_newer or isinstance(cfg.rope_scaling, LinearScaling | YarnScaling) else 1
-    version = max(config_version, writer.version)
+    version = max(config_version(cfg), writer.version)
     header = {"format": "jaxformer", "format_version": str(version), "config": config, "tree": tree}
     if writer.dtypes:  # They have their own checksum, so that a release that does not know of them can read the rest.
         dtypes = json.dumps(writer.dtypes)

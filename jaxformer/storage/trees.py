@@ -11,14 +11,22 @@ from jaxformer._core import parts
 from jaxformer.blocks import BlockParams, StackParams
 from jaxformer.embedding import EmbeddingParams
 from jaxformer.heads import HeadParams, TaskHead
+from jaxformer.layers.convolution import Convolution
 from jaxformer.layers.experts import Experts
 from jaxformer.layers.ffn import FeedForwardParams
+from jaxformer.layers.gated_delta import GatedDelta
+from jaxformer.layers.latent_attention import LatentAttention
 from jaxformer.layers.linear import Linear
+from jaxformer.layers.mamba2 import Mamba2
 from jaxformer.layers.multi_head import AttentionParams
 from jaxformer.layers.norms import Norm, Scale
 from jaxformer.layers.relative_bias import RelativeBias
+from jaxformer.layers.routing import Routing
+from jaxformer.layers.sharing_attention import SharingAttention
+from jaxformer.layers.short_conv import ShortConv
 from jaxformer.layers.signals import Frames, Patches
 from jaxformer.model import TransformerParams
+from jaxformer.per_layer import PerLayerBlock, PerLayerEmbedding
 from jaxformer.stacking import UnlikeLayers
 from jaxformer.storage.tensor_files import DTYPES
 
@@ -27,7 +35,14 @@ _OF_FORMAT_1 = (
     TransformerParams,
 )  # fmt: skip
 _OF_FORMAT_2 = (Scale, RelativeBias, Experts, Patches, Frames, TaskHead)
-_OF_FORMAT_3 = (UnlikeLayers,)
+_OF_FORMAT_3 = (
+    UnlikeLayers, Convolution, GatedDelta, Mamba2, ShortConv, LatentAttention, SharingAttention, Routing,
+    PerLayerEmbedding, PerLayerBlock,
+)  # fmt: skip
+_FIELDS_OF_FORMAT_3: dict[type, tuple[str, ...]] = {
+    AttentionParams: ("gate", "sinks"),
+    Experts: parts.newer_fields(Experts),
+}
 PARTS: dict[str, type] = {part.__name__: part for part in (*_OF_FORMAT_1, *_OF_FORMAT_2, *_OF_FORMAT_3)}
 _PLAIN = bool | int | float | str
 
@@ -63,7 +78,7 @@ class Writer:
             return [self._describe(child, [*path, str(index)]) for index, child in enumerate(node)]
         if kind in PARTS.values():
             fields = parts.children(node)
-            if kind in _OF_FORMAT_3:
+            if kind in _OF_FORMAT_3 or fields.keys() & _FIELDS_OF_FORMAT_3.get(kind, ()):
                 self.version = 3
             elif kind not in _OF_FORMAT_1 or set(parts.newer_fields(kind)) & set(fields):
                 self.version = max(self.version, 2)

@@ -239,10 +239,12 @@ def balance_loss(
 def weight_decay_mask(params: Any) -> Any:
     """True for matrices and tables, False for biases and norms: the `mask` for `optax.adamw`.
 
-    `params` may be plain, Linen's variables or an NNX state. A layer axis does not make a vector a matrix.
+    `params` may be plain, Linen's variables or an NNX state. An axis of layers or experts does not make a vector a
+    matrix. So the decay rates of the recurrent mixers do not decay, and their convolutions do.
     """
 
     def decays(path: Any, x: Any, axes: Axes) -> bool:
-        return len(jnp.shape(x)) - axes.leading >= 2
+        is_for_each_expert = axes.meanings is not None and axes.meanings[:1] == ("experts",)
+        return len(jnp.shape(x)) - axes.leading - is_for_each_expert >= 2
 
     return map_with_axes(decays, params)

@@ -44,7 +44,7 @@ class Subject(NamedTuple):
         checks.instance("cfg", cfg, Config)
         is_block = not isinstance(params, StackParams | TransformerParams)
         if is_block:
-            if not (isinstance(params, BlockParams) or parts.is_users(params)):
+            if not (isinstance(params, BlockParams) or parts.is_plain(params)):
                 raise TypeError(
                     f"params must be a BlockParams, a layer of your own, a StackParams or a TransformerParams; "
                     f"got {type(params).__name__}. To check a part, put it in a block"

@@ -1,0 +1,74 @@
+"""From a router's logits to each token's experts and their shares."""
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+
+from jaxformer._core import checks, parts
+from jaxformer.layers.linear import feature_vector
+
+
+@parts.part
+class Routing(struct.PyTreeNode):
+    """How `Experts` choose, for their `routing` field (DeepSeek-AI, 2024, "DeepSeek-V3 Technical Report").
+
+        scores = softmax(logits), or sigmoid(logits)
+        chosen = the `cfg.active_experts` with the highest scores + bias, within the best groups
+        shares = scale · expert_scale · scores of the chosen, which `Experts.renormalize` first makes sum to 1
+
+    Attributes:
+        bias: [experts], or None. It only chooses, so it gets no gradient. Moving it by hand balances the load.
+        expert_scale: [experts], or None: a learned factor on each expert's share.
+        scoring: "softmax" or "sigmoid".
+        groups: into how many runs of neighbours the experts are divided.
+        active_groups: how many of them a token may use, by default all. A group counts as its best two experts' sum.
+        scale: a factor on all shares.
+        logit_scale: a factor on the router's output, which gives the logits.
+    """
+
+    bias: Array | None = parts.array("routes", default=None)
+    expert_scale: Array | None = parts.array("routes", default=None)
+    scoring: str = parts.setting("softmax")
+    groups: int = parts.setting(1)
+    active_groups: int | None = parts.setting(None)
+    scale: float = parts.setting(1.0)
+    logit_scale: float = parts.setting(1.0)
+
+
+def choose(routing: Routing, logits: Array, active: int, renormalize: bool) -> tuple[Array, Array]:
+    """Each token's shares and experts, both [..., active]."""
+    checks.one_of("Routing.scoring", routing.scoring, ("softmax", "sigmoid"))
+    scores = jax.nn.softmax(logits) if routing.scoring == "softmax" else jax.nn.sigmoid(logits)
+    if routing.bias is None and routing.active_groups is None:
+        shares, chosen = lax.top_k(scores, active)
+    else:
+        merit = scores if routing.bias is None else scores + feature_vector("Routing.bias", routing.bias, scores)
+        chosen = lax.top_k(_within_best_groups(routing, lax.stop_gradient(merit), active), active)[1]
+        shares = _of_chosen(scores, chosen)
+    if renormalize:  # Sigmoids can all round to zero.
+        shares = shares / jnp.maximum(shares.sum(axis=-1, keepdims=True), 1e-18)
+    if routing.expert_scale is not None:
+        shares *= _of_chosen(feature_vector("Routing.expert_scale", routing.expert_scale, scores), chosen)
+    return shares if routing.scale == 1 else shares * routing.scale, chosen
+
+
+def _of_chosen(by_expert: Array, chosen: Array) -> Array:
+    return (jax.nn.one_hot(chosen, by_expert.shape[-1], dtype=by_expert.dtype) * by_expert[..., None, :]).sum(axis=-1)
+
+
+def _within_best_groups(routing: Routing, merit: Array, active: int) -> Array:
+    """`merit` [..., experts], with -inf outside each token's best groups."""
+    experts, groups, kept = merit.shape[-1], routing.groups, routing.active_groups
+    if kept is None:
+        return merit
+    size = experts // checks.positive_int("Routing.groups", groups)
+    if experts % groups or checks.positive_int("Routing.active_groups", kept, groups) * size < active:
+        raise ValueError(
+            f"{experts} experts must divide into groups={groups}, and active_groups={kept} of those must hold "
+            f"the {active} active experts"
+        )
+    by_group = merit.reshape(*merit.shape[:-1], groups, size)
+    best = lax.top_k(lax.top_k(by_group, min(2, size))[0].sum(axis=-1), kept)[1]
+    is_kept = jax.nn.one_hot(best, groups, dtype=bool).any(axis=-2)
+    return jnp.where(is_kept[..., None], by_group, -jnp.inf).reshape(merit.shape)
