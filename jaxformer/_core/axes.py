@@ -3,8 +3,10 @@
 Linen's variables and NNX states have lost those types, so there it follows from the keys.
 """
 
+import dataclasses
 import functools
 import sys
+import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -14,7 +16,7 @@ import numpy as np
 from flax.core.meta import AxisMetadata
 
 from jaxformer._core import parts
-from jaxformer._core.parts import _PARTS
+from jaxformer._core.parts import _PARTS, _PLAIN_PARTS
 
 Field = Mapping[str, Any]  # What a field of one of our parts declares.
 
@@ -33,7 +35,7 @@ def axes_of(tree: Any, *, by_name: bool = True) -> list[Axes]:
 
     With `by_name`, dicts that lie outside our parts are read as Flax's. Dicts inside our parts are always a user's.
     """
-    return list(_outside_parts(tree, []) if by_name else _by_type(tree, {}, 0))
+    return list(_outside_parts(tree, [], []) if by_name else _by_type(tree, {}, 0))
 
 
 def map_with_axes(fn: Callable[[Any, Any, Axes], Any], tree: Any, *, by_name: bool = True) -> Any:
@@ -83,32 +85,38 @@ def _declared_axes(axes: tuple[str, ...], slot: Field, ndim: int) -> Axes:
     return Axes(ndim - len(axes), axes)
 
 
-def _outside_parts(node: Any, keys: list[str]) -> Iterator[Axes]:
-    """The axes of the leaves of a node that no part of ours holds. `keys` lead to it through Flax's containers."""
+def _outside_parts(node: Any, keys: list[str], siblings: list[set[str]]) -> Iterator[Axes]:
+    """The axes of the leaves of a node that no part of ours holds.
+
+    `keys` lead to it through Flax's containers, and `siblings` has all the keys of each of those.
+    """
     if parts.is_part(node):
         yield from _by_type(node, {}, 0)
     elif _is_leaf(node):
-        yield _by_name(keys, node)
+        yield _by_name(keys, siblings, node)
     else:
         has_keys = isinstance(node, Mapping) or type(node) in (tuple, list) or _is_nnx(node, "Pytree")
         names, children, _ = parts.one_level(node)
         for name, child in zip(names, children, strict=True):
-            yield from _outside_parts(child, [*keys, name] if has_keys else [])
+            if has_keys:
+                yield from _outside_parts(child, [*keys, name], [*siblings, set(names)])
+            else:
+                yield from _outside_parts(child, [], [])
 
 
-def _by_name(keys: list[str], leaf: Any) -> Axes:
+def _by_name(keys: list[str], siblings: list[set[str]], leaf: Any) -> Axes:
     """The axes of a leaf of Flax's, found by its key and the keys above it."""
     ndim = _ndim(leaf)
-    holder, above, name = ["", "", "", *keys][-3:]
-    usual = [field.get("kind") for field in _fields_named(holder)]  # Attention and the FFN both have a "gate".
-    for slot in sorted(_fields_named(above), key=lambda slot: slot["owner"] not in usual):
+    above, name = ["", "", *keys][-2:]
+    beside_above, beside_leaf = [set(), set(), *siblings][-2:]
+    for slot in _fields_beside(above, beside_above):
         axes = parts.declared(slot["kind"]).get(name, {}).get("axes") if "kind" in slot else None
         if axes and ndim >= len(axes):
             return _declared_axes(axes, slot, ndim)
 
     # Another part than the slot's usual one, such as experts. A dict that merely has such a key is left alone.
     if any("kind" in field for key in keys[:-1] for field in _fields_named(key)):
-        for field in _fields_named(name):
+        for field in _fields_beside(name, beside_leaf):
             if ndim >= len(field.get("axes", ())) > 0:
                 return _declared_axes(field["axes"], {}, ndim)
 
@@ -127,6 +135,21 @@ def _is_in_stacked_layers(keys: list[str]) -> bool:
             if is_unlike or inner in parts.declared(field["kind"]) or inner.partition("_")[0] == NNX_PREFIX:
                 return True
     return False
+
+
+def _fields_beside(name: str, siblings: set[str]) -> list[Field]:
+    """The fields that `name` may be. Many parts have a "gate" or a "value", so the keys beside it decide."""
+    fields = _fields_named(name)
+    of_whole_parts = [field for field in fields if _required_fields(field["owner"]) <= siblings]
+    of_whole_parts.sort(key=lambda field: -len(_required_fields(field["owner"])))
+    return of_whole_parts + [field for field in fields if field["owner"] not in _PLAIN_PARTS]
+
+
+@functools.cache
+def _required_fields(kind: type) -> set[str]:
+    """Those that have no default, and that cannot be None."""
+    fields = [field for field in dataclasses.fields(kind) if field.default is dataclasses.MISSING]
+    return {field.name for field in fields if type(None) not in typing.get_args(field.type)}
 
 
 def _fields_named(name: str) -> list[Field]:

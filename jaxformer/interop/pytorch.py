@@ -182,9 +182,7 @@ def _layer_state(params: BlockParams) -> dict[str, Array | None]:
     for attention in attentions.values():
         extras += [attention.query_norm, attention.key_norm, attention.gate, attention.sinks]
     if not all(isinstance(norm, Norm) for norm in norms) or any(x is not None for x in extras):
-        raise ValueError(
-            "PyTorch's layer has both norms, and no gate, sinks or QK-norm; these params differ"
-        )
+        raise ValueError("PyTorch's layer has both norms, and no gate, sinks or QK-norm; these params differ")
 
     state, linears = dict[str, Array | None](), {"linear1": ffn.up, "linear2": ffn.down}
     for name, attention in attentions.items():

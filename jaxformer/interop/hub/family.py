@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxformer.config import Config
+from jaxformer.interop.hub.places import Modules
 
 Settings = Any  # A config.json, as a dict.
 # From our parts to the checkpoint's modules. Parts of a block are under "layer", whose {} is its number. Parts that
@@ -16,6 +17,8 @@ Names = Mapping[str, Any]
 
 # The modules in which an encoder-decoder may keep its table of tokens.
 SHARED_TABLE, ENCODER_TABLE, DECODER_TABLE = "shared", "encoder.embed_tokens", "decoder.embed_tokens"
+# The two tensors in which Transformers' own modules keep all the experts of a layer.
+JOINED_EXPERTS = {"all_gates_and_ups": "mlp.experts.gate_up_proj", "all_downs": "mlp.experts.down_proj"}
 
 
 class Head(NamedTuple):
@@ -30,6 +33,15 @@ class Head(NamedTuple):
     activation: str = "tanh"
     prefix: str | None = None  # In place of the family's.
     is_in_transformers: bool = True  # A head that it has no class for is read, but never written.
+
+
+class Layer(NamedTuple):
+    """What a family needs in order to say where a layer's further tensors are. For the embedding, it is the model."""
+
+    modules: Modules
+    settings: Settings
+    cfg: Config
+    number: int
 
 
 class Renaming(NamedTuple):
@@ -56,6 +68,9 @@ class Family:
     names: Names
     heads: Mapping[str, Head]
     encoder_names: Names | None = None
+    # These take the usual parts, which the names give, and return the family's own. All leaves are places.
+    layer: Callable[[Any, Layer], Any] = lambda block, layer: block
+    embedding: Callable[[Any, Layer], Any] = lambda embedding, model: embedding
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Other names of fields.
     # By the part's name in the table. A norm has no bias in any case unless it is a LayerNorm.
     has_bias: Callable[[Settings, str], bool] = lambda settings, part: True
@@ -69,6 +84,8 @@ class Family:
     renormalize_experts: bool | None = None
     absent: tuple[str, ...] = ()  # Modules that the table implies and the model lacks.
     unused: tuple[str, ...] = ()  # Starts of the names of tensors that the output does not depend on.
+    extra_layers: tuple[str, ...] = ()  # Starts of the names of layers that are left out, with a warning.
+    reads_per_layer_config: bool = False
     base_class: str = "Model"
     renaming: Renaming | None = None
     default_labels: int = 2

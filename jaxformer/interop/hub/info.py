@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from jaxformer.interop.hub.families import recognise_or_refuse
 from jaxformer.interop.hub.family import Settings
 from jaxformer.interop.hub.labels import label_names
+from jaxformer.interop.hub.multimodal import text_settings
 from jaxformer.interop.hub.repository import GENERATION, MODULES, Repository
 
 _POOLINGS = {
@@ -26,7 +27,7 @@ class PretrainedInfo(NamedTuple):
 def pretrained_info(name_or_folder: str | os.PathLike[str], *, revision: str | None = None) -> PretrainedInfo:
     """The `eos_ids`, `start_ids`, `labels`, `pooling` and `normalize` of a published model. No weights are fetched."""
     with Repository(name_or_folder, revision) as repository:
-        config = repository.settings()
+        config = text_settings(repository.settings())
         family, settings, _ = recognise_or_refuse(config, repository.name)
         generation = repository.optional_json(GENERATION) or {}
         try:

@@ -1,7 +1,6 @@
 """A model's params with, at each leaf, the place in a checkpoint that holds it. Reading and writing both follow it."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,8 @@ from jaxformer.blocks import BlockParams, StackParams
 from jaxformer.config import Config
 from jaxformer.embedding import EmbeddingParams
 from jaxformer.heads import HeadParams, TaskHead
-from jaxformer.interop.hub.family import Family, Head, Names, Settings
+from jaxformer.interop.hub.family import Family, Head, Layer, Names, Settings
+from jaxformer.interop.hub.places import Modules, Place, Stacked, split_linear, tensor, transposed
 from jaxformer.layers.experts import Experts
 from jaxformer.layers.ffn import FeedForwardParams
 from jaxformer.layers.linear import Linear
@@ -19,36 +19,6 @@ from jaxformer.layers.norms import Norm, Scale
 from jaxformer.layers.relative_bias import RelativeBias
 from jaxformer.layers.signals import Frames, Patches
 from jaxformer.model import TransformerParams
-
-
-@dataclasses.dataclass(frozen=True)
-class Place:
-    names: tuple[str, ...]  # Of the tensor. Any of them is read, and the first is written.
-    stored_shape: tuple[int, ...]
-    shape: tuple[int, ...]  # Of the leaf.
-    # A NumPy view of the tensor with the leaf's entries in order, through which it is both read and written.
-    view: Callable[[np.ndarray], np.ndarray] | None = None
-    offset: float = 0.0
-    default: Callable[[], np.ndarray] | None = None  # For a tensor that files may leave out.
-
-
-@dataclasses.dataclass(frozen=True)
-class Stacked:
-    """A leaf that has one tensor for each entry of its first axis."""
-
-    places: tuple[Place, ...]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (len(self.places), *self.places[0].shape)
-
-
-def _tensor(name: str, *shape: int, **options: Any) -> Any:
-    return Place((name,), shape, shape, **options)
-
-
-def _transposed(name: str, d_in: int, d_out: int) -> Any:
-    return Place((name,), (d_out, d_in), (d_in, d_out), np.transpose)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +48,7 @@ class Plan:
         if cfg.tie_embeddings and self.head is not None and self.head.kernel is not None:
             names = (*embedding.tokens.names, f"{self.head.kernel}.weight")
             embedding = embedding.replace(tokens=dataclasses.replace(embedding.tokens, names=names))
+        embedding = family.embedding(embedding, Layer(Modules(self.prefix), self.settings, cfg, 0))
         if family.encoder_names is not None and cfg.encoder is not None:
             without_table = {**family.encoder_names, "tokens": None}
             of_source = self._embedding(without_table if family.shares_table else family.encoder_names, cfg.encoder)
@@ -88,8 +59,8 @@ class Plan:
         if module is None or module.removeprefix(self.prefix) in self.family.absent:
             return None
         has_bias = self.cfg.norm == "layer" and self.family.has_bias(self.settings, part)
-        scale = _tensor(f"{module}.weight", size, offset=self.family.norm_offset)
-        return Norm(scale, _tensor(f"{module}.bias", size) if has_bias else None)
+        scale = tensor(f"{module}.weight", size, offset=self.family.norm_offset)
+        return Norm(scale, tensor(f"{module}.bias", size) if has_bias else None)
 
     def _in_full(self, names: Names, start: str = "") -> dict[str, Any]:
         return {part: self.prefix + start + name for part, name in names.items() if isinstance(name, str)}
@@ -105,13 +76,13 @@ class Plan:
             for module, channels in layers:
                 arrays += [
                     Place((f"{module}.weight",), (d, channels, 3), (3, channels, d), np.transpose),
-                    _tensor(f"{module}.bias", d),
+                    tensor(f"{module}.bias", d),
                 ]
             return Frames(*arrays, positions)  # type: ignore[call-arg]
         tables = [names["tokens"]] if isinstance(names["tokens"], str) else names["tokens"] or ()
         shape = (cfg.vocab_size or 0, d)
         tokens = Place(tuple(f"{self.prefix}{name}.weight" for name in tables), shape, shape) if tables else None
-        types = modules.get("token_types") and _tensor(
+        types = modules.get("token_types") and tensor(
             f"{modules['token_types']}.weight", self.settings["type_vocab_size"], d
         )
         return EmbeddingParams(tokens, positions, types, self._norm("embedding_norm", modules.get("embedding_norm"), d))
@@ -127,7 +98,7 @@ class Plan:
         filters, grid = (f"{modules['patches']}.weight",), ((modules["grid"],), (1, 1 + rows * columns, d))
         places: list[Any] = [
             Place(filters, (d, channels, *patch), (*patch, channels, d), lambda x: x.transpose(2, 3, 1, 0)),
-            _tensor(f"{modules['patches']}.bias", d),
+            tensor(f"{modules['patches']}.bias", d),
             Place(*grid, (rows, columns, d), lambda x: x[0, 1:]),
             Place((modules["class_token"],), (1, 1, d), (d,), lambda x: x[0, 0]),
             Place(*grid, (d,), lambda x: x[0, 0]),
@@ -137,17 +108,18 @@ class Plan:
     def _stack(self, names: Names, cfg: Config) -> StackParams:
         modules, score = self._in_full(names), None
         if "score" in modules:
-            table = _tensor(
-                f"{modules['score']}.weight", self.settings["relative_attention_num_buckets"], cfg.num_heads
-            )
+            table = tensor(f"{modules['score']}.weight", self.settings["relative_attention_num_buckets"], cfg.num_heads)
             score = RelativeBias(table, self.settings["relative_attention_max_distance"], not cfg.causal)
-        blocks = tuple(
-            self._block(self._in_full(names, names["layer"].format(index)), names, cfg.for_layer(index))
-            for index in range(cfg.num_layers)
-        )
+        blocks = tuple(self._layer(names, cfg.for_layer(index), index) for index in range(cfg.num_layers))
         return StackParams(blocks, self._norm("final_norm", modules.get("final_norm"), cfg.d_model), score)
 
+    def _layer(self, names: Names, cfg: Config, index: int) -> Any:
+        start = names["layer"].format(index)
+        block = self._block(self._in_full(names, start), names, cfg)
+        return self.family.layer(block, Layer(Modules(self.prefix + start), self.settings, cfg, index))
+
     def _block(self, modules: Names, names: Names, cfg: Config) -> BlockParams:
+        """The usual block, as far as the table of names describes it."""
         d, heads, kv_heads = cfg.d_model, cfg.num_heads * cfg.head_size, cfg.kv_heads * cfg.head_size
         shapes = {"query": (d, heads), "key": (d, kv_heads), "value": (d, kv_heads), "out": (heads, d)}
         shapes |= {f"cross_{part}": shape for part, shape in shapes.items()}
@@ -163,7 +135,7 @@ class Plan:
 
         def post(sublayer: str) -> Any:
             scale = modules.get(f"{sublayer}_scale")
-            return Scale(_tensor(scale, d)) if scale else norm(f"{sublayer}_post")
+            return Scale(tensor(scale, d)) if scale else norm(f"{sublayer}_post")
 
         sizes = (heads, kv_heads) if self.family.norms_span_heads else (cfg.head_size,) * 2
         projections = ("query", "key", "value", "out")
@@ -171,7 +143,7 @@ class Plan:
         cross = AttentionParams(*(linear(f"cross_{part}") for part in projections)) if "cross_out" in modules else None
         ffn = (
             self._experts(modules, names, cfg)
-            if cfg.num_experts
+            if cfg.num_experts and "router" in modules
             else FeedForwardParams(*map(linear, ("up", "down", "gate")))
         )
         return BlockParams(
@@ -181,38 +153,26 @@ class Plan:
 
     def _linear(self, part: str, module: str, together: dict[str, tuple[int, int]]) -> Linear:
         """One of the maps that lie side by side in a module. Most have it to themselves."""
-        (d_in, d_out), widths = together[part], [width for _, width in together.values()]
-        start, total = sum(widths[: list(together).index(part)]), sum(widths)
-        groups, in_out = self.cfg.num_heads if self.family.fused_by_head else 1, self.family.kernels_are_in_out
-
-        def columns(x: np.ndarray) -> np.ndarray:
-            return x.reshape(*x.shape[:-1], groups, -1)[..., start // groups : (start + d_out) // groups]
-
-        kernel: Any = (
-            _tensor(f"{module}.weight", d_in, total) if in_out else _transposed(f"{module}.weight", d_in, total)
-        )
-        bias: Any = _tensor(f"{module}.bias", total)
-        if len(together) > 1:
-            kernel = dataclasses.replace(kernel, shape=(d_in, d_out), view=lambda x: columns(x if in_out else x.T))
-            bias = dataclasses.replace(bias, shape=(d_out,), view=columns)
-        return Linear(kernel, bias if self.family.has_bias(self.settings, part) else None)
+        d_in, widths = together[part][0], [width for _, width in together.values()]
+        kernel = (tensor if self.family.kernels_are_in_out else transposed)(f"{module}.weight", d_in, sum(widths))
+        bias = tensor(f"{module}.bias", sum(widths)) if self.family.has_bias(self.settings, part) else None
+        groups = self.cfg.num_heads if self.family.fused_by_head else 1
+        return split_linear(Linear(kernel, bias), widths, groups)[list(together).index(part)]
 
     def _experts(self, modules: Names, names: Names, cfg: Config) -> Experts:
         def kernels(part: str, d_in: int, d_out: int) -> Any:
             starts = [modules["expert"].format(index) for index in range(count)]
             return Stacked(
-                tuple(_transposed(f"{start}{names[f'expert_{part}']}.weight", d_in, d_out) for start in starts)
+                tuple(transposed(f"{start}{names[f'expert_{part}']}.weight", d_in, d_out) for start in starts)
             )
 
         d, units, count = cfg.d_model, cfg.ffn_size, cfg.num_experts or 0
-        router = Linear(_transposed(f"{modules['router']}.weight", d, count))
-        if "all_experts" in modules:  # Two tensors hold them all, with each one's gate above its up.
-            both = (f"{modules['all_experts']}.gate_up_proj",), (count, 2 * units, d), (count, d, units)
-            gate: Any = Place(*both, lambda x: x[:, :units].mT)
-            up: Any = Place(*both, lambda x: x[:, units:].mT)
-            down: Any = Place(
-                (f"{modules['all_experts']}.down_proj",), (count, d, units), (count, units, d), lambda x: x.mT
-            )
+        router = Linear(transposed(f"{modules['router']}.weight", d, count))
+        if "all_downs" in modules:  # Two tensors hold them all, with each one's gate above its up.
+            both = tensor(modules["all_gates_and_ups"], count, 2 * units, d)
+            gate = both.narrowed((count, d, units), lambda x: x[:, :units].mT)
+            up = both.narrowed((count, d, units), lambda x: x[:, units:].mT)
+            down = tensor(modules["all_downs"], count, d, units).narrowed((count, units, d), lambda x: x.mT)
         else:
             gate, up, down = kernels("gate", d, units), kernels("up", d, units), kernels("down", units, d)
         return Experts(router, up, down, gate, self.family.renormalize_experts)
@@ -223,21 +183,21 @@ class Plan:
             return None
         transform, norm = None, self._norm("head_norm", head.norm, d)
         if head.transform is not None:
-            bias = _tensor(f"{head.transform}.bias", d) if self.family.has_bias(self.settings, "transform") else None
-            transform = Linear(_transposed(f"{head.transform}.weight", d, d), bias)
+            bias = tensor(f"{head.transform}.bias", d) if self.family.has_bias(self.settings, "transform") else None
+            transform = Linear(transposed(f"{head.transform}.weight", d, d), bias)
         if head.classifier is not None:
-            kernel = _transposed(
+            kernel = transposed(
                 f"{head.classifier}.weight", 2 * d if head.pooling == "first_and_mean" else d, self.labels
             )
             has_bias = True
             if head.classifier == "score":  # A decoder's, which has none where it classifies whole sequences.
                 has_bias = head.pooling is None and self.settings.get("token_classification_bias", True)
-            classifier = Linear(kernel, _tensor(f"{head.classifier}.bias", self.labels) if has_bias else None)
+            classifier = Linear(kernel, tensor(f"{head.classifier}.bias", self.labels) if has_bias else None)
             return TaskHead(classifier, transform, norm, head.pooling, head.activation)
         bias = Place(head.bias, (vocab,), (vocab,)) if head.bias else None
         if head.bias == ("final_logits_bias",):
             bias = Place(
                 head.bias, (1, vocab), (vocab,), lambda x: x[0], default=lambda: np.zeros((1, vocab), np.float32)
             )
-        kernel = None if self.cfg.tie_embeddings else _transposed(f"{head.kernel}.weight", d, vocab)
+        kernel = None if self.cfg.tie_embeddings else transposed(f"{head.kernel}.weight", d, vocab)
         return HeadParams(transform, norm, kernel, bias)  # type: ignore[arg-type]

@@ -1,5 +1,6 @@
 """`from_pretrained`: a published checkpoint as ordinary params and a Config."""
 
+import collections
 import dataclasses
 import os
 import warnings
@@ -10,10 +11,11 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxformer._core import checks
-from jaxformer.config import Config
+from jaxformer.config import Config, period
 from jaxformer.interop.hub.families import recognise_or_refuse
 from jaxformer.interop.hub.family import DECODER_TABLE, ENCODER_TABLE, SHARED_TABLE
 from jaxformer.interop.hub.labels import warn_of_pooling
+from jaxformer.interop.hub.multimodal import is_multimodal, text_settings
 from jaxformer.interop.hub.plan import Plan
 from jaxformer.interop.hub.repository import Repository
 from jaxformer.interop.hub.tensors import Tensors
@@ -32,6 +34,8 @@ def from_pretrained(
     Only safetensors weights are read. With `task_head`, a classifier, tagger or span head is kept, and `transformer`
     gives its logits. Otherwise a warning names what was left out. `revision` is a branch, tag or commit on the Hub.
 
+    A multimodal checkpoint gives its text model. MXFP4 and block-scaled FP8 weights are dequantised.
+
     `dtype` is that of the weights. T5 and Gemma 3 overflow float16, so with such weights they compute in float32.
     """
     dtype, task_head = checks.float_dtype("dtype", dtype), checks.flag("task_head", task_head)
@@ -40,17 +44,19 @@ def from_pretrained(
 
 
 def _import(repository: Repository, dtype: Any, task_head: bool) -> tuple[TransformerParams, Config]:
-    name, published = repository.name, repository.settings()
+    name, whole = repository.name, repository.settings()
+    published = text_settings(whole)
     family, settings, cfg = recognise_or_refuse(published, name)
     if "auto_map" in published:
         warnings.warn(
             f"{name} ships code of its own (auto_map), which is ignored: it loads as plain {settings['model_type']}",
             stacklevel=3,
         )
-    checkpoint = Tensors(repository.weight_files(), family.prefix)
+    checkpoint = Tensors(repository.weight_files(), family.prefix, settings)
     if family.renaming is not None and any(family.renaming.sign in tensor for tensor in checkpoint.tensors):
         family = family.renamed(family.renaming)
-    experts = 0 if "all_experts" in family.names else cfg.for_layer(cfg.num_layers - 1).num_experts or 0
+    has_a_module_each = "expert" in family.names and "all_downs" not in family.names
+    experts = max(layer.num_experts or 0 for layer in period(cfg)) if has_a_module_each else 0
     for what, count in (("layers", cfg.num_layers), ("experts", experts)):
         if count > len(checkpoint.tensors):
             raise ValueError(
@@ -65,12 +71,18 @@ def _import(repository: Repository, dtype: Any, task_head: bool) -> tuple[Transf
     unused = {plain: stored for plain, stored in checkpoint.unused().items() if not plain.startswith(family.unused)}
     layers = tuple(names["layer"].partition("{")[0] for names in (family.names, family.encoder_names) if names)
     checkpoint.problems += [
-        f"{unused[plain]} has no place in this model" for plain in unused if plain.startswith(layers)
+        f"{unused[plain]} has no place in this model"
+        for plain in unused
+        if plain.startswith(layers) and not plain.startswith(family.extra_layers)
     ]
     if checkpoint.problems:
         problems = list(dict.fromkeys(checkpoint.problems))  # Several places may lie in one tensor.
         raise ValueError(f"cannot import {name}: {_listed(problems, '; ')}")
-    if unused:
+    if unused and is_multimodal(whole):
+        counts = collections.Counter(plain.partition(".")[0] for plain in unused)
+        modules = [f"{module} ({count} tensors)" for module, count in sorted(counts.items())]
+        warnings.warn(f"{name}: loaded the text model only, and left out {_listed(modules, ', ')}", stacklevel=3)
+    elif unused:
         hint = ". Pass task_head=True to keep its head" if not task_head and family.task_of(settings) else ""
         warnings.warn(f"{name}: left out {_listed(sorted(unused.values()), ', ')}{hint}", stacklevel=3)
     if extras := repository.extras():

@@ -2,18 +2,19 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from jaxformer._core import checks
 from jaxformer.config import Config
 from jaxformer.interop.hub.family import Settings
-from jaxformer.rope_scaling import LinearScaling, RopeScaling, Scaling, YarnScaling
+from jaxformer.rope_scaling import LinearScaling, ProportionalScaling, RopeScaling, Scaling, YarnScaling
 
 _ACTIVATIONS = {
-    "relu": "relu", "gelu": "gelu", "gelu_python": "gelu", "gelu_new": "gelu_tanh", "gelu_fast": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh", "silu": "silu", "swish": "silu", "tanh": "tanh",
+    "relu": "relu", "relu2": "relu2", "gelu": "gelu", "gelu_python": "gelu", "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "silu": "silu", "swish": "silu", "tanh": "tanh",
 }  # fmt: skip
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 
 
 def require(s: Settings, **implemented: Any) -> None:
@@ -61,6 +62,10 @@ def rope_of_kind(s: Settings, kind: str, base: float, *, is_scaled: bool) -> Set
             stacklevel=2,
         )
     rope = (sets.get(kind) or {}) | (scaling if is_scaled else {})
+    if rope.get("rope_type") == "proportional":
+        scaling = ProportionalScaling(fraction=rope.get("partial_rotary_factor", 1.0), factor=rope.get("factor", 1.0))
+        require(s, partial_rotary_factor=1)
+        return {"rope_base": rope.get("rope_theta") or base, "rope_scaling": scaling}
     return _rope(s | {"rope_theta": base, "original_max_position_embeddings": None}, rope)
 
 
@@ -123,9 +128,27 @@ def _scaling(s: Settings, rope: Settings) -> Scaling | None:
     )
 
 
+def yarn_gain_on_scores(s: Settings) -> float:
+    """The factor by which DeepSeek's scaled RoPE raises all attention scores."""
+    rope = rope_parameters(s)
+    if (rope.get("rope_type") or rope.get("type") or "default") == "default" or not rope.get("mscale_all_dim"):
+        return 1.0
+    return (1 + rope["mscale_all_dim"] * math.log(rope["factor"]) / 10) ** 2
+
+
+def mixers(s: Settings, others: Mapping[str, str], kind_of: Callable[[int], str]) -> list[Settings]:
+    """Each layer's `mixer` field: as listed, or else by `kind_of(index)`. `others` maps their kinds to our mixers."""
+    count = checks.positive_int("num_hidden_layers", s["num_hidden_layers"], checks.MOST_LAYERS)
+    ours = {FULL: "attention", "attention": "attention", **others}
+    kinds = s.get("layer_types") or [kind_of(index) for index in range(count)]
+    if len(kinds) < count or set(kinds) - set(ours):
+        raise ValueError(f"layer_types must give one of {', '.join(ours)} for each of {count} layers, got {kinds}")
+    return [{"mixer": ours[kind]} for kind in kinds[:count]]
+
+
 def layer_types(s: Settings, is_sliding: Any) -> Sequence[str]:
     """Each layer's kind of attention: as listed, or else by `is_sliding(index)`."""
-    count = s["num_hidden_layers"]
+    count = checks.positive_int("num_hidden_layers", s["num_hidden_layers"], checks.MOST_LAYERS)
     kinds = s.get("layer_types") or [SLIDING if is_sliding(index) else FULL for index in range(count)]
     if len(kinds) < count or set(kinds) - {FULL, SLIDING}:
         raise ValueError(f"layer_types must give {FULL} or {SLIDING} for each of {count} layers, got {kinds}")

@@ -8,7 +8,9 @@ import jax
 import numpy as np
 
 from jaxformer._core.dtypes import at_least_float32
-from jaxformer.interop.hub.plan import Place, Stacked
+from jaxformer.interop.hub.family import Settings
+from jaxformer.interop.hub.places import Place, Stacked
+from jaxformer.interop.hub.quantized import Dequantized, with_dequantized
 from jaxformer.storage.tensor_files import Stored, read_header
 
 _DTYPES = ("F64", "F32", "F16", "BF16")
@@ -17,21 +19,25 @@ _BUFFERS = re.compile(
 )
 # What torch.compile, DistributedDataParallel, FSDP and activation checkpointing leave in names.
 _WRAPPERS = re.compile(r"^(_orig_mod\.)?module\.|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+# Where a multimodal checkpoint keeps its text model.
+_TEXT_MODEL = re.compile(r"^(model\.)?language_model\.(model\.)?")
+
+Tensor = Stored | Dequantized
 
 
 class Tensors:
-    def __init__(self, paths: list[Path], prefix: str) -> None:
-        self.prefix, self.tensors = prefix, dict[str, Stored]()
+    def __init__(self, paths: list[Path], prefix: str, settings: Settings) -> None:
+        self.prefix, in_files = prefix, dict[str, Stored]()
         self.used: set[str] = set()
-        self.problems: list[str] = []
         for path in paths:
             for name, stored in read_header(path)[1].items():
-                plain = _WRAPPERS.sub("", name).removeprefix(prefix)
+                plain = _TEXT_MODEL.sub("", _WRAPPERS.sub("", name)).removeprefix(prefix)
                 plain = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", plain))
                 if not _BUFFERS.search(plain):
-                    self.tensors[plain] = stored
+                    in_files[plain] = stored
+        self.tensors, self.problems = with_dequantized(in_files, settings)
 
-    def find(self, *names: str) -> Stored | None:
+    def find(self, *names: str) -> Tensor | None:
         """The first of these that is there, with or without the prefix."""
         return next(filter(None, (self.tensors.get(name.removeprefix(self.prefix)) for name in names)), None)
 
@@ -50,9 +56,12 @@ class Tensors:
                 f"{stored.name} has shape {stored.shape}, but config.json implies {place.stored_shape}"
             )
         elif stored.dtype not in _DTYPES:
-            self.problems.append(f"{stored.name} has dtype {stored.dtype}, and quantized weights are not implemented")
+            self.problems.append(
+                f"{stored.name} has dtype {stored.dtype}, and quantized weights are not implemented, but for the "
+                f"MXFP4 and block-scaled FP8 that a quantization_config describes"
+            )
 
-    def differ(self, a: Stored | None, b: Stored | None) -> bool:
+    def differ(self, a: Tensor | None, b: Tensor | None) -> bool:
         """Whether both tensors are there and hold different values."""
         if a is None or b is None or a.dtype not in _DTYPES or b.dtype not in _DTYPES:
             return False
@@ -69,7 +78,8 @@ class Tensors:
             for one, entry in zip(place.places, out, strict=True):
                 self._fill(entry, one)
         else:  # 1 + w would lose most of w in half precision.
-            self._fill(out := _aligned(place.shape, at_least_float32(dtype) if place.offset else dtype), place)
+            out = _aligned(place.shape, at_least_float32(dtype) if place.offset or place.is_wide else dtype)
+            self._fill(out, place)
         return jax.device_put(out, may_alias=True).block_until_ready()
 
     def _fill(self, out: np.ndarray, place: Place) -> None:

@@ -14,11 +14,14 @@ from etils import epath
 from jaxformer._core import checks, parts, paths
 from jaxformer._core.printing import as_shapes
 from jaxformer.config import Config
+from jaxformer.embedding import token_table
 from jaxformer.heads import TaskHead
 from jaxformer.interop.hub.families import recognise_or_refuse
 from jaxformer.interop.hub.family import ENCODER_TABLE, Family, Settings
 from jaxformer.interop.hub.labels import relabelled, warn_of_no_pad_token, warn_of_pooling
-from jaxformer.interop.hub.plan import Place, Plan, Stacked
+from jaxformer.interop.hub.multimodal import is_multimodal, text_settings
+from jaxformer.interop.hub.places import Place, Stacked
+from jaxformer.interop.hub.plan import Plan
 from jaxformer.interop.hub.repository import ADAPTER, GENERATION, MODULES, Repository
 from jaxformer.interop.hub.tensors import Tensors
 from jaxformer.layers.linear import Linear
@@ -33,7 +36,7 @@ _FREE = (
 # Fields that a layer pattern can set, and that also act outside the layers: in the embedding, final norm or head.
 _OUTSIDE_LAYERS = ("norm", "norm_eps", "activation", "positions")
 # Fields of a config.json that describe the original's files, and would mislead Transformers about ours.
-_OF_THE_FILES = ("auto_map", "torch_dtype", "transformers_weights")
+_OF_THE_FILES = ("auto_map", "torch_dtype", "transformers_weights", "quantization_config")
 # Fields of a generation_config.json that override config.json's.
 _TOKEN_IDS = ("eos_token_id", "bos_token_id", "pad_token_id", "decoder_start_token_id")
 _OURS = ("model.safetensors", GENERATION, "config.json")
@@ -52,7 +55,7 @@ def save_pretrained(
     checks.instance("cfg", cfg, Config)
     target, params = paths.resolve(folder), _looped(params, cfg)
     with Repository(like, revision) as repository:
-        published = repository.settings()
+        published = text_settings(whole := repository.settings())
         family, settings, original = recognise_or_refuse(published, repository.name)
         plan = Plan(family, settings, original, None)
         if family.shares_table and _has_encoder_table(params):
@@ -62,7 +65,7 @@ def save_pretrained(
         tensors = _tensors(params, plan, _never_loaded(repository, plan))
         if plan.head and plan.head.kernel and plan.cfg.tie_embeddings and not original.tie_embeddings:
             # Its config asks for a head.
-            tensors[f"{plan.head.kernel}.weight"] = np.array(params.embedding.tokens, order="C")
+            tensors[f"{plan.head.kernel}.weight"] = np.array(token_table(params.embedding), order="C")
         files = {"config.json": _config_json(published, plan, ending, tensors)}
         generation = repository.optional_json(GENERATION) if plan.head and plan.head.kernel else None
         if not generation and (target / GENERATION).exists():
@@ -71,6 +74,8 @@ def save_pretrained(
             files[GENERATION] = generation
         if plan.head is None and repository.is_at_hand(MODULES) and "Pooling" in repository.modules():
             warnings.warn(f"the sentence-transformers modules of {repository.name} are not written", stacklevel=2)
+        if is_multimodal(whole):
+            warnings.warn(f"{repository.name} is multimodal, but only its text model is written", stacklevel=2)
         _warn_of_foreign_files(target, repository)
     warn_of_no_pad_token(plan, str(folder), stacklevel=3)
     warn_of_pooling(plan, str(folder), stacklevel=3)
@@ -92,7 +97,7 @@ def _with_own_token_ids(folder: paths.PathLike, like: Repository) -> Settings | 
     """The folder's generation_config.json with the token ids of `like`, or None if it names no others."""
     with Repository(folder, None) as target:
         found = target.optional_json(GENERATION)
-    of_like = like.settings() | (like.optional_json(GENERATION) or {})
+    of_like = text_settings(like.settings()) | (like.optional_json(GENERATION) or {})
     foreign = {name: found[name] for name in _TOKEN_IDS if found.get(name) not in (None, of_like.get(name))}
     if not foreign:
         return None
@@ -211,7 +216,7 @@ def _never_loaded(repository: Repository, plan: Plan) -> dict[str, np.ndarray]:
     if not starts:
         return {}
     try:
-        checkpoint = Tensors(repository.weight_files(), plan.family.prefix)
+        checkpoint = Tensors(repository.weight_files(), plan.family.prefix, plan.settings)
     except FileNotFoundError:
         return {}
     return {plan.prefix + name: x.whole() for name, x in checkpoint.tensors.items() if name.startswith(starts)}

@@ -13,7 +13,7 @@ import re
 
 import jax
 import pytest
-from interop.hub.tiny_models import TWO_ROPES, YARN, Inputs, has_task, tiny, write_config
+from interop.hub.tiny_models import TWO_ROPES, YARN, Inputs, has_task, least_settings, tiny, write_config
 
 import jaxformer as jf
 from jaxformer.interop.hub.families import FAMILIES, recognise
@@ -162,11 +162,11 @@ source_of = functools.cache(inspect.getsource)
 
 def class_of(kind, *, for_a_task):
     """The name of a class of this family. The classifiers of encoder-decoders take special inputs, so are left out."""
-    family, _, cfg = recognise({"model_type": kind})
+    family, _, cfg = recognise(least_settings(kind))
     tasks = [ending for ending, head in family.heads.items() if head.classifier and head.is_in_transformers]
     if for_a_task and kind == "llama":
         return "LlamaForTokenClassification"  # One family stands for all that share this head.
-    if family.vocabulary_head is None or (for_a_task and cfg.encoder is None):
+    if family.vocabulary_head is None or (for_a_task and tasks and cfg.encoder is None):
         return family.name + tasks[0]
     return family.name + family.vocabulary_head
 
@@ -189,7 +189,7 @@ def changed_settings(kind, name, values):
         if attribute == "rope_parameters" and FULL in defaults.rope_parameters:
             value = TWO_ROPES
         try:
-            recognise({"model_type": kind} | settings | {attribute: value})
+            recognise(least_settings(kind) | settings | {attribute: value})
         except ValueError as error:
             if "is not implemented" in str(error):
                 assert attribute in str(error) or (attribute.startswith("rope_") and "rope_type" in str(error))
@@ -202,7 +202,7 @@ def changed_settings(kind, name, values):
 def our_model(kind, name, settings):
     """All that we make of these settings: the Config, the parts, and the shapes of their tensors."""
     try:
-        family, settings, cfg = recognise({"model_type": kind, "architectures": [name]} | settings)
+        family, settings, cfg = recognise(least_settings(kind) | {"architectures": [name]} | settings)
     except ValueError:  # Sizes that do not fit together.
         return None
     head = family.task_of(settings) or family.heads[family.vocabulary_head]

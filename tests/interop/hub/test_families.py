@@ -2,6 +2,7 @@
 
 import json
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,10 +22,12 @@ from interop.hub.tiny_models import (
     SIDES,
     T5,
     TEXT,
+    TODAYS,
     TWO_ROPES,
     YARN,
     Inputs,
     has_task,
+    least_settings,
     tiny,
 )
 
@@ -71,6 +74,7 @@ TINY = [
     ("ViTForImageClassification", IMAGE | {"intermediate_size": 48, "qkv_bias": False, "num_labels": 3}),
     ("Dinov2ForImageClassification", IMAGE | {"mlp_ratio": 2}),
     ("Dinov2Model", IMAGE | {"use_swiglu_ffn": True}),
+    *TODAYS,
 ]  # fmt: skip
 
 
@@ -119,18 +123,47 @@ def test_outputs_gradients_decoding_and_the_way_back(tmp_path, name, settings):
             theirs = theirs | {name: torch.cat([theirs[name], x[:, None]], 1) for name, x in more.items()}
 
 
+@pytest.mark.parametrize(("name", "settings"), TODAYS, ids=[name for name, _ in TODAYS])
+def test_whole_packed_and_decoded_both_looped_and_scanned(tmp_path, name, settings):
+    """The files have the names of Transformers' own modules here. The long sequence crosses a step of the chunks."""
+    import torch
+
+    settings = settings | {"max_position_embeddings": 160}
+    model = tiny(name, settings, tmp_path, save_original_format=False)
+    looped, cfg = jf.from_pretrained(tmp_path)
+    tokens, segments = np.random.default_rng(0).integers(5, 50, (1, 75)), np.repeat([0, 1, 2], [31, 2, 42])
+
+    def theirs(tokens):
+        return model(torch.tensor(tokens), use_cache=False).logits.detach().numpy()
+
+    whole, packed = theirs(tokens), np.concatenate([theirs(tokens[:, segments == index]) for index in range(3)], 1)
+    scanned = jf.modify(looped, "stack.blocks", jf.stack_layers)
+    for params, layout in ((looped, cfg), (scanned, cfg.replace(scan_layers=True))):
+        close(jf.transformer(params, tokens, layout), whole, 1e-4)
+        close(jf.transformer(params, tokens, layout, mask=jf.Mask(segments=segments)), packed, 1e-4)
+        cache, logits = jf.init_cache(layout, 1, 75, params=params, rolling=True), []
+        for chunk in np.split(tokens, [36, 37, 38, 74], axis=1):
+            out, cache = jf.decode(params, chunk, layout, cache)
+            logits.append(out)
+        close(np.concatenate(logits, axis=1), whole, 1e-4)
+    jf.save(tmp_path / "ours.safetensors", scanned, cfg.replace(scan_layers=True))
+    loaded, loaded_cfg = jf.load(tmp_path / "ours.safetensors")
+    chex.assert_trees_all_equal(loaded, scanned)
+    assert loaded_cfg == cfg.replace(scan_layers=True)
+
+
 def test_every_family_is_among_them():
     import transformers
 
     assert {getattr(transformers, name).config_class.model_type for name, _ in TINY} == set(FAMILIES)
-    assert len(FAMILIES) == 28
+    assert len(FAMILIES) == 38
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_transformers_has_a_class_for_each_head_that_is_written(kind):
     import transformers
 
-    family = recognise({"model_type": kind})[0]
+    family = recognise(least_settings(kind))[0]
     assert hasattr(transformers, family.name + family.base_class)
     for ending, head in family.heads.items():
         assert hasattr(transformers, family.name + ending) == head.is_in_transformers, ending
@@ -140,8 +173,8 @@ def test_transformers_has_a_class_for_each_head_that_is_written(kind):
 def test_defaults_are_those_of_transformers(kind):
     import transformers
 
-    published = json.loads(transformers.AutoConfig.for_model(kind).to_json_string(use_diff=False))
-    ours, theirs = (recognise(settings)[2] for settings in ({"model_type": kind}, published))
+    published = json.loads(transformers.AutoConfig.for_model(**least_settings(kind)).to_json_string(use_diff=False))
+    ours, theirs = (recognise(settings)[2] for settings in (least_settings(kind), published))
     assert len({cfg.replace(head_dim=cfg.head_size, num_kv_heads=cfg.kv_heads) for cfg in (ours, theirs)}) == 1
     family = FAMILIES[kind]
     if any(head.classifier is not None for head in family.heads.values()):

@@ -3,23 +3,31 @@
 import re
 
 from jaxformer.config import Config
+from jaxformer.interop.hub import quantized
 from jaxformer.interop.hub.families import (
     bart,
     bert,
+    deepseek,
     dinov2,
     distilbert,
     gemma,
+    gemma4,
     gpt2,
     gpt_neox,
+    gpt_oss,
+    granite,
+    lfm2,
     llama,
     marian,
     mistral,
     modernbert,
     mpnet,
     olmo2,
+    olmo3,
     opt,
     phi3,
     qwen,
+    qwen_hybrids,
     roberta,
     smollm3,
     t5,
@@ -27,6 +35,7 @@ from jaxformer.interop.hub.families import (
     whisper,
 )
 from jaxformer.interop.hub.family import Family, Settings
+from jaxformer.interop.hub.multimodal import TEXT_FAMILIES
 from jaxformer.interop.hub.settings import require
 
 FAMILIES = {
@@ -36,6 +45,10 @@ FAMILIES = {
     "mistral": mistral.MISTRAL, "mixtral": mistral.MIXTRAL, "olmo2": olmo2.OLMO2, "smollm3": smollm3.SMOLLM3,
     "qwen2": qwen.QWEN2, "qwen3": qwen.QWEN3, "qwen3_moe": qwen.QWEN3_MOE,
     "gemma": gemma.GEMMA, "gemma2": gemma.GEMMA2, "gemma3_text": gemma.GEMMA3,
+    "gemma4_text": gemma4.GEMMA4, "olmo3": olmo3.OLMO3, "gpt_oss": gpt_oss.GPT_OSS,
+    "deepseek_v3": deepseek.DEEPSEEK_V3, "glm4_moe": deepseek.GLM4_MOE,
+    "qwen3_next": qwen_hybrids.QWEN3_NEXT, "qwen3_5_text": qwen_hybrids.QWEN3_5,
+    "qwen3_5_moe_text": qwen_hybrids.QWEN3_5_MOE, "lfm2": lfm2.LFM2, "granitemoehybrid": granite.GRANITE_MOE_HYBRID,
     "t5": t5.T5, "bart": bart.BART, "marian": marian.MARIAN, "whisper": whisper.WHISPER,
     "vit": vit.VIT, "dinov2": dinov2.DINOV2,
 }  # fmt: skip
@@ -49,9 +62,13 @@ def recognise(published: Settings) -> tuple[Family, Settings, Config]:
         fitting = [known for known, family in FAMILIES.items() if name.startswith(family.name)]
         kind = max(fitting, key=lambda known: len(FAMILIES[known].name), default=None)
     if kind not in FAMILIES:
-        raise ValueError(f"model_type={kind!r} is not a family that can be imported; those are {', '.join(FAMILIES)}")
-    require(published, quantization_config=None, pruned_heads={}, per_layer_config={})
+        known = ", ".join([*FAMILIES, *TEXT_FAMILIES])
+        raise ValueError(f"model_type={kind!r} is not a family that can be imported; those are {known}")
     family = FAMILIES[kind]
+    quantized.check_method(published)
+    require(published, pruned_heads={})
+    if not family.reads_per_layer_config:
+        require(published, per_layer_config={})
     settings = family.defaults | published | {"model_type": kind}
     settings |= {name: published[alias] for alias, name in family.aliases.items() if alias in published}
     settings |= {name: 0.0 for name, rate in settings.items() if rate is None and re.search("dropout|pdrop", name)}

@@ -2,7 +2,7 @@
 
 from jaxformer.config import Config
 from jaxformer.interop.hub.families.llama import LLAMA
-from jaxformer.interop.hub.family import Renaming, Settings
+from jaxformer.interop.hub.family import JOINED_EXPERTS, Renaming, Settings
 from jaxformer.interop.hub.settings import FULL, SLIDING, by_layer, layer_types
 
 
@@ -36,6 +36,6 @@ MIXTRAL = MISTRAL.replace(
         **LLAMA.names, "router": "block_sparse_moe.gate", "expert": "block_sparse_moe.experts.{}.",
         "expert_gate": "w1", "expert_up": "w3", "expert_down": "w2",
     },
-    renaming=Renaming(".experts.gate_up_proj", {"router": "mlp.gate", "all_experts": "mlp.experts"}),
+    renaming=Renaming(".experts.gate_up_proj", {"router": "mlp.gate", **JOINED_EXPERTS}),
     variant=lambda s: {"renormalize_experts": True if s["num_experts_per_tok"] == 1 else None},
 )  # fmt: skip

@@ -2,7 +2,7 @@
 
 from jaxformer.config import Config
 from jaxformer.interop.hub.families.llama import LLAMA, has_attention_bias
-from jaxformer.interop.hub.family import Renaming, Settings
+from jaxformer.interop.hub.family import JOINED_EXPERTS, Renaming, Settings
 from jaxformer.interop.hub.settings import FULL, SLIDING, by_layer, layer_types
 
 
@@ -12,18 +12,19 @@ def _config(s: Settings) -> Config:
     return by_layer(cfg, [{"window": windows[kind]} for kind in kinds])
 
 
-def _config_with_experts(s: Settings) -> Config:
-    def ffn(index: int) -> Settings:
-        if index in (s["mlp_only_layers"] or ()) or (index + 1) % s["decoder_sparse_step"] or not s["num_experts"]:
-            return {"num_experts": None, "active_experts": None, "d_ff": s["intermediate_size"]}
-        return {
-            "num_experts": s["num_experts"],
-            "active_experts": s["num_experts_per_tok"],
-            "d_ff": s["moe_intermediate_size"],
-        }
+def ffn_of_layer(s: Settings, index: int) -> Settings:
+    if index in (s["mlp_only_layers"] or ()) or (index + 1) % s["decoder_sparse_step"] or not s["num_experts"]:
+        return {"num_experts": None, "active_experts": None, "d_ff": s["intermediate_size"]}
+    return {
+        "num_experts": s["num_experts"],
+        "active_experts": s["num_experts_per_tok"],
+        "d_ff": s["moe_intermediate_size"],
+    }
 
+
+def _config_with_experts(s: Settings) -> Config:
     cfg = LLAMA.config(s).replace(qk_norm=True, window=s["sliding_window"] if s["use_sliding_window"] else None)
-    return by_layer(cfg, [ffn(index) for index in range(cfg.num_layers)])
+    return by_layer(cfg, [ffn_of_layer(s, index) for index in range(cfg.num_layers)])
 
 
 QWEN2 = LLAMA.replace(
@@ -55,6 +56,6 @@ QWEN3_MOE = QWEN3.replace(
         **QWEN3.names, "router": "mlp.gate", "expert": "mlp.experts.{}.",
         "expert_gate": "gate_proj", "expert_up": "up_proj", "expert_down": "down_proj",
     },
-    renaming=Renaming(".experts.gate_up_proj", {"all_experts": "mlp.experts"}),
+    renaming=Renaming(".experts.gate_up_proj", JOINED_EXPERTS),
     variant=lambda s: {"renormalize_experts": bool(s["norm_topk_prob"])},
 )  # fmt: skip
