@@ -54,7 +54,7 @@ def recur(tokens: Tokens, valid: Array | None, state: Array) -> tuple[Array, Arr
         def take(x: Array) -> Array:
             # XLA adds a gather's gradient in place. Scanning over the arrays would copy each, and pad it, both ways.
             at = x.at[:, start + jnp.arange(span, dtype=jnp.int32)]
-            return at.get(mode="fill", fill_value=0, unique_indices=True, wrap_negative_indices=False)
+            return at.get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
         taken = _cleaned(jax.tree.map(take, tokens), jax.tree.map(take, valid), state.dtype)
         state, out = _chunks_in_turn(state, _in_chunks(taken, count))

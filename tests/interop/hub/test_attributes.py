@@ -12,19 +12,31 @@ import inspect
 import re
 
 import jax
+import numpy as np
 import pytest
-from interop.hub.tiny_models import TWO_ROPES, YARN, Inputs, has_task, least_settings, tiny, write_config
+from interop.hub.tiny_models import (
+    FULL,
+    LINEAR,
+    SLIDING,
+    TWO_ROPES,
+    YARN,
+    Inputs,
+    has_task,
+    least_settings,
+    tiny,
+    write_config,
+)
 
 import jaxformer as jf
 from jaxformer.interop.hub.families import FAMILIES, recognise
 from jaxformer.interop.hub.plan import Plan
 
 pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("error:.*left out")]
-FULL, SLIDING = "full_attention", "sliding_attention"
 FLIP = "the opposite of its default"
 
 # fmt: off
 VALUES = {
+    "position_embedding_type": "rope",  # First, since without it RoPE's settings are not read.
     # Sizes
     "vocab_size": 50, "decoder_vocab_size": 55, "type_vocab_size": 3, "hidden_size": 32, "d_model": 32, "dim": 32,
     "n_embd": 32, "num_hidden_layers": 3, "n_layers": 2, "n_layer": 2, "num_layers": 1, "num_decoder_layers": 2,
@@ -53,6 +65,23 @@ VALUES = {
         "layer_norm_elementwise_affine", "_remove_final_layer_norm", "use_bidirectional_attention", "norm_topk_prob",
         "share_encoder_decoder_embeddings", "sinusoidal_pos_embds", "use_mask_token", "classifier_bias",
     ], FLIP),
+    # Other mixers, and richer experts
+    "full_attention_interval": 2, "linear_conv_kernel_dim": 3, "linear_key_head_dim": 5, "linear_value_head_dim": 7,
+    "linear_num_key_heads": 2, "linear_num_value_heads": 6, "shared_expert_intermediate_size": 14, "conv_L_cache": 5,
+    "full_attn_idxs": [1], "block_ffn_dim_multiplier": 1.2, "block_multiple_of": 7, "attention_multiplier": 0.4,
+    "embedding_multiplier": 1.5, "logits_scaling": 0.8, "residual_multiplier": 0.6, "mamba_expand": 3,
+    "mamba_n_heads": 6, "mamba_d_head": 16, "mamba_n_groups": 2, "mamba_d_state": 5, "mamba_d_conv": 3,
+    "mamba_chunk_size": 8, "shared_intermediate_size": 14,
+    "time_step_limit": [0.9, 1.6], "first_k_dense_replace": 2, "kv_lora_rank": 11, "q_lora_rank": 13,
+    "qk_nope_head_dim": 12, "qk_rope_head_dim": 6, "v_head_dim": 7, "n_routed_experts": 15, "n_group": 5,
+    "topk_group": 2, "n_shared_experts": 2, "routed_scaling_factor": 1.7, "num_nextn_predict_layers": 2,
+    "swiglu_alpha": 1.3, "swiglu_limit": 0.6, "global_head_dim": 12, "num_global_key_value_heads": 1,
+    "top_k_experts": 3, "hidden_size_per_layer_input": 7, "vocab_size_per_layer_input": 53, "num_kv_shared_layers": 1,
+    **dict.fromkeys([
+        "conv_bias", "mamba_conv_bias", "mamba_proj_bias", "rope_interleave", "use_qk_norm", "attention_k_eq_v",
+        "enable_moe_block", "use_double_wide_mlp",
+    ], FLIP),
+    "layer_types": None,  # For `VALUES_IN`.
     "is_causal": False,  # After is_decoder, which it contradicts.
     # Heads and tokens
     "classifier_activation": "silu", "classifier_pooling": "mean", "num_labels": 3, "problem_type": "regression",
@@ -87,6 +116,22 @@ OVERRIDES = {
     "layer_types": [FULL, FULL, SLIDING], "no_rope_layers": [0, 1, 1], "mlp_only_layers": [1], "rope_parameters": YARN,
     "rope_scaling": None, "dense_act_fn": "tanh", "is_gated_act": False, "scale_decoder_outputs": True,
     "use_swiglu_ffn": True, "do_layer_norm_before": False, "is_decoder": False,
+    "block_ff_dim": 36, "block_auto_adjust_ff_dim": False, "tie_embedding": True,
+    "per_layer_config": {"1": {"head_dim": 10}, "3": {"head_dim": 10}},
+}
+# Where a family needs other values than those. The second dict is for the second comparison.
+_DELTA = {"num_key_value_heads": 1}, {"layer_types": [FULL, LINEAR, LINEAR]}
+VALUES_IN = {
+    "qwen3_5_text": _DELTA, "qwen3_5_moe_text": _DELTA, "qwen3_next": _DELTA,
+    "lfm2": ({}, {"layer_types": [FULL, "conv", "conv"]}),
+    "granitemoehybrid": ({"layer_types": ["mamba", "attention", "mamba"]}, _DELTA[1]),
+    "olmo3": ({"num_hidden_layers": 4}, {"layer_types": [FULL, FULL, SLIDING, SLIDING]}),
+    "glm4_moe": ({"partial_rotary_factor": 0.75}, {}),
+    "deepseek_v3": ({"num_key_value_heads": 4}, {}),
+    "gemma4_text": (
+        {"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2, "use_bidirectional_attention": "all"},
+        {"layer_types": [SLIDING, FULL, SLIDING, SLIDING]},
+    ),
 }
 # What a family may refuse, at the values above. docs/pretrained.md lists these.
 REFUSED = {
@@ -96,7 +141,7 @@ REFUSED_IN = {
     "mpnet": {"relative_attention_num_buckets"}, "modernbert": {"head_dim"}, "gpt_neox": {"head_dim"},
     "gpt2": {"scale_attn_weights", "scale_attn_by_inverse_layer_idx"},
     "opt": {"word_embed_proj_dim", "layer_norm_elementwise_affine"}, "phi3": {"rope_parameters", "rope_scaling"},
-    "gemma3_text": {"attn_logit_softcapping"},
+    "gemma3_text": {"attn_logit_softcapping"}, "deepseek_v3": {"head_dim"}, "gemma4_text": {"rope_scaling"},
 }
 NO_EFFECT = {
     # Names of labels and tokens, which are for `pretrained_info`, losses and generating. A head's size is its tensor's.
@@ -113,23 +158,27 @@ NO_EFFECT = {
     "mask_feature_prob", "mask_feature_length", "mask_feature_min_masks", "use_mask_token",
     # Other ways to compute or return the same numbers
     "use_cache", "output_attentions", "output_hidden_states", "output_router_logits", "chunk_size_feed_forward",
-    "pretraining_tp", "reorder_and_upcast_attn", "deterministic_flash_attn", "is_encoder_decoder",
+    "pretraining_tp", "reorder_and_upcast_attn", "deterministic_flash_attn", "is_encoder_decoder", "mamba_chunk_size",
     # For classes and uses that are not imported
     "pooler_act", "pooler_output_size", "encoder_stride", "classifier_proj_size", "use_weighted_layer_sum",
     "summary_type", "summary_activation", "summary_first_dropout", "summary_last_dropout", "summary_use_proj",
     "summary_proj_to_labels", "median_filter_width", "apply_layernorm", "reshape_hidden_states",
+    "num_nextn_predict_layers",  # Multi-token prediction, whose layers are left out.
     "embedding_size",  # Only an error's condition reads it.
 }
 # Transformers keeps these, but computes nothing from them.
 NO_EFFECT_IN = {
     "gpt_neox": {"is_decoder"}, "t5": {"is_decoder"}, "bart": {"is_decoder"}, "marian": {"is_decoder"},
     "phi3": {"embd_pdrop", "original_max_position_embeddings"},  # The second is for longrope, which is refused.
-    "whisper": {"scale_embedding", "n_positions"},
+    "whisper": {"scale_embedding", "n_positions"}, "gpt_oss": {"hidden_act"},
+    "granitemoehybrid": {"mamba_d_head"},  # It follows from the other sizes, and is checked against them.
 }
 NOT_SETTINGS = {
     "architectures", "dtype", "transformers_version",  # They describe the file.
     "_attn_implementation", "return_dict",  # How Transformers computes and returns the same numbers.
-    "get_text_config", "text_config", "vision_config", "image_token_id", "mm_tokens_per_image",  # Gemma 3 with images.
+    "get_text_config", "text_config", "vision_config", "image_token_id", "mm_tokens_per_image",  # With images.
+    "video_token_id", "audio_config", "audio_token_id", "standardize",
+    "kv_sharing_modes",  # Gemma 4's config works it out.
     "out_features", "out_indices", "_out_features", "_out_indices",  # DINOv2 as a backbone.
 }
 # fmt: on
@@ -137,6 +186,7 @@ NOT_SETTINGS = {
 
 # config.x, getattr(config, "x") and hasattr(config, "x"), also through self.config or get_text_config().
 READS = re.compile(r'config(?:\(\))?\.([A-Za-z_]\w*)|(?:get|has)attr\(\s*[\w.]*config(?:\(\))?,\s*"(\w+)"')
+TOWERS = re.compile(r"^class (Qwen3_5|Gemma4)\w*(Vision|Audio|Clippable|Multimodal).*?(?=^class )", re.M | re.S)
 
 
 def attributes_of(model_class):
@@ -144,6 +194,7 @@ def attributes_of(model_class):
     from transformers import modeling_layers
 
     config_class, source = model_class.config_class, inspect.getsource(inspect.getmodule(model_class))
+    source = TOWERS.sub("", source)
     for shared_head in set(re.findall(r"\bGenericFor\w+", source)):
         source += source_of(getattr(modeling_layers, shared_head))
     found = {dotted or quoted for dotted, quoted in READS.findall(source)}
@@ -181,7 +232,8 @@ def changed_settings(kind, name, values):
     if kind == "modernbert" and values is VALUES:
         attributes.remove("sliding_window")  # It hides local_attention.
     settings, refused = {}, set()
-    for attribute, value in values.items():
+    own, own_overrides = VALUES_IN.get(kind, ({}, {}))
+    for attribute, value in (values | own | ({} if values is VALUES else own_overrides)).items():
         if attribute not in attributes or value is None:
             continue
         if value is FLIP:
@@ -200,14 +252,15 @@ def changed_settings(kind, name, values):
 
 
 def our_model(kind, name, settings):
-    """All that we make of these settings: the Config, the parts, and the shapes of their tensors."""
+    """All that we make of these settings: the Config, the parts, and the shapes in which their tensors are read."""
     try:
         family, settings, cfg = recognise(least_settings(kind) | {"architectures": [name]} | settings)
     except ValueError:  # Sizes that do not fit together.
         return None
     head = family.task_of(settings) or family.heads[family.vocabulary_head]
     places, structure = jax.tree.flatten(Plan(family, settings, cfg, head).model())
-    return cfg, structure, [place.shape for place in places]
+    views = [place.view(np.broadcast_to(0, place.stored_shape)) for place in places if getattr(place, "view", None)]
+    return cfg, structure, [x.shape for x in (*places, *views)]
 
 
 def attributes_that_we_use(kind, name, settings):
@@ -250,8 +303,10 @@ EXTRA_DROPOUT = {
 def our_dropout(cfg):
     """How many times a forward pass drops out at each rate."""
     attentions = 1 if cfg.encoder is None else 2
-    rates = [cfg.dropout, cfg.attention_dropout] * attentions + [cfg.dropout, cfg.ffn_dropout]
-    rates = rates * cfg.num_layers + [cfg.dropout if cfg.embedding_dropout is None else cfg.embedding_dropout]
+    rates = [cfg.dropout if cfg.embedding_dropout is None else cfg.embedding_dropout]
+    for index in range(cfg.num_layers):
+        attends = cfg.for_layer(index).mixer in ("attention", "latent")
+        rates += [cfg.dropout, cfg.attention_dropout if attends else 0] * attentions + [cfg.dropout, cfg.ffn_dropout]
     counts = collections.Counter(rate for rate in rates if rate)
     return counts if cfg.encoder is None else counts + our_dropout(cfg.encoder)
 

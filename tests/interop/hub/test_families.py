@@ -14,11 +14,14 @@ from interop.hub.tiny_models import (
     BERT,
     EXPERTS,
     GEMMA,
+    GEMMA4,
     IMAGE,
+    LATENT,
     LLAMA,
     LLAMA3,
     MODERN,
     PARTIAL,
+    PER_LAYER,
     SIDES,
     T5,
     TEXT,
@@ -214,3 +217,32 @@ def test_a_new_classifier_on_a_base_model_goes_back(tmp_path):
     jf.save_pretrained(tmp_path / "out", scanned, cfg.replace(scan_layers=True, dropout=0.3), like=tmp_path / "in")
     model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "out")
     Inputs(params, cfg).agree(params, cfg, model)
+
+
+def add_tensors(folder, names):
+    from safetensors.numpy import load_file, save_file
+
+    tensors = load_file(folder / "model.safetensors")
+    save_file(tensors | {name: np.ones(3, np.float32) for name in names}, folder / "model.safetensors")
+
+
+def test_a_layer_for_multi_token_prediction_is_left_out_and_any_other_is_refused(tmp_path):
+    model = tiny("DeepseekV3ForCausalLM", LATENT, tmp_path)
+    add_tensors(tmp_path, ["model.layers.4.enorm.weight"])
+    with pytest.warns(UserWarning, match=r"left out model.layers.4.enorm"):
+        params, cfg = jf.from_pretrained(tmp_path, dtype=jnp.bfloat16)
+    bias = model.model.layers[3].mlp.gate.e_score_correction_bias  # Rounding it would change the choice of experts.
+    np.testing.assert_array_equal(params.stack.blocks[3].ffn.routing.bias, bias.numpy())
+    cache = jf.init_cache(cfg, 1, 9, params=params)
+    assert [x.shape for x in jax.tree.leaves(cache.layers)] == [(1, 1, 9, 11 + 6)] * 4
+    add_tensors(tmp_path, ["model.layers.5.enorm.weight"])
+    with pytest.raises(ValueError, match=r"layers.5.enorm.weight has no place"):
+        jf.from_pretrained(tmp_path)
+
+
+def test_gemma_4_files_may_hold_projections_for_layers_that_read_shared_keys(tmp_path):
+    model = tiny("Gemma4ForCausalLM", GEMMA4 | PER_LAYER, tmp_path)
+    add_tensors(tmp_path, [f"model.layers.3.self_attn.{name}.weight" for name in ("k_proj", "v_proj", "k_norm")])
+    params, cfg = jf.from_pretrained(tmp_path)
+    Inputs(params, cfg).agree(params, cfg, model)
+    assert ["k" in layer for layer in jf.init_cache(cfg, 1, 9, params=params).layers] == [True] * 3 + [False] * 3

@@ -56,6 +56,8 @@ def _config(s: Settings) -> Config:
     scales = {"embedding_scale": s["hidden_size"] ** 0.5, "attention_scale": 1.0}
     cfg = decoder_config(s, "hidden_activation", **scales, qk_norm=True, logit_cap=s["final_logit_softcapping"])
     if s["enable_moe_block"]:
+        if not all(s.get(name) for name in ("num_experts", "top_k_experts", "moe_intermediate_size")):
+            raise ValueError("enable_moe_block needs num_experts, top_k_experts and moe_intermediate_size")
         cfg = cfg.replace(num_experts=s["num_experts"], active_experts=s["top_k_experts"])
     layers = []
     for index, kind in enumerate(kinds):
