@@ -38,7 +38,7 @@ class HeadParams(struct.PyTreeNode):
 
     def _run(self, h: Array, *, site: Site) -> Array:
         h, to_vocabulary = _up_to_logits(self, h, site)
-        return scaled_and_capped(affine(to_vocabulary, h), site.cfg)
+        return scaled_and_capped(affine(to_vocabulary, h, is_tied=self.kernel is None), site.cfg)
 
 
 @parts.part

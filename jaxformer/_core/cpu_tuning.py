@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 
 # Attention's tiles: enough scores for XLA to share between threads, and few enough to stay in cache.
 TILE_SCORES = 2**19
@@ -50,19 +51,51 @@ def outer_product(column: Array, row: Array) -> Array:
     return on_cpu(lambda column, row: jnp.matmul(column, row, precision="highest"), broadcast, column, row)
 
 
-def is_small_matvec(x: Array, kernel: Array) -> bool:
-    """Whether this is one of the products, the bulk of decoding, that XLA's CPU runs on one thread."""
-    return x.shape[0] == 1 and x.dtype == jnp.float32 and len(kernel) % 2 == 0 and 2**16 <= kernel.size <= 2**21
+def is_matvec(x: Array, kernel: Array) -> bool:
+    """Whether this is one of the products that are the bulk of decoding, whose time goes into reading the kernel."""
+    return x.shape[0] == 1 and x.dtype == jnp.float32 and kernel.size >= 2**16
 
 
+@jax.custom_jvp
 def matvec(x: Array, kernel: Array) -> Array:
-    """[1, in] times [in, out]. On a CPU it is two half-products, which get a thread each."""
+    """[1, in] times [in, out]. A CPU takes the kernel in bands of rows, so that each thread reads memory in order.
 
-    def in_halves(x: Array, kernel: Array) -> Array:
-        halves = jnp.einsum("hk,hkn->hn", x.reshape(2, -1), kernel.reshape(2, -1, kernel.shape[1]))
-        return halves.sum(axis=0, keepdims=True)
+    Derivatives and `vmap` get the plain product. With many rows, the bands' results would outweigh the kernel.
+    """
+    return _banded_matvec(x, kernel)
 
-    return on_cpu(in_halves, jnp.dot, x, kernel)
+
+@matvec.defjvp
+def _matvec_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    return jax.jvp(jnp.dot, primals, tangents)
+
+
+@custom_vmap
+def _banded_matvec(x: Array, kernel: Array) -> Array:
+    bands = next((len(kernel) // rows for rows in (128, 64) if len(kernel) % rows == 0), 2 - len(kernel) % 2)
+
+    def in_bands(x: Array, kernel: Array) -> Array:
+        by_band = jnp.einsum("bk,bkn->bn", x.reshape(bands, -1), kernel.reshape(bands, -1, kernel.shape[1]))
+        return by_band.sum(axis=0, keepdims=True)
+
+    return on_cpu(in_bands, jnp.dot, x, kernel)
+
+
+@_banded_matvec.def_vmap
+def _matvec_vmap(size: int, are_batched: list[bool], x: Array, kernel: Array) -> tuple[Array, bool]:
+    return jax.vmap(jnp.dot, [0 if is_batched else None for is_batched in are_batched])(x, kernel), True
+
+
+def matvec_by_table(x: Array, table: Array) -> Array:
+    """[1, in] times the transpose of [out, in]. As one plain product, a CPU would read the table across its rows."""
+
+    def plain(x: Array, table: Array) -> Array:
+        return jnp.dot(x, table.T)
+
+    def by_rows(x: Array, table: Array) -> Array:
+        return jnp.dot(table, lax.optimization_barrier(x[0]))[None]
+
+    return on_cpu(by_rows, plain, x, table)
 
 
 def is_few_narrow_rows(x: Array) -> bool:

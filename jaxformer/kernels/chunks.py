@@ -87,6 +87,8 @@ def _in_chunks(tokens: Tokens, count: int) -> Tokens:
 def _one_token(state: Array, token: Tokens) -> tuple[Array, Array]:
     """A step of decoding, which is the recurrence as it is written."""
     q, k, v, log_decay, beta = token
+    # With one q and k for several heads, a product would first copy the state into another order.
+    q, k = (jnp.broadcast_to(x, (*v.shape[:-1], x.shape[-1])) for x in (q, k))
     state = jnp.exp(log_decay) * state
     u = v if beta is None else beta * (v - k @ state)
     state = state + k.mT * u
