@@ -1,7 +1,7 @@
 """Train a Transformer to copy: it reads random symbols and a separator, and must then repeat the symbols.
 
 The residual path alone cannot do this. Each output has to attend to the symbol a fixed distance back, which takes
-both attention and positions.
+both attention and positions. With --mixer, another part takes attention's place.
 """
 
 import argparse
@@ -24,6 +24,7 @@ import jaxformer as jf
 from jaxformer import training
 
 SYMBOLS = 16  # Ids 0 to 15. The separator is id 16.
+MIXERS = ["attention", "latent", "gated_delta", "mamba2", "conv"]
 TRAINING, VALIDATION, TEST = range(3)  # Separate streams of data.
 BATCH, WARM_UP, TEST_SEQUENCES, SOLVED_LOSS = 32, 30, 1000, 4e-4
 TOKENS_AT_ONCE, LAYERS_DRAWN = 2**16, 4  # They bound the memory that evaluation and the picture take.
@@ -89,18 +90,19 @@ def spell(ids: list[int]) -> list[str]:
 def draw(
     path: epath.Path, params: jf.TransformerParams, tokens: np.ndarray, cfg: jf.Config, losses: dict[int, float]
 ) -> None:
-    """The loss, above each head's attention on one sequence in the first layers."""
+    """The loss, above each head's attention on one sequence in those of the first layers that attend."""
     from matplotlib.figure import Figure
 
     from jaxformer import plot
 
     cfg = cfg.replace(num_layers=min(cfg.num_layers, LAYERS_DRAWN))
     params = params.replace(stack=params.stack.replace(blocks=params.stack.blocks[: cfg.num_layers]))
-    _, captured = jf.trace(jf.transformer, params, tokens, cfg, capture=["pattern"])
-    figure = Figure(figsize=(15, 4 + 4 * cfg.num_layers), layout="constrained")
-    top, *rows = figure.subfigures(1 + cfg.num_layers, squeeze=False).flat
+    layers = [layer for layer in range(cfg.num_layers) if cfg.for_layer(layer).mixer in ("attention", "latent")]
+    _, captured = jf.trace(jf.transformer, params, tokens, cfg, capture=["pattern" if layers else "resid_post"])
+    figure = Figure(figsize=(15, 4 + 4 * len(layers)), layout="constrained")
+    top, *rows = figure.subfigures(1 + len(layers), squeeze=False).flat
     top.subplots(subplot_kw={"xlabel": "step", "ylabel": "loss"}).semilogy(list(losses), list(losses.values()))
-    for layer, row in enumerate(rows):
+    for layer, row in zip(layers, rows, strict=True):
         plot.attention(captured["pattern"][layer], spell(tokens.tolist()), title=f"layer {layer}", figure=row)
     with path.open("wb") as file:
         figure.savefig(file, format="png")
@@ -113,6 +115,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--steps", type=int, default=2000, help="the most steps to take; training stops once the task is solved")
     add("--length", type=int, default=16, help="symbols to copy, up to 1024")
     add("--layers", type=int, default=1, help="blocks, up to 96")
+    add("--mixer", nargs="+", choices=MIXERS, default=["attention"], help="several make a hybrid: layers take turns")
     add("--norm-placement", choices=["post", "pre"], default="post", help="norm after or before each sublayer")
     add("--positions", choices=["sinusoidal", "learned", "rope", "alibi", "none"], default="sinusoidal", help="scheme")
     add("--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="of the activations")
@@ -126,6 +129,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     for name, least, most in [("seed", 0, 2**32 - 1), ("steps", 1, 10**9), ("length", 1, 1024), ("layers", 1, 96)]:
         if not least <= getattr(args, name) <= most:
             parser.error(f"--{name} must be from {least} to {most}, got {getattr(args, name)}")
+    if len(args.mixer) > args.layers:
+        parser.error(f"--mixer names {len(args.mixer)} mixers, so it needs --layers {len(args.mixer)} or more")
     if not 0 < args.learning_rate < math.inf:
         parser.error(f"--learning-rate must be positive and finite, got {args.learning_rate}")
     return args
@@ -141,6 +146,8 @@ def main(argv: list[str] | None = None) -> None:
         num_layers=args.layers,
         norm_placement=args.norm_placement,
         positions=args.positions,
+        mixer=args.mixer[0],
+        layer_pattern=[{"mixer": mixer} for mixer in args.mixer] if len(args.mixer) > 1 else None,
         dtype=args.dtype,
         causal=True,
         vocab_size=SYMBOLS + 1,
@@ -161,6 +168,8 @@ def main(argv: list[str] | None = None) -> None:
     print(f"Exact match {exact_match:.1%} on {TEST_SEQUENCES} fresh sequences after {state.step} steps. See {args.out}")
     if exact_match < 0.99:
         print("The model did not learn the task. Try more --steps, other --positions or a lower --learning-rate.")
+        if not {"attention", "latent"} & set(args.mixer):
+            print("Without attention, all the symbols must fit in a state of fixed size: try a shorter --length.")
         if args.layers > 1 and args.norm_placement == "post":
             print("A deep post-norm stack is hard to train at this rate: try pre-norm, with --norm-placement pre.")
 

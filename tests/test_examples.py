@@ -101,6 +101,7 @@ def test_two_processes_train_what_one_does_and_one_resumes_it(texts, tmp_path):
     [
         ("positions", "--seeds 1 --steps 4", r"up to \S+e-0[67] without positions"),
         ("norm_placement", "--seeds 1 --steps 4 --depths 2", r"no residual \| 2 \|"),
+        ("copy_lengths", "--seeds 1 --steps 10 --lengths 2", r"(?s)(\| 26,[56]\d\d \| 2 \| 0\.\d+ .*){3}"),
         ("batch_norm", "--seeds 2", r"\| BatchNorm \| 0\.\d+ to"),
         ("vmap_grid", "--seeds 2 --steps 4 --rounds 1", r"differ by at most (0|\S+e-0[5-9])"),
         pytest.param(
@@ -188,3 +189,9 @@ def test_the_block_benchmark_finds_its_peers_equal():
 def test_the_attention_benchmark_finds_jaxs_own_equal():
     printed = python(ROOT / "benchmarks/attention.py", "--shapes", "1,256,2,8", "--rounds", 1).stdout
     assert "| 1,256,2,8 | forward+backward | tiled |" in printed
+
+
+@pytest.mark.torch
+def test_the_linear_attention_benchmark_finds_transformers_equal():
+    printed = python(ROOT / "benchmarks/linear_attention.py", "--shapes", "1,100,2,8", "--rounds", 1).stdout
+    assert "| 1, 100, 2, 8 |" in printed

@@ -40,6 +40,22 @@ def test_the_default_run_learns_to_copy(tmp_path, flag):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("mixers", ["latent", "mamba2", "conv gated_delta attention"])
+def test_other_mixers_learn_to_copy(tmp_path, capsys, mixers):
+    layers, shape = len(mixers.split()), ["--length", "2", "--norm-placement", "pre"]
+    train_toy.main(["--mixer", *mixers.split(), "--layers", str(layers), *shape, "--out", str(tmp_path)])
+    check_that_it_copies(tmp_path, capsys.readouterr().out, 2, jax.devices()[0].device_kind)
+    cfg = jf.load(tmp_path / "model.safetensors")[1]
+    assert [cfg.for_layer(index).mixer for index in range(layers)] == mixers.split()
+
+
+def test_more_mixers_than_layers_are_refused(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        train_toy.main(["--mixer", "conv", "attention"])
+    assert "needs --layers 2" in capsys.readouterr().err
+
+
+@pytest.mark.slow
 def test_a_run_that_does_not_learn_says_so_and_can_be_run_again(tmp_path, capsys):
     flags = ["--steps", "2", "--length", "3", "--dtype", "bfloat16", "--norm-placement", "pre", "--out", str(tmp_path)]
     train_toy.main(flags)

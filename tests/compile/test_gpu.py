@@ -132,3 +132,25 @@ def test_a_length_that_is_split_over_four_cards(chip, kv_heads, kernel):
     cfg = DECODER.replace(num_kv_heads=kv_heads)
     program = sharded_step(cfg, mesh_on(chip, (4, 2), AxisType.Explicit), 1, 8192, split=(None, "data"))
     assert program.kernels == {kernel} and program.scratch < 1000
+
+
+def test_linear_attention_has_loops_of_known_length(chip):
+    def gradients(*arrays):
+        def total(q, k, v, log_decay, beta, segments):
+            out = jf.linear_attention(q, k, v, log_decay=log_decay, beta=beta, mask=jf.Mask(segments=segments))[0]
+            return jnp.square(out).sum()
+
+        return jax.grad(total, range(5))(*arrays)
+
+    vectors, scalars = jax.ShapeDtypeStruct((2, 5000, 8, 128), BF16), jax.ShapeDtypeStruct((2, 5000, 8), F32)
+    program = build(gradients, *[vectors] * 3, scalars, scalars, jax.ShapeDtypeStruct((2, 5000), jnp.int32), chip=chip)
+    assert program.count(r" while\(") == 2 and not waits_for_the_host(program) and not program.count(r" conditional\(")
+    assert program.scratch < 300
+
+
+def test_a_hybrid_trains_with_loops_of_known_length_and_decodes(chip):
+    pattern = [{"mixer": mixer} for mixer in ("gated_delta", "mamba2", "conv", "latent")]
+    cfg = TOY.replace(dtype=BF16, num_layers=4, layer_pattern=pattern, positions="rope", max_len=None)
+    program = build(*training_step(cfg, 4, 200), chip=chip)
+    assert program.count(r" while\(") == 4 and not waits_for_the_host(program)
+    assert build(*generation(cfg, 4, 17, 16), chip=chip).scratch < 100
