@@ -73,7 +73,8 @@ def run_stack(params: StackParams, x: Array, record: Record) -> Array:
 
     def of_rows(params: StackParams, rows: tuple[Array, Mask, Array]) -> Array:
         x, mask, positions = rows
-        return run_layers(params, x, record.replace(shape=x.shape[:-1], mask=mask, positions=positions, key=None))[0]
+        of_piece = record.replace(shape=x.shape[:-1], mask=mask, positions=positions, key=None, sent={})
+        return run_layers(params, x, of_piece)[0]
 
     if (rows := pieces.rows_per_piece(x.shape)) and _can_be_cut(params, x, record):
         return pieces.in_pieces(of_rows, params, (x, record.mask, record.positions), rows)

@@ -210,7 +210,7 @@ def test_cpu_tuning_reaches_cpu_programs_only(platform):
     norm = lowered(jf.layer_norm, platform, jf.Norm(row[0]), square)
     matvec = lowered(jf.linear, platform, jf.Linear(square), row)
     tiled = lowered(functools.partial(jf.attention, backend="tiled"), platform, *[LONG] * 3)
-    tuned = ["dot_general" in norm, "2x256x512" in matvec, "1x2x512x512xf32" in tiled]
+    tuned = ["dot_general" in norm, "4x128x512" in matvec, "1x2x512x512xf32" in tiled]
     assert tuned == [platform == "cpu"] * 3
 
 

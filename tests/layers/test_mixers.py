@@ -12,7 +12,7 @@ import optax
 import pytest
 import todays_blocks
 from flax import nnx, serialization, struct
-from helpers import SMALL, close, make, mesh_of, normal, pieces, run_jitted, slow_except, strict, token_ids
+from helpers import SMALL, apart, close, make, mesh_of, normal, pieces, run_jitted, slow_except, strict, token_ids
 from jax.sharding import AxisType
 from reference import f64
 from safetensors import safe_open
@@ -21,6 +21,7 @@ from twins import normed
 
 import jaxformer as jf
 from jaxformer import training
+from jaxformer._core import cpu_tuning
 from jaxformer.interop import linen
 from jaxformer.interop import nnx as jf_nnx
 
@@ -224,6 +225,22 @@ def test_on_a_mesh_as_on_one_device(model, split, kind):
     close(found[0], expected[0])
     for (path, ours), theirs in zip(by_path(found[1]).items(), jax.tree.leaves(expected[1]), strict=True):
         assert abs(ours - theirs).max() <= 1e-4 * max(abs(theirs).max(), floor), path
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", MODELS)
+def test_a_batch_in_pieces(monkeypatch, model):
+    """A CPU takes a large batch a few rows at a time. No piece may see the keys that another has shared."""
+    init, cfg = MODELS[model]
+    stack, x = make(init, cfg).stack, normal(4, 8, 16)
+    if model == "sharing":
+        stack = jf.modify(stack, "blocks.*", lambda layer: layer.block)
+    whole = jf.stack(stack, x, cfg)
+    monkeypatch.setattr(cpu_tuning, "LEAST_TO_CUT", 1)
+    monkeypatch.setattr(cpu_tuning, "PIECE_TOKENS", 16)
+    with apart("mixers in pieces"):
+        assert "f32[2,2,8,16]" in str(jax.make_jaxpr(jf.stack)(stack, x, cfg))
+        close(jf.stack(stack, x, cfg), whole)
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from helpers import SMALL, close, make, normal
+from helpers import SMALL, close, make, normal, run_jitted, slow
 
 import jaxformer as jf
 
@@ -135,3 +135,35 @@ def test_float32_waves_at_far_positions(positions, x64):
     with jax.enable_x64(x64):
         encoding = jf.sinusoidal_encoding(positions, 16, dtype=np.float32)
     close(encoding, reference.sinusoids(np.float64(positions), 16))
+
+
+@pytest.mark.parametrize("d_in", [slow(256), 192, slow(130), slow(129)])
+def test_one_row_through_a_large_kernel(d_in):
+    """A CPU takes it in bands, with rules of their own for `vmap` and derivatives."""
+    kernels, x = normal(3, d_in, 512), normal(3, d_in)
+
+    def everything(kernels, x):
+        def one(kernel, x):
+            return jf.linear(jf.Linear(kernel), x)
+
+        gradients = jax.vmap(jax.grad(lambda *args: one(*args).sum(), (0, 1)))(kernels, x)
+        return one(kernels[0], x[0]), jax.vmap(one, (None, 0))(kernels[0], x), jax.vmap(one)(kernels, x), gradients
+
+    wide = x.astype(np.float64)
+    gradients = np.broadcast_to(x[..., None], kernels.shape), kernels.sum(axis=-1, dtype=np.float64)
+    expected = wide[0] @ kernels[0], wide @ kernels[0], np.einsum("bi,bio->bo", wide, kernels), gradients
+    close(run_jitted(everything, kernels, x), expected)
+
+
+@pytest.mark.slow
+def test_one_row_through_a_large_tied_table():
+    cfg = jf.Config(d_model=16, num_heads=4, vocab_size=4099, tie_embeddings=True)
+    params, h = make(jf.init_transformer, cfg), normal(3, 16)
+    table, bias = jax.device_get((params.embedding.tokens, params.head.bias))
+
+    def with_gradient(h):
+        return jf.unembed(params, h, cfg), jax.grad(lambda h: jf.unembed(params, h, cfg).sum())(h)
+
+    expected = h.astype(np.float64) @ table.T + bias, np.tile(table.sum(axis=0, dtype=np.float64), (3, 1))
+    close(run_jitted(jax.vmap(with_gradient), h), expected)
+    close(run_jitted(with_gradient, h[0]), (expected[0][0], expected[1][0]))
