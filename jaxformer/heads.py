@@ -38,7 +38,8 @@ class HeadParams(struct.PyTreeNode):
 
     def _run(self, h: Array, *, site: Site) -> Array:
         h, to_vocabulary = _up_to_logits(self, h, site)
-        return scaled_and_capped(affine(to_vocabulary, h, is_tied=self.kernel is None), site.cfg)
+        logits = affine(to_vocabulary, h, is_decoding=site.has_cache, is_tied=self.kernel is None)
+        return scaled_and_capped(logits, site.cfg)
 
 
 @parts.part

@@ -115,13 +115,14 @@ def _by_name(keys: list[str], siblings: list[set[str]], leaf: Any) -> Axes:
             return _declared_axes(axes, slot, ndim)
 
     # Another part than the slot's usual one, such as experts. A dict that merely has such a key is left alone.
-    if any("kind" in field for key in keys[:-1] for field in _fields_named(key)):
+    ancestors = zip(keys[:-1], siblings[:-1], strict=True)
+    if any("kind" in field for key, beside in ancestors for field in _fields_beside(key, beside)):
         for field in _fields_beside(name, beside_leaf):
             if ndim >= len(field.get("axes", ())) > 0:
                 return _declared_axes(field["axes"], {}, ndim)
 
     # What is left is a user's array, or a `Scale`, which Flax holds as a bare array in its slot.
-    could_be_ours = _is_box(leaf) or any("kind" in field for field in _fields_named(name))
+    could_be_ours = _is_box(leaf) or any("kind" in field for field in _fields_beside(name, beside_leaf))
     return Axes(min(1, ndim) if could_be_ours and _is_in_stacked_layers(keys) else 0, None)
 
 
@@ -140,9 +141,15 @@ def _is_in_stacked_layers(keys: list[str]) -> bool:
 def _fields_beside(name: str, siblings: set[str]) -> list[Field]:
     """The fields that `name` may be. Many parts have a "gate" or a "value", so the keys beside it decide."""
     fields = _fields_named(name)
-    of_whole_parts = [field for field in fields if _required_fields(field["owner"]) <= siblings]
+    of_whole_parts = [field for field in fields if set() < _required_fields(field["owner"]) <= siblings]
     of_whole_parts.sort(key=lambda field: -len(_required_fields(field["owner"])))
-    return of_whole_parts + [field for field in fields if field["owner"] not in _PLAIN_PARTS]
+    return of_whole_parts + [field for field in fields if _is_known_alone(name, field["owner"])]
+
+
+def _is_known_alone(name: str, owner: type) -> bool:
+    """Users' own modules have names such as "conv" and "shared" too. Those are ours only within a whole part."""
+    is_extra = hasattr(owner, "_stands_in_for") and name in parts.newer_fields(owner)
+    return owner not in _PLAIN_PARTS and not is_extra and name != "sinks"
 
 
 @functools.cache

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
+from jax.custom_derivatives import SymbolicZero
 
 # Attention's tiles: enough scores for XLA to share between threads, and few enough to stay in cache.
 TILE_SCORES = 2**19
@@ -61,13 +62,17 @@ def matvec(x: Array, kernel: Array) -> Array:
     """[1, in] times [in, out]. A CPU takes the kernel in bands of rows, so that each thread reads memory in order.
 
     Derivatives and `vmap` get the plain product. With many rows, the bands' results would outweigh the kernel.
+    It has no transpose, so it is only for decoding.
     """
     return _banded_matvec(x, kernel)
 
 
-@matvec.defjvp
-def _matvec_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return jax.jvp(jnp.dot, primals, tangents)
+@functools.partial(matvec.defjvp, symbolic_zeros=True)
+def _matvec_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
+    (x, kernel), (d_x, d_kernel) = primals, tangents
+    if isinstance(d_kernel, SymbolicZero):
+        return x @ kernel, d_x @ kernel
+    return x @ kernel, x @ d_kernel if isinstance(d_x, SymbolicZero) else x @ d_kernel + d_x @ kernel
 
 
 @custom_vmap

@@ -55,6 +55,8 @@ def to_dict(node: Any) -> Any:
             "a Linen module holds weights only, not the order of scanned layers that differ: "
             "use scan_layers=False, with unstack_layers for params that you have, or use the NNX module"
         )
+    if isinstance(node, SharingAttention) and node.value is None and node.value_norm is None:
+        raise TypeError("a Linen module cannot tell this SharingAttention from an AttentionParams: use the NNX one")
     if callable(node) and not parts.is_part(node):
         raise TypeError(f"a Linen module holds plain weights only, not a custom {type(node).__name__}")
     if isinstance(node, tuple | list):

@@ -28,8 +28,9 @@ class _Part(nnx.Module):
 
     def __init__(self, params: Any) -> None:
         for name, child in parts.children(params).items():
-            if child is not None:
-                setattr(self, name, child if name in parts.settings_of(type(params)) else _wrap(child))
+            is_setting = name in parts.settings_of(type(params))
+            if child is not None or (is_setting and parts.is_plain(params)):  # A setting may tell which part this is.
+                setattr(self, name, child if is_setting else _wrap(child))
 
     def _run(self, h: Array, *, site: Any) -> Array:
         """For `site.apply`, in a user's module that wraps this one. Its fields tell which part it is."""

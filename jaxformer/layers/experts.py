@@ -17,7 +17,7 @@ from jaxformer.config import Config
 from jaxformer.layers.expert_blocks import Weights, each_by_its_experts
 from jaxformer.layers.linear import Linear, init_linear, normal
 from jaxformer.layers.norms import Norm
-from jaxformer.layers.routing import Routing, choose
+from jaxformer.layers.routing import Routing, chosen_experts, shares_of
 from jaxformer.sharding import layouts
 from jaxformer.site.site import Site
 
@@ -82,7 +82,8 @@ class Experts(struct.PyTreeNode):
             logits = logits * self.routing.logit_scale
         logits = site.tap("router_logits", logits)
         checks.floats("the router's logits", logits, "experts", last=len(self.up))
-        out = site.apply(self.routed_post, _routed(self, site.apply(self.routed_norm, h), logits, site.cfg))
+        chosen = site.tap("chosen_experts", _chosen(self, logits, site.cfg))
+        out = site.apply(self.routed_post, _routed(self, site.apply(self.routed_norm, h), logits, chosen, site.cfg))
         if self.shared is None:
             return out
         shared = site.apply(self.shared_post, site.apply(self.shared, site.apply(self.shared_norm, h)))
@@ -122,12 +123,17 @@ def init_experts(key: Array, cfg: Config, count: int) -> Experts:
     )
 
 
-def _routed(params: Experts, x: Array, logits: Array, cfg: Config) -> Array:
+def _chosen(params: Experts, logits: Array, cfg: Config) -> Array:
+    tokens, choose = layouts.spec(logits)[:-1], functools.partial(chosen_experts, active=cfg.active_experts or 1)
+    return layouts.per_device(choose, (params.routing or Routing(), logits), ((), tokens), tokens)
+
+
+def _routed(params: Experts, x: Array, logits: Array, chosen: Array, cfg: Config) -> Array:
     beam = _beam(x)
     if beam is None:
-        return _mixture(params, x, logits, cfg)
+        return _mixture(params, x, logits, chosen, cfg)
     # The beams go through as one batch. Under their `vmap`, each would get a copy of each expert that it uses.
-    outputs = _mixture(params, _of_all_beams(x), _of_all_beams(logits), cfg)
+    outputs = _mixture(params, _of_all_beams(x), _of_all_beams(logits), _of_all_beams(chosen), cfg)
     return outputs.at[beam[None]].get(out_sharding=layouts.sharding(layouts.spec(outputs), outputs))[0]
 
 
@@ -146,8 +152,8 @@ def _of_all_beams(x: Array) -> Array:
     return layouts.place(lax.all_gather(layouts.place(x, ()), BEAMS), (None, *layouts.spec(x)), x)
 
 
-def _mixture(params: Experts, x: Array, logits: Array, cfg: Config) -> Array:
-    count, active = len(params.up), cfg.active_experts or 1
+def _mixture(params: Experts, x: Array, logits: Array, chosen: Array, cfg: Config) -> Array:
+    count, active = len(params.up), chosen.shape[-1]
     renormalize = active > 1 if params.renormalize is None else params.renormalize
     hidden_units = functools.partial(_hidden_units, params, ACTIVATIONS[cfg.activation])
 
@@ -158,8 +164,8 @@ def _mixture(params: Experts, x: Array, logits: Array, cfg: Config) -> Array:
     )
     down_bias = None if params.down_bias is None else widened(params.down_bias) / layouts.ways(by_unit, x, params.up)
 
-    def on_device(x: Array, logits: Array, routing: Routing, *arrays: Any) -> Array:
-        shares, chosen = choose(routing, logits, active, renormalize)
+    def on_device(x: Array, logits: Array, chosen: Array, routing: Routing, *arrays: Any) -> Array:
+        shares = shares_of(chosen, routing, logits, renormalize)
         if by_expert:
             chosen = chosen - lax.axis_index(by_expert) * len(arrays[0])
         rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
@@ -172,8 +178,8 @@ def _mixture(params: Experts, x: Array, logits: Array, cfg: Config) -> Array:
     into, out_of, of_units = (by_expert, None, by_unit), (by_expert, by_unit, None), (by_expert, by_unit)
     weights = Weights(params.up, params.gate, params.down, params.up_bias, params.gate_bias, down_bias)
     splits = into, into, out_of, of_units, of_units, (by_expert,)
-    arrays = x, logits, params.routing or Routing(), *weights
-    return layouts.per_device(on_device, arrays, (tokens, tokens, (), *splits), tokens)
+    arrays = x, logits, chosen, params.routing or Routing(), *weights
+    return layouts.per_device(on_device, arrays, (tokens, tokens, tokens, (), *splits), tokens)
 
 
 def _hidden_units(params: Experts, activation: Callable[[Array], Array], up: Array, gate: Array | None) -> Array:

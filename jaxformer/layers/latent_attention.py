@@ -28,6 +28,8 @@ class LatentAttention(struct.PyTreeNode):
     to the query, and `value_up` to the output. So under a cache, the "q", "k" and "z" of `trace` are as wide as the
     latent, and there is no "v". `trace` sees c as "latent".
 
+    Its sizes come from its weights and `cfg.num_heads`. It does not read `qk_norm`, `num_kv_heads` or `rope_fraction`.
+
     Attributes:
         query, rotary_query: maps to num_heads · key_dim and to num_heads · rotary_dim.
         latent, rotary_key: maps from d_model to latent_dim and to rotary_dim.

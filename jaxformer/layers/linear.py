@@ -26,7 +26,7 @@ class Linear(struct.PyTreeNode):
     bias: Array | None = parts.array("out", default=None)
 
     def _run(self, h: Array, *, site: Site) -> Array:
-        return affine(self, h)
+        return affine(self, h, is_decoding=site.has_cache)
 
 
 @functools.partial(jax.jit, static_argnames=("d_in", "d_out", "use_bias", "dtype"))
@@ -57,22 +57,22 @@ def linear(params: Linear | Any, x: Float[ArrayLike, "*batch d_in"]) -> Float[Ar
     return params(x).astype(x.dtype) if callable(params) else affine(params, x)
 
 
-@functools.partial(jax.jit, static_argnames="is_tied")
-def affine(params: Linear, x: Array, *, is_tied: bool = False) -> Array:
-    """`is_tied` says that the kernel is the transpose of a stored table."""
+@functools.partial(jax.jit, static_argnames=("is_decoding", "is_tied"))
+def affine(params: Linear, x: Array, *, is_decoding: bool = False, is_tied: bool = False) -> Array:
+    """The keywords only choose a CPU's quickest form. `is_tied` says that the kernel is a stored table, transposed."""
     checks.instance("params", params, Linear)
     kernel = jnp.asarray(params.kernel)
     if kernel.ndim != 2:
         raise ValueError(f"kernel must have shape [in, out], got {kernel.shape}")
     checks.floats("x", x, "d_in", last=kernel.shape[0])
-    y = matmul(x, kernel.astype(x.dtype), is_tied)
+    y = matmul(x, kernel.astype(x.dtype), is_decoding, is_tied)
     if params.bias is None:
         return y
     y = widened(y)  # The bias's gradient is a sum over tokens.
     return (y + feature_vector("bias", params.bias, y)).astype(x.dtype)
 
 
-def matmul(x: Array, kernel: Array, is_tied: bool = False) -> Array:
+def matmul(x: Array, kernel: Array, is_decoding: bool, is_tied: bool) -> Array:
     """x · kernel. On a mesh the kernel is gathered to suit x, never x to suit the kernel."""
     *rows, inner = layouts.spec(x)
     columns = layouts.spec(kernel)[1]
@@ -83,7 +83,7 @@ def matmul(x: Array, kernel: Array, is_tied: bool = False) -> Array:
         return jnp.dot(x, kernel, out_sharding=layouts.sharding((*rows, columns), x, kernel))
     # As one matrix, x is not copied into its transpose for the kernel's gradient.
     flat = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    if cpu_tuning.is_matvec(flat, kernel) and layouts.mesh_of(x, kernel).empty:
+    if is_decoding and cpu_tuning.is_matvec(flat, kernel) and layouts.mesh_of(x, kernel).empty:
         y = cpu_tuning.matvec_by_table(flat, kernel.T) if is_tied else cpu_tuning.matvec(flat, kernel)
     elif cpu_tuning.is_few_narrow_rows(flat) and layouts.mesh_of(x, kernel).empty:
         y = cpu_tuning.narrow_product(flat, kernel)

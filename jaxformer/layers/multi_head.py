@@ -37,7 +37,7 @@ class AttentionParams(struct.PyTreeNode):
         score: a score function.
         gate: the heads' outputs are multiplied by sigmoid(gate(h)) before `out` (Qiu et al., 2025).
         sinks: [heads]. Each head has one more score in its softmax, with no value, so that it can attend to nothing
-            (OpenAI, 2025, gpt-oss).
+            (OpenAI, 2025, gpt-oss). The "pattern" of `trace` is over the keys alone, and "keys_share" is their share.
     """
 
     query: Linear = parts.slot(Linear, "embed", "heads")
@@ -57,7 +57,7 @@ class AttentionParams(struct.PyTreeNode):
         if self.sinks is None:
             z = site.attend(q, k, v, score=self.score)
         else:
-            z = _beside_sinks(self.sinks, *site.attend(q, k, v, score=self.score, return_logsumexp=True))
+            z = _beside_sinks(self.sinks, *site.attend(q, k, v, score=self.score, return_logsumexp=True), site=site)
         if self.gate is not None:
             z = z * site.tap("attn_gate", jax.nn.sigmoid(site.apply(self.gate, h)).reshape(z.shape))
         if site._record.offers("result"):  # Only `trace` needs the heads' shares apart.
@@ -70,9 +70,9 @@ class AttentionParams(struct.PyTreeNode):
     __setstate__ = callables.set_state
 
 
-def _beside_sinks(sinks: Array, z: Array, logsumexp: Array) -> Array:
+def _beside_sinks(sinks: Array, z: Array, logsumexp: Array, *, site: Site) -> Array:
     """The keys' share of the softmax is Σ exp(score) / (Σ exp(score) + exp(sink))."""
-    share = jax.nn.sigmoid(logsumexp - feature_vector("sinks", sinks, logsumexp))
+    share = site.tap("keys_share", jax.nn.sigmoid(logsumexp - feature_vector("sinks", sinks, logsumexp)))
     return (widened(z) * share[..., None]).astype(z.dtype)
 
 

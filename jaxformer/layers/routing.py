@@ -18,11 +18,12 @@ class Routing(struct.PyTreeNode):
         shares = scale · expert_scale · scores of the chosen, which `Experts.renormalize` first makes sum to 1
 
     Attributes:
-        bias: [experts], or None. It only chooses, so it gets no gradient. Moving it by hand balances the load.
+        bias: [experts], or None. It only chooses, so it gets no gradient. Moving it by hand balances the load,
+            which `trace` shows as "chosen_experts".
         expert_scale: [experts], or None: a learned factor on each expert's share.
         scoring: "softmax" or "sigmoid".
         groups: into how many runs of neighbours the experts are divided.
-        active_groups: how many of them a token may use, by default all. A group counts as its best two experts' sum.
+        active_groups: how many of them a token may use. A group counts as its best two experts' sum.
         scale: a factor on all shares.
         logit_scale: a factor on the router's output, which gives the logits.
     """
@@ -36,21 +37,28 @@ class Routing(struct.PyTreeNode):
     logit_scale: float = parts.setting(1.0)
 
 
-def choose(routing: Routing, logits: Array, active: int, renormalize: bool) -> tuple[Array, Array]:
-    """Each token's shares and experts, both [..., active]."""
-    checks.one_of("Routing.scoring", routing.scoring, ("softmax", "sigmoid"))
-    scores = jax.nn.softmax(logits) if routing.scoring == "softmax" else jax.nn.sigmoid(logits)
-    if routing.bias is None and routing.active_groups is None:
-        shares, chosen = lax.top_k(scores, active)
-    else:
-        merit = scores if routing.bias is None else scores + feature_vector("Routing.bias", routing.bias, scores)
-        chosen = lax.top_k(_within_best_groups(routing, lax.stop_gradient(merit), active), active)[1]
-        shares = _of_chosen(scores, chosen)
+def chosen_experts(routing: Routing, logits: Array, active: int) -> Array:
+    """Each token's experts, [..., active]."""
+    merit = lax.stop_gradient(_scores(routing, logits))
+    if routing.bias is not None:
+        merit += feature_vector("Routing.bias", lax.stop_gradient(routing.bias), merit)
+    return lax.top_k(_within_best_groups(routing, merit, active), active)[1]
+
+
+def shares_of(chosen: Array, routing: Routing, logits: Array, renormalize: bool) -> Array:
+    """The factor on the output of each of the `chosen` experts, [..., active]."""
+    scores = _scores(routing, logits)
+    shares = _of_chosen(scores, chosen)
     if renormalize:  # Sigmoids can all round to zero.
         shares = shares / jnp.maximum(shares.sum(axis=-1, keepdims=True), 1e-18)
     if routing.expert_scale is not None:
         shares *= _of_chosen(feature_vector("Routing.expert_scale", routing.expert_scale, scores), chosen)
-    return shares if routing.scale == 1 else shares * routing.scale, chosen
+    return shares * routing.scale
+
+
+def _scores(routing: Routing, logits: Array) -> Array:
+    checks.one_of("Routing.scoring", routing.scoring, ("softmax", "sigmoid"))
+    return jax.nn.softmax(logits) if routing.scoring == "softmax" else jax.nn.sigmoid(logits)
 
 
 def _of_chosen(by_expert: Array, chosen: Array) -> Array:
@@ -60,8 +68,10 @@ def _of_chosen(by_expert: Array, chosen: Array) -> Array:
 def _within_best_groups(routing: Routing, merit: Array, active: int) -> Array:
     """`merit` [..., experts], with -inf outside each token's best groups."""
     experts, groups, kept = merit.shape[-1], routing.groups, routing.active_groups
-    if kept is None:
+    if kept is None and groups == 1:
         return merit
+    if kept is None:
+        raise ValueError(f"Routing.groups={groups} needs active_groups, the number of them that a token may use")
     size = experts // checks.positive_int("Routing.groups", groups)
     if experts % groups or checks.positive_int("Routing.active_groups", kept, groups) * size < active:
         raise ValueError(

@@ -4,6 +4,7 @@ All skip padding, start again in each packed sequence, and go on from a cache. F
 float32. On a mesh that splits the length, each device takes whole sequences.
 """
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +31,7 @@ def starts(record: Record) -> Array:
 
 def previous(record: Record, x: Any, n: int) -> Array:
     given, n = _per_token(record, "site.previous", x), checks.positive_int("n", n, MOST_PREVIOUS)
+    _warn_of_pairs(record, "site.previous")
     axis, length = len(record.shape) - 1, record.shape[-1]
     x = _with_whole_rows(record, widened(given))  # Its gradient is a sum over n tokens.
     history = layouts.like(jnp.zeros((*x.shape[:axis], n, *x.shape[axis + 1 :]), x.dtype), x)  # Oldest first.
@@ -59,6 +61,7 @@ def previous(record: Record, x: Any, n: int) -> Array:
 
 
 def scan(record: Record, step: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any) -> Any:
+    _warn_of_pairs(record, "site.scan")
     batch = record.shape[:-1]
     xs = jax.tree.map(lambda x: _per_token(record, "site.scan", x), xs)
     # Padding is given ones, since a step that divides by zeros would put NaN into the gradient.
@@ -94,6 +97,15 @@ def scan(record: Record, step: Callable[[Any, Any], tuple[Any, Any]], init: Any,
         record.entries.set_state(name, state, record.who)
     tokens = layouts.spec(record.stream)[: len(record.shape)]
     return jax.tree.map(lambda y: masks.zero_padding(layouts.place(y, tokens, record.stream), record.mask.valid), ys)
+
+
+def _warn_of_pairs(record: Record, method: str) -> None:
+    if record.mask.pairs is not None or record.mask.rule is not None:
+        warnings.warn(
+            f"{record.who} calls {method}, which does not follow mask.pairs or mask.rule, so it sees earlier tokens "
+            f"that those hide. To keep packed sequences apart, give mask.segments",
+            stacklevel=2,
+        )
 
 
 def _checked_result(result: Any, state: Any, who: str) -> tuple[Any, Any]:

@@ -15,7 +15,7 @@ from jaxformer.kernels import dispatch
 from jaxformer.sharding import layouts
 from jaxformer.site import attending, projecting, recurrence
 from jaxformer.site.record import Record
-from jaxformer.site.slots import Slot, check_complete, check_fits, with_distinct_parts
+from jaxformer.site.slots import Slot, check_complete, check_fits, check_reads_context, with_distinct_parts
 
 
 class Site:
@@ -104,6 +104,7 @@ class Site:
             h = record.clear(h)
         caller.note(f"into {record.path}", h)
         if not parts.is_users(part):
+            check_reads_context(slot)
             check_complete(part, record.path)
             part = with_distinct_parts(part)
         if parts.is_plain(part):

@@ -71,6 +71,15 @@ def with_distinct_parts(part: Any) -> Any:
     return part
 
 
+def check_reads_context(slot: Slot) -> None:
+    """Raise for one of our mixers as cross-attention. It would take its own tokens for the context's."""
+    if slot.is_cross and parts.is_plain(slot.part):
+        raise TypeError(
+            f"a {type(slot.part).__name__} mixes a layer's own tokens, so it cannot be the cross_attention. "
+            f"Use an AttentionParams there"
+        )
+
+
 def check_complete(part: Any, path: str) -> None:
     """Raise if one of our parts lacks a `Linear` that it needs. `site.apply` would take the None for the identity."""
     for name, field in _array_and_slot_fields(part.__class__).items() if parts.is_part(part) else ():

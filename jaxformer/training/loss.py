@@ -200,13 +200,20 @@ def _model_loss(params: Any, tokens: Any, cfg: Config, keywords: Keywords, weigh
 
 
 def balance_loss(
-    router_logits: Float[ArrayLike, "layers *batch length experts"], cfg: Config, *, mask: Mask | None = None
+    router_logits: Float[ArrayLike, "layers *batch length experts"],
+    cfg: Config,
+    *,
+    mask: Mask | None = None,
+    chosen: Array | None = None,
 ) -> Array:
     """experts · Σₑ (share of the tokens sent to e) · (mean probability of e), over real tokens (Fedus et al., 2022).
 
     It is 1 when the load is even, and is averaged over the layers that have experts. `router_logits` is what `trace`
     captures under that name. A layer with no router gives zeros there, so a layer whose logits are all zero is left
     out, unless every layer's are.
+
+    Each token is taken to go to the experts with the highest logits. A `Routing` with a bias or groups may send it
+    elsewhere: then give `chosen`, which `trace` captures as "chosen_experts". The probabilities are always a softmax.
 
     The shares are those of the tokens that this call sees. So with `make_step(microbatches=)`, each microbatch is
     balanced by itself, and the gradient differs from that of the whole batch.
@@ -217,6 +224,8 @@ def balance_loss(
         raise ValueError(
             f"balance_loss needs cfg.active_experts, and logits of {cfg.num_layers} layers: {logits.shape}"
         )
+    if chosen is not None and checks.integers("chosen", chosen).shape[:-1] != logits.shape[:-1]:
+        raise ValueError(f"chosen must have shape [{logits.shape[:-1]}, active_experts], got {jnp.shape(chosen)}")
     valid, experts = masks.read(mask, logits.shape[1:-1]).valid, logits.shape[-1]
 
     def mean_over_tokens(x: Array) -> Array:
@@ -229,7 +238,8 @@ def balance_loss(
         if layer.active_experts is not None:
             of_layer = masks.zero_padding(logits[index], valid)
             shares = jax.nn.softmax(of_layer)
-            is_chosen = jax.nn.one_hot(lax.top_k(shares, layer.active_experts)[1], experts, dtype=shares.dtype)
+            choice = lax.top_k(shares, layer.active_experts)[1] if chosen is None else chosen[index]
+            is_chosen = jax.nn.one_hot(choice, experts, dtype=shares.dtype)
             losses.append(experts * (mean_over_tokens(is_chosen.mean(axis=-2)) * mean_over_tokens(shares)).sum())
             has_router.append((of_layer != 0).any())
     counts = jnp.stack(has_router)

@@ -98,6 +98,20 @@ def test_linen_unboxes_weights_and_checks_their_sizes():
         jf_linen.Block(CFG.replace(d_ff=32)).apply(variables, X)
 
 
+def test_a_users_modules_with_the_names_of_a_mixers_fields_are_left_alone():
+    tree = {
+        "conv": {"kernel": np.zeros((3, 16, 16))},
+        "block": {"scale": np.zeros((4, 16))},
+        "projection": {"kernel": np.zeros((16, 16))},
+        "shared": {"bias": np.zeros((4, 16))},
+        "head": {"skip": np.zeros((16, 16)), "sinks": np.zeros((4, 16)), "down_bias": np.zeros((4, 16))},
+    }
+    mesh, cfg = jax.sharding.AbstractMesh((2, 2), ("data", "model")), jf.Config(d_model=16, num_heads=4)
+    specs = jf.partition_specs(tree, cfg, mesh, fsdp="data", tensor="model")
+    assert not any(any(spec) for spec in jax.tree.leaves(specs))
+    assert all(jax.tree.leaves(training.weight_decay_mask(tree)))
+
+
 def test_a_users_dicts_with_our_names_are_left_alone():
     tree = {"value": {"kernel": np.ones((16, 1))}, "blocks": {"ffn": {"w1": np.ones((16, 4))}}}
     specs = jf.partition_specs(tree, CFG, jax.sharding.AbstractMesh((2,), ("model",)), tensor="model")

@@ -19,6 +19,7 @@ from jaxformer import config
 from jaxformer.kernels import registry
 from jaxformer.kernels.protocol import Call, Target
 from jaxformer.kernels.scoring import Scoring
+from jaxformer.layers.linear import affine
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="these tests stand in for the hardware")
 Q = jax.ShapeDtypeStruct((2, 512, 4, 64), jnp.bfloat16)
@@ -208,7 +209,7 @@ def test_config_knows_every_kernel():
 def test_cpu_tuning_reaches_cpu_programs_only(platform):
     row, square = normal(1, 512), normal(512, 512)
     norm = lowered(jf.layer_norm, platform, jf.Norm(row[0]), square)
-    matvec = lowered(jf.linear, platform, jf.Linear(square), row)
+    matvec = lowered(functools.partial(affine, is_decoding=True), platform, jf.Linear(square), row)
     tiled = lowered(functools.partial(jf.attention, backend="tiled"), platform, *[LONG] * 3)
     tuned = ["dot_general" in norm, "4x128x512" in matvec, "1x2x512x512xf32" in tiled]
     assert tuned == [platform == "cpu"] * 3

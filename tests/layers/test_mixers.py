@@ -316,6 +316,29 @@ def test_exported(model):
     close(jax.export.deserialize(exported.serialize()).call(params, tokens, cfg), jf.transformer(params, tokens, cfg))
 
 
+def test_flax_never_takes_keys_as_values_for_plain_attention():
+    block = make(jf.init_block, SMALL)
+    usual = block.attention
+    block = block.replace(attention=jf.SharingAttention(usual.query, usual.out, usual.key))
+    chex.assert_trees_all_equal(jf_nnx.Block(SMALL, params=block).to_params(), block)
+    with pytest.raises(TypeError, match="use the NNX one"):
+        linen.Block.from_params(block)
+
+
+@pytest.mark.slow
+def test_the_choice_of_experts_is_shown_edited_and_balanced():
+    """A bias sends every token to expert 5, whatever its logits say."""
+    cfg = LATENT.replace(num_layers=1, active_experts=1)
+    block, x = make(jf.init_block, cfg), normal(5, 16)
+    biased = jf.modify(block, "ffn.routing", lambda _: jf.Routing(bias=9 * np.eye(8, dtype=np.float32)[5]))
+    y, seen = jf.trace(jf.block, biased, x, cfg, capture=["router_logits", "chosen_experts"])
+    assert seen["chosen_experts"].tolist() == [[[5]] * 5]
+    close(jf.trace(jf.block, block, x, cfg, edit={"chosen_experts": lambda chosen, layer: 0 * chosen + 5})[0], y)
+    odds = np.exp(f64(seen["router_logits"][0]))
+    loss = training.balance_loss(seen["router_logits"], cfg, chosen=seen["chosen_experts"])
+    close(loss, 8 * (odds[:, 5] / odds.sum(axis=-1)).mean())
+
+
 def run(block, cfg, **keywords):
     return jax.eval_shape(lambda block: jf.block(block, normal(5, 16), cfg, **keywords), block)
 
@@ -335,6 +358,10 @@ def test_refusals():
         run(block, cfg, cond=1.0)
     with pytest.raises(TypeError, match=r"attention\.beta must be a Linear"):
         run(block.replace(attention=block.attention.replace(beta=None)), cfg)
+    with pytest.warns(UserWarning, match=r"site\.previous, which does not follow mask\.pairs"):
+        run(shapes(jf.init_block, HYBRID.for_layer(2)), cfg, mask=jf.Mask(pairs=np.ones((5, 5), bool)))
+    with pytest.raises(TypeError, match="a LatentAttention mixes a layer's own tokens"):
+        run(block.replace(cross_attention=shapes(jf.init_latent_attention, cfg)), cfg, context=normal(5, 16))
     with pytest.raises(ValueError, match="nothing was sent"):
         run(shapes(init_sharing, SHARING).stack.blocks[0], SHARING)
 
@@ -342,6 +369,7 @@ def test_refusals():
     for change, message in [
         ({"routing": jf.Routing(groups=3, active_groups=2)}, "8 experts must divide into groups=3"),
         ({"routing": jf.Routing(groups=4, active_groups=1)}, "must hold the 3 active experts"),
+        ({"routing": jf.Routing(groups=4)}, "groups=4 needs active_groups"),
         ({"routing": jf.Routing(scoring="tanh")}, "scoring must be one of"),
         ({"shared": None}, "have shared_gate, but no shared"),
         ({"up_bias": np.zeros(6, np.float32)}, r"up_bias must have shape \(8, 6\)"),

@@ -11,6 +11,7 @@ import reference
 from helpers import SMALL, close, make, normal, run_jitted, slow
 
 import jaxformer as jf
+from jaxformer.layers.linear import affine
 
 PLAIN = jf.Norm(None, None)
 
@@ -139,31 +140,36 @@ def test_float32_waves_at_far_positions(positions, x64):
 
 @pytest.mark.parametrize("d_in", [slow(256), 192, slow(130), slow(129)])
 def test_one_row_through_a_large_kernel(d_in):
-    """A CPU takes it in bands, with rules of their own for `vmap` and derivatives."""
+    """In decoding, a CPU takes it in bands, with rules of their own for `vmap` and derivatives."""
     kernels, x = normal(3, d_in, 512), normal(3, d_in)
 
     def everything(kernels, x):
         def one(kernel, x):
-            return jf.linear(jf.Linear(kernel), x)
+            return affine(jf.Linear(kernel), x, is_decoding=True)
 
-        gradients = jax.vmap(jax.grad(lambda *args: one(*args).sum(), (0, 1)))(kernels, x)
+        gradients = [jax.vmap(jax.grad(lambda *args: one(*args).sum(), by))(kernels, x) for by in (0, 1, (0, 1))]
         return one(kernels[0], x[0]), jax.vmap(one, (None, 0))(kernels[0], x), jax.vmap(one)(kernels, x), gradients
 
     wide = x.astype(np.float64)
     gradients = np.broadcast_to(x[..., None], kernels.shape), kernels.sum(axis=-1, dtype=np.float64)
-    expected = wide[0] @ kernels[0], wide @ kernels[0], np.einsum("bi,bio->bo", wide, kernels), gradients
+    expected = wide[0] @ kernels[0], wide @ kernels[0], np.einsum("bi,bio->bo", wide, kernels), [*gradients, gradients]
     close(run_jitted(everything, kernels, x), expected)
 
 
+def test_a_linear_on_one_row_can_be_transposed():
+    params, x, cotangent = jf.Linear(normal(192, 512)), normal(192), normal(512)
+    (found,) = run_jitted(jax.linear_transpose(functools.partial(jf.linear, params), x), cotangent)
+    close(found, params.kernel.astype(np.float64) @ cotangent)
+
+
 @pytest.mark.slow
-def test_one_row_through_a_large_tied_table():
-    cfg = jf.Config(d_model=16, num_heads=4, vocab_size=4099, tie_embeddings=True)
-    params, h = make(jf.init_transformer, cfg), normal(3, 16)
-    table, bias = jax.device_get((params.embedding.tokens, params.head.bias))
+def test_decoding_one_row_through_a_large_tied_table():
+    cfg = SMALL.replace(num_layers=1, vocab_size=4099, tie_embeddings=True)
+    params, tokens = make(jf.init_transformer, cfg), np.array([[5], [4000]])
 
-    def with_gradient(h):
-        return jf.unembed(params, h, cfg), jax.grad(lambda h: jf.unembed(params, h, cfg).sum())(h)
+    def first_step(token):
+        return jf.decode(params, token, cfg, jf.init_cache(cfg, (), 4))[0]
 
-    expected = h.astype(np.float64) @ table.T + bias, np.tile(table.sum(axis=0, dtype=np.float64), (3, 1))
-    close(run_jitted(jax.vmap(with_gradient), h), expected)
-    close(run_jitted(with_gradient, h[0]), (expected[0][0], expected[1][0]))
+    expected = np.stack([reference.transformer(params, token, cfg) for token in tokens])
+    close(run_jitted(jax.vmap(first_step), tokens), expected)
+    close(run_jitted(first_step, tokens[0]), expected[0])

@@ -23,5 +23,7 @@ def text_settings(published: Settings) -> Settings:
     text = text | {name: published[name] for name in _OF_THE_WHOLE if published.get(name) is not None}
     if published.get("tie_word_embeddings"):
         text["tie_word_embeddings"] = True
+    if published["model_type"] == "gemma3":  # In Transformers, only the class without images caps its logits.
+        text["final_logit_softcapping"] = None
     classes = [str(name).replace("ConditionalGeneration", "CausalLM") for name in published.get("architectures") or []]
     return text | {"model_type": TEXT_FAMILIES[published["model_type"]], "architectures": classes}

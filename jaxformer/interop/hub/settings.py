@@ -100,8 +100,9 @@ def _one_set(s: Settings, parameters: Settings) -> Settings:
 
 
 def _rope(s: Settings, rope: Settings) -> Settings:
+    scaling = _scaling(s, rope)
     require(s | rope, partial_rotary_factor=1, rope_interleaved=False)
-    return {"rope_base": rope.get("rope_theta") or s.get("rope_theta") or 10_000.0, "rope_scaling": _scaling(s, rope)}
+    return {"rope_base": rope.get("rope_theta") or s.get("rope_theta") or 10_000.0, "rope_scaling": scaling}
 
 
 def _scaling(s: Settings, rope: Settings) -> Scaling | None:

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.torch
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 4}
 QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 32}
 MODELS = [
-    ("Gemma3", GEMMA | {"final_logit_softcapping": None}, TOWER | {"image_size": 8}, {"mm_tokens_per_image": 4}),
+    ("Gemma3", GEMMA, TOWER | {"image_size": 8}, {"mm_tokens_per_image": 4}),
     ("Gemma4", GEMMA4 | PER_LAYER, TOWER | {"num_key_value_heads": 2, "position_embedding_size": 8}, {}),
     ("Qwen3_5", DELTA, QWEN_TOWER, {"tie_word_embeddings": True}),
     ("Qwen3_5Moe", DELTA | SHARED, QWEN_TOWER, {}),

@@ -63,11 +63,12 @@ def _layer(block: BlockParams, layer: Layer) -> BlockParams:
         block = block.replace(attention=_latent_attention(layer))
     if cfg.num_experts is None:
         return block
+    has_groups = s["topk_group"] != s["n_group"]
     routing = Routing(
         bias=modules.tensor("gate.e_score_correction_bias", cfg.num_experts, is_wide=True),
         scoring="sigmoid",
-        groups=s["n_group"] or 1,
-        active_groups=None if s["topk_group"] == s["n_group"] else s["topk_group"],
+        groups=s["n_group"] if has_groups else 1,
+        active_groups=s["topk_group"] if has_groups else None,
         scale=s["routed_scaling_factor"],
     )
     shared = modules.gated_ffn("shared_experts", cfg.d_model, cfg.ffn_size * s["n_shared_experts"])
