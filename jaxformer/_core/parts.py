@@ -1,7 +1,7 @@
 """Each part declares what its arrays' axes mean, once. Sharding, weight decay and Flax's checks follow from that.
 
 The meanings are "embed" (d_model), "heads", "kv_heads", "head_dim", "ffn", "experts", "vocab" and a few more. The
-config gives the sizes of those. "per_head" is for the config's heads at any width, and "channels" for a mixer's inner
+config gives the sizes of those. "per_head" is for the config's heads at any width, and "inner" for a mixer's own
 features. A part that serves in several slots has the axes "in" and "out", and each slot says what those are there.
 """
 

@@ -42,19 +42,19 @@ class GatedDelta(struct.PyTreeNode):
         activation: the one after the convolutions.
     """
 
-    query: Linear = parts.slot(Linear, "embed", "channels")
-    key: Linear = parts.slot(Linear, "embed", "channels")
-    value: Linear = parts.slot(Linear, "embed", "channels")
-    query_conv: Convolution | None = parts.slot(Convolution, "channels")
-    key_conv: Convolution | None = parts.slot(Convolution, "channels")
-    value_conv: Convolution | None = parts.slot(Convolution, "channels")
+    query: Linear = parts.slot(Linear, "embed", "inner")
+    key: Linear = parts.slot(Linear, "embed", "inner")
+    value: Linear = parts.slot(Linear, "embed", "inner")
+    query_conv: Convolution | None = parts.slot(Convolution, "inner")
+    key_conv: Convolution | None = parts.slot(Convolution, "inner")
+    value_conv: Convolution | None = parts.slot(Convolution, "inner")
     beta: Linear = parts.slot(Linear, "embed", "unsplit")
     step: Linear = parts.slot(Linear, "embed", "unsplit")
     log_rate: Array = parts.array("unsplit")
     step_bias: Array = parts.array("unsplit")
     norm: Norm | None = parts.slot(Norm, "unsplit")
-    gate: Linear = parts.slot(Linear, "embed", "channels")
-    out: Linear = parts.slot(Linear, "channels", "embed")
+    gate: Linear = parts.slot(Linear, "embed", "inner")
+    out: Linear = parts.slot(Linear, "inner", "embed")
     key_heads: int | None = parts.setting(None)
     activation: str = parts.setting("silu")
 

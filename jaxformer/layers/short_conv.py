@@ -28,11 +28,11 @@ class ShortConv(struct.PyTreeNode):
         out: the map back to d_model.
     """
 
-    input_gate: Linear = parts.slot(Linear, "embed", "channels")
-    gate: Linear = parts.slot(Linear, "embed", "channels")
-    value: Linear = parts.slot(Linear, "embed", "channels")
-    conv: Convolution = parts.slot(Convolution, "channels")
-    out: Linear = parts.slot(Linear, "channels", "embed")
+    input_gate: Linear = parts.slot(Linear, "embed", "inner")
+    gate: Linear = parts.slot(Linear, "embed", "inner")
+    value: Linear = parts.slot(Linear, "embed", "inner")
+    conv: Convolution = parts.slot(Convolution, "inner")
+    out: Linear = parts.slot(Linear, "inner", "embed")
 
     def __call__(self, h: Array, *, site: Site) -> Array:
         x = site.tap("conv_in", site.apply(self.input_gate, h) * site.apply(self.value, h))

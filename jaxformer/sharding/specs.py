@@ -55,7 +55,7 @@ def partition_specs(params: Any, cfg: Config, mesh: Any, *, fsdp: Axes = None, t
     by_tensor = {
         "heads": tensor_axes,
         "per_head": tensor_axes,
-        "channels": tensor_axes,
+        "inner": tensor_axes,
         "ffn": tensor_axes,
         "kv_heads": () if any(layer.kv_heads % devices for layer in layers) else tensor_axes,
         "routes": (),

@@ -293,4 +293,5 @@ def test_published_families(tmp_path, name, settings):
     inputs = Inputs(params, cfg)
     report = jf.check(params, inputs.x, cfg, **inputs.ours, **inputs.context(params, cfg))
     assert ("decoded" in skipped(report)) == (not cfg.causal)
-    assert not report.without_gradient
+    choosing_biases = [f"stack.blocks.{layer}.ffn.routing" for layer in (2, 3)] if "n_group" in settings else []
+    assert list(report.without_gradient) == choosing_biases
