@@ -98,12 +98,12 @@ def draw(
     cfg = cfg.replace(num_layers=min(cfg.num_layers, LAYERS_DRAWN))
     params = params.replace(stack=params.stack.replace(blocks=params.stack.blocks[: cfg.num_layers]))
     layers = [layer for layer in range(cfg.num_layers) if cfg.for_layer(layer).mixer in ("attention", "latent")]
-    _, captured = jf.trace(jf.transformer, params, tokens, cfg, capture=["pattern" if layers else "resid_post"])
+    patterns = jf.trace(jf.transformer, params, tokens, cfg, capture="pattern")[1]["pattern"] if layers else []
     figure = Figure(figsize=(15, 4 + 4 * len(layers)), layout="constrained")
     top, *rows = figure.subfigures(1 + len(layers), squeeze=False).flat
     top.subplots(subplot_kw={"xlabel": "step", "ylabel": "loss"}).semilogy(list(losses), list(losses.values()))
     for layer, row in zip(layers, rows, strict=True):
-        plot.attention(captured["pattern"][layer], spell(tokens.tolist()), title=f"layer {layer}", figure=row)
+        plot.attention(patterns[layer], spell(tokens.tolist()), title=f"layer {layer}", figure=row)
     with path.open("wb") as file:
         figure.savefig(file, format="png")
 

@@ -21,7 +21,7 @@ from jaxformer.layers.ffn import FeedForwardParams, init_feed_forward
 from jaxformer.layers.gated_delta import init_gated_delta
 from jaxformer.layers.latent_attention import init_latent_attention
 from jaxformer.layers.mamba2 import init_mamba2
-from jaxformer.layers.multi_head import AttentionParams, init_attention, init_projections
+from jaxformer.layers.multi_head import AttentionParams, init_attention, init_attention_over
 from jaxformer.layers.norms import Norm, init_norm
 from jaxformer.layers.relative_bias import RelativeBias
 from jaxformer.layers.short_conv import init_short_conv
@@ -140,7 +140,7 @@ def init_block(key: Array, cfg: Config) -> BlockParams:
     block = BlockParams(attention, init_norm(cfg), init_feed_forward(ffn_key, cfg), init_norm(cfg))
     if not (cfg.cross_attention or cfg.encoder):
         return block
-    cross = init_projections(jax.random.fold_in(key, 2), cfg, (cfg.encoder or cfg).d_model)
+    cross = init_attention_over(jax.random.fold_in(key, 2), cfg, (cfg.encoder or cfg).d_model)
     return block.replace(cross_attention=cross, cross_attention_norm=init_norm(cfg))
 
 

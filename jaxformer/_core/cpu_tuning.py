@@ -72,12 +72,21 @@ def _matvec_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tupl
     (x, kernel), (d_x, d_kernel) = primals, tangents
     if isinstance(d_kernel, SymbolicZero):
         return x @ kernel, d_x @ kernel
-    return x @ kernel, x @ d_kernel if isinstance(d_x, SymbolicZero) else x @ d_kernel + d_x @ kernel
+    if isinstance(d_x, SymbolicZero):
+        return x @ kernel, x @ d_kernel
+    return x @ kernel, x @ d_kernel + d_x @ kernel
+
+
+def _count_bands(rows: int) -> int:
+    for rows_per_band in (128, 64):
+        if rows % rows_per_band == 0:
+            return rows // rows_per_band
+    return 2 if rows % 2 == 0 else 1
 
 
 @custom_vmap
 def _banded_matvec(x: Array, kernel: Array) -> Array:
-    bands = next((len(kernel) // rows for rows in (128, 64) if len(kernel) % rows == 0), 2 - len(kernel) % 2)
+    bands = _count_bands(len(kernel))
 
     def in_bands(x: Array, kernel: Array) -> Array:
         by_band = jnp.einsum("bk,bkn->bn", x.reshape(bands, -1), kernel.reshape(bands, -1, kernel.shape[1]))

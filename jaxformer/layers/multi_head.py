@@ -83,7 +83,7 @@ def init_attention(key: Array, cfg: Config, *, gate: bool = False, sinks: bool =
     `gate` adds an output gate, and `sinks` a learned sink for each head, which starts at 0.
     """
     cfg = of_one_layer(cfg)
-    params = init_projections(key, cfg, cfg.d_model)
+    params = init_attention_over(key, cfg, cfg.d_model)
     if checks.flag("gate", gate):
         gate_key = jax.random.fold_in(key, 4)  # Past the keys of the four projections.
         params = params.replace(gate=init_projection(gate_key, cfg, cfg.d_model, cfg.num_heads * cfg.head_size))
@@ -92,7 +92,7 @@ def init_attention(key: Array, cfg: Config, *, gate: bool = False, sinks: bool =
     return params
 
 
-def init_projections(key: Array, cfg: Config, source_width: int) -> AttentionParams:
+def init_attention_over(key: Array, cfg: Config, source_width: int) -> AttentionParams:
     keys = jax.random.split(key, 4)
     width, kv_width = cfg.num_heads * cfg.head_size, cfg.kv_heads * cfg.head_size
     return AttentionParams(

@@ -12,7 +12,7 @@ import safetensors
 
 from jaxformer._core import checks, paths
 from jaxformer.blocks import StackParams
-from jaxformer.config import Config, period
+from jaxformer.config import Config
 from jaxformer.rope_scaling import LinearScaling, ProportionalScaling, RopeScaling, YarnScaling
 from jaxformer.stacking import check_layers
 from jaxformer.storage import trees
@@ -56,18 +56,17 @@ def config_from_json(text: str | bytes) -> Config:
 
 def config_version(cfg: Config) -> int:
     """The first format that can hold `cfg`."""
-    written = [json.loads(config_to_json(cfg.replace(encoder=None, layer_pattern=None))), *(cfg.layer_pattern or ())]
-    for fields in written:
-        has_relu2 = "relu2" in (fields.get("activation"), fields.get("head_activation"))
-        if has_relu2 or "mixer" in fields or "residual_scale" in fields:
-            return 3
-    if any(isinstance(layer.rope_scaling, ProportionalScaling) for layer in (cfg, *period(cfg))):
+    changed = {name for name in _NEWER_FIELDS if getattr(cfg, name) != getattr(Config, name)}
+    if changed.union(*(cfg.layer_pattern or ())) & {"mixer", "residual_scale"}:
         return 3
+    for fields in (vars(cfg), *(cfg.layer_pattern or ())):
+        has_relu2 = "relu2" in (fields.get("activation"), fields.get("head_activation"))
+        if has_relu2 or isinstance(fields.get("rope_scaling"), ProportionalScaling):
+            return 3
     if cfg.encoder is not None:
         return max(2, config_version(cfg.encoder))
-    has_newer_field = any(getattr(cfg, name) != getattr(Config, name) for name in _NEWER_FIELDS)
     has_newer_value = cfg.norm_placement == "parallel" or isinstance(cfg.rope_scaling, LinearScaling | YarnScaling)
-    return 2 if has_newer_field or has_newer_value else 1
+    return 2 if changed or has_newer_value else 1
 
 
 def _checksum(previous: int, x: np.ndarray) -> int:

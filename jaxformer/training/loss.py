@@ -250,7 +250,7 @@ def weight_decay_mask(params: Any) -> Any:
     """True for matrices and tables, False for biases and norms: the `mask` for `optax.adamw`.
 
     `params` may be plain, Linen's variables or an NNX state. An axis of layers or experts does not make a vector a
-    matrix. So the decay rates of the recurrent mixers do not decay, and their convolutions do.
+    matrix. A recurrent mixer's rates are vectors, and its convolutions' filters are matrices.
     """
 
     def decays(path: Any, x: Any, axes: Axes) -> bool:

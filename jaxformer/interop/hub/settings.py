@@ -139,20 +139,20 @@ def yarn_gain_on_scores(s: Settings) -> float:
 
 def mixers(s: Settings, others: Mapping[str, str], kind_of: Callable[[int], str]) -> list[Settings]:
     """Each layer's `mixer` field: as listed, or else by `kind_of(index)`. `others` maps their kinds to our mixers."""
-    count = checks.positive_int("num_hidden_layers", s["num_hidden_layers"], checks.MOST_LAYERS)
     ours = {FULL: "attention", "attention": "attention", **others}
-    kinds = s.get("layer_types") or [kind_of(index) for index in range(count)]
-    if len(kinds) < count or set(kinds) - set(ours):
-        raise ValueError(f"layer_types must give one of {', '.join(ours)} for each of {count} layers, got {kinds}")
-    return [{"mixer": ours[kind]} for kind in kinds[:count]]
+    return [{"mixer": ours[kind]} for kind in _kinds_of_layers(s, list(ours), kind_of)]
 
 
 def layer_types(s: Settings, is_sliding: Any) -> Sequence[str]:
     """Each layer's kind of attention: as listed, or else by `is_sliding(index)`."""
+    return _kinds_of_layers(s, [FULL, SLIDING], lambda index: SLIDING if is_sliding(index) else FULL)
+
+
+def _kinds_of_layers(s: Settings, known: Sequence[str], kind_of: Callable[[int], str]) -> Sequence[str]:
     count = checks.positive_int("num_hidden_layers", s["num_hidden_layers"], checks.MOST_LAYERS)
-    kinds = s.get("layer_types") or [SLIDING if is_sliding(index) else FULL for index in range(count)]
-    if len(kinds) < count or set(kinds) - {FULL, SLIDING}:
-        raise ValueError(f"layer_types must give {FULL} or {SLIDING} for each of {count} layers, got {kinds}")
+    kinds = s.get("layer_types") or [kind_of(index) for index in range(count)]
+    if len(kinds) < count or set(kinds) - set(known):
+        raise ValueError(f"layer_types must give {' or '.join(known)} for each of {count} layers, got {kinds}")
     return kinds[:count]
 
 
