@@ -10,7 +10,7 @@ from jaxformer.decoding.beams import beam_search
 from jaxformer.decoding.cache import Cache
 from jaxformer.decoding.context import cache_context
 from jaxformer.decoding.making import init_cache
-from jaxformer.decoding.sampling import generate, stream
+from jaxformer.decoding.sampling import Generation, generate, stream
 from jaxformer.decoding.step import decode, decode_stack
 from jaxformer.embedding import EmbeddingParams, embed, init_embedding
 from jaxformer.heads import HeadParams, TaskHead, pool
@@ -58,6 +58,7 @@ __all__ = [
     "FeedForwardParams",
     "Frames",
     "GatedDelta",
+    "Generation",
     "HeadParams",
     "LatentAttention",
     "Linear",

@@ -15,7 +15,7 @@ from jaxformer.sharding import layouts
 _RIGHT_CALL = "Mask(valid=real_tokens) for padding, Mask(segments=ids) for packing or Mask(pairs=allowed)"
 
 
-@parts.grown("rule")
+@parts.grown("rule", "bidirectional")
 class Mask(struct.PyTreeNode):
     """Which tokens take part. True means "takes part".
 
@@ -25,12 +25,17 @@ class Mask(struct.PyTreeNode):
         pairs: booleans [T, S] or [*batch, heads or 1, T, S]: the keys that each query may see.
         rule: `rule(at) -> booleans`, which narrows what the others allow. `at.batch`, `at.head`, `at.query` and
             `at.key` are arrays that broadcast against each other, and the last two are positions.
+        bidirectional: [*batch, S] booleans, or 0/1 integers. In causal attention, each run of marked tokens sees itself
+            both ways, as the prefix of a prefix language model or an image's patches do. Padding does not break a run.
+            A window, `segments`, `pairs` and `rule` still hold, and recurrent mixers stay causal. Under a cache, a run
+            must arrive in one call.
     """
 
     valid: Any = None
     segments: Any = None
     pairs: Any = None
     rule: Any = None
+    bidirectional: Any = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "rule", callables.as_pytree(self.rule))
@@ -49,6 +54,9 @@ def check_concrete(name: str, mask: Any) -> None:
             f"{name}.valid must hold only 0 and 1, got values from {valid.min()} to {valid.max()}. "
             f"Ids of packed sequences go in Mask(segments=ids)"
         )
+    marked = checks.concrete(mask.bidirectional)
+    if marked is not None and marked.dtype.kind in "iu" and ((marked != 0) & (marked != 1)).any():
+        raise ValueError(f"{name}.bidirectional must hold only 0 and 1: an unmarked token is what ends a run")
     _check_segments(name, mask)
 
 
@@ -77,7 +85,7 @@ def _check_segments(name: str, mask: Mask) -> None:
 
 def _booleans(name: str, field: str, value: Any) -> Array:
     x = jnp.asarray(value)
-    if x.dtype != bool and not (field == "valid" and jnp.issubdtype(x.dtype, jnp.integer)):
+    if x.dtype != bool and not (field != "pairs" and jnp.issubdtype(x.dtype, jnp.integer)):
         raise TypeError(
             f"{name}.{field} must be boolean, with True for what takes part; got dtype {x.dtype}. Write "
             f"Mask({field}=m == 1) for a 0/1 mask, or Mask({field}=m == 0) for an additive 0/-inf one"
@@ -86,15 +94,22 @@ def _booleans(name: str, field: str, value: Any) -> Array:
 
 
 def read(mask: Mask | None, shape: tuple[int, ...], name: str = "mask") -> Mask:
-    """`mask` checked against tokens of `shape` = (*batch, length), with an axis for each in `valid` and `segments`."""
+    """`mask` checked against tokens of `shape` = (*batch, length), with an axis for each in its per-token fields."""
     mask = Mask() if mask is None else mask
-    valid, segments, pairs = mask.valid, mask.segments, mask.pairs
+    valid, segments, pairs, marked = mask.valid, mask.segments, mask.pairs, mask.bidirectional
     if valid is not None:
         valid = checks.per_token(f"{name}.valid", _booleans(name, "valid", valid), shape)
     if segments is not None:
         segments = checks.per_token(f"{name}.segments", checks.integers(f"{name}.segments", segments), shape)
-    valid, segments = jax.tree.map(lambda x: layouts.place(x, (*layouts.spec(x)[:-1], None)), (valid, segments))
-    return Mask(valid, segments, None if pairs is None else _booleans(name, "pairs", pairs), mask.rule)
+    if marked is not None:
+        marked = checks.per_token(f"{name}.bidirectional", _booleans(name, "bidirectional", marked), shape)
+    if pairs is not None:
+        pairs = _booleans(name, "pairs", pairs)
+
+    def with_whole_rows(x: Array | None) -> Array | None:
+        return None if x is None else layouts.place(x, layouts.spec(x)[:-1])
+
+    return Mask(with_whole_rows(valid), with_whole_rows(segments), pairs, mask.rule, with_whole_rows(marked))
 
 
 def per_pair(name: str, x: Array, shape: tuple[int, ...]) -> Array:
@@ -137,6 +152,18 @@ def _by_segment(segments: Array, values: Array, fn: Callable[[Array, Array], Arr
 def segment_starts(segments: Array) -> Array:
     """Segments renamed to the slot where each starts: ids that rise along the row let whole tiles be skipped."""
     return _by_segment(segments, _slots(segments), lambda slots, first: jnp.take_along_axis(slots, first, axis=-1))
+
+
+def last_seen(mask: Mask, slots: Array, end: Array | int) -> Array:
+    """The last slot that each token sees under causality: its own, or the last of its bidirectional run.
+
+    `slots` [*batch, length] are those of the tokens, and `end` is the slot that follows them all.
+    """
+    is_real = True if mask.valid is None else mask.valid
+    slots = layouts.place(slots, layouts.spec(slots)[:-1])
+    breaks = jnp.where(is_real & ~mask.bidirectional, slots, end)
+    next_break = lax.cummin(breaks, axis=breaks.ndim - 1, reverse=True)
+    return jnp.where(is_real & mask.bidirectional, next_break - 1, slots)
 
 
 def count_positions(mask: Mask, shape: tuple[int, ...]) -> Array:

@@ -34,7 +34,7 @@ def warn_if_lost(function: str, x: Any, keywords: dict[str, Any], *, reads: str,
     mask, lost = keywords.get("mask", Mask()), []
     fields = []
     if reads == "tokens":
-        fields = ["valid", "segments", "pairs", "rule"]
+        fields = ["valid", "segments", "pairs", "rule", "bidirectional"]
     elif reads == "keys" or (reads == "positions" and "positions" not in keywords):
         fields = ["valid", "segments"]
     if any(getattr(record.mask, name) is not None and getattr(mask, name) is None for name in fields):

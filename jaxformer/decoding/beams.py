@@ -1,6 +1,6 @@
 """Beam search."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +12,9 @@ from jaxformer._core import callables, checks
 from jaxformer.config import Config
 from jaxformer.decoding import prompts
 from jaxformer.decoding.cache import Cache
-from jaxformer.decoding.choosing import NO_TOKEN
+from jaxformer.decoding.choosing import Sampler
+from jaxformer.decoding.endings import NO_TOKEN, Endings
+from jaxformer.decoding.published import Prompt
 from jaxformer.embedding import as_array
 from jaxformer.layers.experts import BEAMS
 from jaxformer.masks import Mask
@@ -36,13 +38,27 @@ def beam_search(
     context: ArrayLike | None = None,
     context_mask: Mask | None = None,
     cond: Any = None,
+    process: Callable[[Array, Array, Array], Array] | None = None,
+    repetition_penalty: ArrayLike | None = None,
+    early_stopping: bool | str = False,
+    length_offset: int = 0,
+    cache: Cache | None = None,
 ) -> tuple[Integer[Array, "*batch beams new"], Float[Array, "*batch beams"]]:
     """The likeliest continuations that a search of this width finds, best first, and their scores.
 
-    A score is the log-probability ÷ (new tokens, with the end token) ^ `length_penalty`. A row's search ends when it
-    has `beams` finished continuations and its best open one, scored at its present length, beats none of them. The
-    other arguments are those of `generate`. Where there are fewer continuations than beams, or the logits are NaN,
-    the tokens are -1 and the score is -inf.
+    A score is the log-probability ÷ (new tokens, with the end token) ^ `length_penalty`. Where there are fewer
+    continuations than beams, or the logits are NaN, the tokens are -1 and the score is -inf.
+
+    Args:
+        repetition_penalty, process: as in `generate`, for each beam by itself. They act on the log-probabilities, and
+            the scores are sums of what they give.
+        early_stopping: when a row's search ends, once it has `beams` finished continuations. With True it ends at
+            once. With False it ends when its best open beam, scored at its present length, beats none of them. With
+            "never" it ends only when that beam could not beat one at any length.
+        length_offset: this many tokens of the prompt count in a beam's length too, as a forced first token does in
+            Transformers.
+
+    The other arguments are those of `generate`.
 
     >>> import jaxformer as jf
     >>> cfg = jf.Config(d_model=8, num_heads=2, vocab_size=11, causal=True)
@@ -51,16 +67,31 @@ def beam_search(
     ((1, 2, 4), (1, 2))
     """
     keywords = checked(mask=mask, cond=cond, context=context, context_mask=context_mask)
-    count = prompts.check_request(
-        params, prompt, keywords, checks.positive_int("max_new_tokens", max_new_tokens), eos_id
-    )
+    count = prompts.check_request(params, prompt, keywords, checks.positive_int("max_new_tokens", max_new_tokens))
     beams = checks.positive_int("beams", beams, MOST_BEAMS)
-    length_penalty = checks.number(
-        "length_penalty", length_penalty, least=-10.0, below=10.0
-    )  # Its power must fit a float.
+    cache = prompts.make_room(params, prompt, keywords, cache, count, keeps_last=False)
+    if not (isinstance(early_stopping, bool) or early_stopping == "never"):
+        raise ValueError(f"early_stopping must be True, False or 'never', got {early_stopping!r}")
+    rules = _Rules(
+        Sampler(repetition_penalty, process).checked(None),
+        Endings.checked(params, eos_id),
+        checks.number("length_penalty", length_penalty, least=-10.0, below=10.0),  # Its power must fit a float.
+        checks.number("length_offset", length_offset),
+    )
     prompt, keywords = prompts.padded(prompt, keywords)
-    search = callables.jit_for(_search, params, beams=beams, count=count)
-    return search(params, as_array(prompt), cfg, keywords, as_array(eos_id), length_penalty)
+    search = callables.jit_for(_search, params, beams=beams, count=count, early_stopping=early_stopping)
+    return search(params, as_array(prompt), cfg, keywords, cache, rules)
+
+
+class _Rules(NamedTuple):
+    sampler: Sampler
+    endings: Endings
+    length_penalty: Any
+    length_offset: Any
+
+    def score(self, log_probs: Array, new_tokens: Any) -> Array:
+        length = jnp.asarray(new_tokens).astype(log_probs.dtype) + self.length_offset
+        return log_probs / length**self.length_penalty
 
 
 class _Beams(NamedTuple):
@@ -81,25 +112,31 @@ class _State(NamedTuple):
     cache: Cache  # Its stores have a beam axis after the batch axes. All else is the same for every beam.
 
 
-def _extend(state: _State, logits: Array, stops: Array | None, length_penalty: Any) -> _State:
-    """One step, from the logits [*batch, beams, vocab] that follow each open beam."""
-    (*batch, beams, vocab), count = logits.shape, state.open.tokens.shape[-1]
-    totals = state.open.scores[..., None] + jax.nn.log_softmax(logits)
-    totals = jnp.where(jnp.isnan(totals), -jnp.inf, totals).reshape(*batch, beams * vocab)
+def _extend(state: _State, log_probs: Array, rules: _Rules, early_stopping: bool | str) -> _State:
+    """One step, from the log-probabilities [*batch, beams, vocab] that follow each open beam."""
+    (*batch, beams, vocab), count = log_probs.shape, state.open.tokens.shape[-1]
+    totals = state.open.scores[..., None] + log_probs
+    totals = jnp.where(jnp.isfinite(totals), totals, -jnp.inf).reshape(*batch, beams * vocab)
     # So many that `beams` of them stay open, even if every beam offers every end token.
-    scores, chosen = lax.top_k(totals, min(beams * (1 if stops is None else 1 + len(stops)), beams * vocab))
+    scores, chosen = lax.top_k(totals, beams * min(1 + len(rules.endings.end_tokens), vocab))
     parents, token = chosen // vocab, chosen % vocab
     tokens = layouts.take_by_row(state.open.tokens, parents)
     here = layouts.like(jnp.arange(count, dtype=jnp.int32), tokens) == state.step
     tokens = jnp.where(here, token[..., None] + 0 * tokens, tokens)
 
     length = state.step + 1
-    ends, divisor = prompts.is_stop(token, stops) | (length == count), length.astype(scores.dtype) ** length_penalty
-    newly = jnp.where(ends & state.may_improve[..., None], scores / divisor, -jnp.inf)[..., :beams]
+    ends = rules.endings.is_end_token(token) | (length == count)
+    newly = jnp.where(ends & state.may_improve[..., None], rules.score(scores, length), -jnp.inf)[..., :beams]
     pool = jnp.concatenate([state.finished.tokens, tokens[..., :beams, :]], axis=-2)
     finished, _ = _Beams(pool, jnp.concatenate([state.finished.scores, newly], axis=-1)).best(beams)
     still_open, order = _Beams(tokens, jnp.where(ends, -jnp.inf, scores)).best(beams)
-    may_improve = state.may_improve & (still_open.scores[..., 0] / divisor > finished.scores[..., -1])
+
+    best_hope, worst_finished = rules.score(still_open.scores[..., 0], length), finished.scores[..., -1]
+    if early_stopping == "never":
+        best_hope = jnp.maximum(best_hope, rules.score(still_open.scores[..., 0], count))
+    may_improve = state.may_improve & (best_hope > worst_finished)
+    if early_stopping is True:
+        may_improve &= worst_finished == -jnp.inf
     parents = layouts.take_by_row(parents, order)
     cache = _map_stores(lambda x: layouts.take_by_row(x, parents), state.cache)
     return _State(length, still_open, finished, may_improve, cache)
@@ -110,15 +147,20 @@ def _map_stores(fn: Any, cache: Cache) -> Cache:
 
 
 def _search(
-    params: TransformerParams, prompt: Any, cfg: Config, keywords: Keywords, eos_id: Any, length_penalty: Any,
-    *, beams: int, count: int,
+    params: TransformerParams, prompt: Any, cfg: Config, keywords: Keywords, given: Cache | None, rules: _Rules,
+    *, beams: int, count: int, early_stopping: bool | str,
 ) -> tuple[Array, Array]:  # fmt: skip
-    stops = prompts.read_stops(eos_id)
-    logits, cache = prompts.read_prompt(params, prompt, cfg, keywords, count, None)
-    axis = logits.ndim - 1
+    logits, cache, took_prompt = prompts.read_prompt(params, prompt, cfg, keywords, given, count, None)
+    axis, before = logits.ndim - 1, Prompt(prompts.real_tokens(prompt, keywords), cache.length)
 
     def for_each_beam(x: Array) -> Array:
         return jnp.broadcast_to(jnp.expand_dims(x, axis), (*x.shape[:axis], beams, *x.shape[axis:]))
+
+    def extend(state: _State, logits: Array) -> _State:
+        def of_one_beam(logits: Array, tokens: Array) -> Array:
+            return rules.sampler.adjust(jax.nn.log_softmax(logits), before, tokens, state.step)
+
+        return _extend(state, jax.vmap(of_one_beam, axis, axis)(logits, state.open.tokens), rules, early_stopping)
 
     def advance(state: _State) -> _State:
         def step(token: Array, cache: Cache) -> tuple[Array, Cache]:
@@ -127,14 +169,14 @@ def _search(
         axes = axis, Cache(layers=axis, length=None, outside=axis)  # type: ignore[arg-type]
         token = lax.dynamic_index_in_dim(state.open.tokens, state.step - 1, axis + 1, keepdims=False)
         logits, cache = jax.vmap(step, axes, axes, axis_name=BEAMS)(token, state.cache)
-        return _extend(state._replace(cache=cache), logits, stops, length_penalty)
+        return extend(state._replace(cache=cache), logits)
 
     nothing = for_each_beam(jnp.full_like(logits[..., 0], -jnp.inf))
     blank = jnp.broadcast_to(jnp.full_like(nothing, NO_TOKEN, jnp.int32)[..., None], (*nothing.shape, count))
     first = jnp.where(layouts.like(jnp.arange(beams) == 0, nothing), jnp.zeros_like(nothing), nothing)
     cache = _map_stores(for_each_beam, cache)
-    state = _State(jnp.int32(0), _Beams(blank, first), _Beams(blank, nothing), cache.length > 0, cache)
-    state = layouts.carry_for(advance, _extend(state, for_each_beam(logits), stops, length_penalty))
+    state = _State(jnp.int32(0), _Beams(blank, first), _Beams(blank, nothing), took_prompt, cache)
+    state = layouts.carry_for(advance, extend(state, for_each_beam(logits)))
     tokens, scores = lax.while_loop(lambda state: state.may_improve.any(), advance, state).finished
-    tokens = tokens if stops is None else jnp.where(tokens == NO_TOKEN, stops[0], tokens)
+    tokens = jnp.where(tokens == NO_TOKEN, rules.endings.filler, tokens)
     return jnp.where(scores[..., None] == -jnp.inf, NO_TOKEN, tokens), scores

@@ -1,5 +1,6 @@
 """The cache, and whether a call fits it. `site/entries.py` says what a layer's stores hold."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -17,6 +18,8 @@ from jaxformer.masks import Mask
 from jaxformer.sharding import layouts
 from jaxformer.site.entries import ROLLING, Stores, by_row, is_state, ring_size, slot_count
 from jaxformer.stacking import kinds_and_order
+
+_LEAST_GROWN = 256
 
 
 @parts.grown("remainders", "context", "outside")
@@ -114,13 +117,39 @@ def _shortened(cache: Cache, n: Array) -> Cache:
         ends = length.reshape(length.shape + (1,) * (x.ndim - length.ndim))
         return jnp.where(layouts.like(slots, x) < layouts.like(ends, x), x, jnp.zeros((), x.dtype))
 
-    def shortened(stores: Stores) -> Stores:
-        by_slot = {name: entry for name, entry in stores.items() if not is_state(name)}
-        return stores | jax.tree.map(lambda x: without_later_slots(x, -2), by_slot)
+    return _map_slots(without_later_slots, cache, also_rolling=True).replace(length=length)
 
-    positions, remainders = jax.tree.map(lambda x: without_later_slots(x, -1), (cache.positions, cache.remainders))
-    layers = map_layers(shortened, cache.layers)
-    return cache.replace(layers=layers, length=length, positions=positions, remainders=remainders)
+
+def with_room(cache: Cache, needed: int) -> Cache:
+    """`cache`, grown if a row cannot take `needed` tokens. It grows to a power of two, so that few sizes occur."""
+    if needed <= cache.max_len:
+        return cache
+    needed = checks.positive_int("the cache's length", needed, checks.MOST_TOKENS)
+    room = max(_LEAST_GROWN, 2 ** (needed - 1).bit_length())
+    return _grown(cache.replace(context=None), room - cache.max_len).replace(context=cache.context)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _grown(cache: Cache, slots: int) -> Cache:
+    def with_more_slots(x: Array, axis: int) -> Array:
+        widths = [(0, 0)] * x.ndim
+        widths[axis] = (0, slots)
+        return jnp.pad(x, widths)
+
+    return _map_slots(with_more_slots, cache, also_rolling=False)
+
+
+def _map_slots(fn: Callable[[Array, int], Array], cache: Cache, *, also_rolling: bool) -> Cache:
+    """`cache` with `fn(array, axis)` in place of each array that has an axis of slots."""
+
+    def in_layer(stores: Stores) -> Stores:
+        if ROLLING in stores and not also_rolling:
+            return stores
+        by_slot = {name: entry for name, entry in stores.items() if not is_state(name)}
+        return stores | jax.tree.map(lambda x: fn(x, -2), by_slot)
+
+    positions, remainders = jax.tree.map(lambda x: fn(x, -1), (cache.positions, cache.remainders))
+    return cache.replace(layers=map_layers(in_layer, cache.layers), positions=positions, remainders=remainders)
 
 
 def each_layer(layers: Any) -> Sequence[Stores]:
@@ -212,5 +241,6 @@ def check_fit(cache: Cache, blocks: Any, cfg: Config, mask: Mask | None, batch: 
         raise ValueError(f"cache does not fit cfg and batch shape {batch}. Make it with init_cache; this is {cache!r}")
     if mask is not None and (mask.segments is not None or mask.pairs is not None):
         raise ValueError(
-            "decoding reads only mask.valid and mask.rule: segments and pairs cannot describe the cached tokens"
+            "decoding reads only mask.valid and mask.rule, and mask.bidirectional for the new tokens: "
+            "segments and pairs cannot describe the cached tokens"
         )

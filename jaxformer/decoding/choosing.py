@@ -10,9 +10,9 @@ from flax import struct
 from jax import Array, lax
 
 from jaxformer._core import callables, checks
+from jaxformer.decoding.endings import NO_TOKEN
+from jaxformer.decoding.published import Prompt, PublishedRules
 from jaxformer.sharding import layouts
-
-NO_TOKEN = -1
 
 
 class Sampler(struct.PyTreeNode):
@@ -50,14 +50,22 @@ class Sampler(struct.PyTreeNode):
             )
         return self.replace(top_k=top_k, process=callables.as_pytree(self.process))
 
-    def adjust(self, logits: Array, has_occurred: Array | None, tokens: Array, step: Array) -> Array:
-        """The logits after the penalty (Keskar et al., 2019) and the user's function."""
-        if has_occurred is not None:
+    @property
+    def reads_prompt(self) -> bool:
+        return self.repetition_penalty is not None or isinstance(self.process, PublishedRules)
+
+    def adjust(self, logits: Array, prompt: Prompt | None, tokens: Array, step: Array) -> Array:
+        """The logits after the penalty (Keskar et al., 2019) and the user's function. `tokens` are the new ones."""
+        if self.repetition_penalty is not None:
+            assert prompt is not None
+            has_occurred = _occurrences(prompt.ids, logits) | _occurrences(tokens, logits)
             penalty = jnp.asarray(self.repetition_penalty).astype(logits.dtype)
             logits = jnp.where(has_occurred, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)
             logits = jnp.where(penalty > 0, logits, jnp.inf)
         if self.process is None:
             return logits
+        if isinstance(self.process, PublishedRules):
+            return self.process(logits, tokens, step, prompt)
         with checks.traced("process", "logits, tokens and step", "jnp.where(step < 5, changed, logits)"):
             out = self.process(logits, tokens, step)
         if getattr(out, "shape", None) != logits.shape or not jnp.issubdtype(out.dtype, jnp.floating):
@@ -89,6 +97,16 @@ class Sampler(struct.PyTreeNode):
         if self.top_k is not None:
             drawn = jnp.take_along_axis(ids, drawn[..., None], axis=-1)[..., 0]
         return jnp.where(sound, jnp.where(temperature > 0, drawn, best), NO_TOKEN)
+
+
+def _occurrences(ids: Array, logits: Array) -> Array:
+    """[*batch, vocab]: whether each token is among `ids` [*batch, n]."""
+    vocab, rows = logits.shape[-1], layouts.spec(logits)[:-1]
+
+    def in_one_row(ids: Array) -> Array:
+        return jnp.zeros(vocab, bool).at[ids].set(True, mode="drop", wrap_negative_indices=False)
+
+    return layouts.per_device(jnp.vectorize(in_one_row, signature="(n)->(v)"), (ids,), (rows,), rows)
 
 
 def _nucleus(shares: Array, mass: Array) -> Array:

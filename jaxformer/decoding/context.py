@@ -40,10 +40,13 @@ def cache_context(
     """
     checks.instance("cache", cache, Cache)
     masks.check_concrete("mask", mask)
-    dtypes = [stores["k"].dtype for stores in each_layer(cache.layers) if "k" in stores] + [cfg.param_dtype]
     keywords = checked(cond=cond, context=context, context_mask=mask)
     refuse_unread(keywords, params, cfg)
-    return cache.replace(context=remembered(params, cfg, keywords, cache, dtypes[0]))
+    return cache.replace(context=remembered(params, cfg, keywords, cache, dtype_of_keys(cache, cfg)))
+
+
+def dtype_of_keys(cache: Cache, cfg: Config) -> Any:
+    return next((stores["k"].dtype for stores in each_layer(cache.layers) if "k" in stores), cfg.param_dtype)
 
 
 def remembered(params: Any, cfg: Config, keywords: Keywords, cache: Cache, dtype: Any) -> dict[str, Any]:

@@ -11,8 +11,9 @@ from jaxformer import masks
 from jaxformer._core import checks, parts
 from jaxformer._core.dtypes import at_least_float32
 from jaxformer.config import Config
-from jaxformer.decoding.cache import Cache, count_real, state_names
-from jaxformer.decoding.context import remembered
+from jaxformer.decoding.cache import Cache, count_real, with_room
+from jaxformer.decoding.context import dtype_of_keys, remembered
+from jaxformer.decoding.endings import NO_TOKEN
 from jaxformer.decoding.making import smallest_cache
 from jaxformer.decoding.step import decode_hidden, learned_length, with_outside
 from jaxformer.embedding import EmbeddingParams, read_tokens, run_embedding
@@ -25,25 +26,43 @@ from jaxformer.site.record import Record
 from jaxformer.site.taps import Taps
 
 
-def check_request(params: Any, prompt: Any, keywords: Keywords, count: Any, eos_id: Any) -> int:
+def check_request(params: Any, prompt: Any, keywords: Keywords, count: Any) -> int:
     """Raise for what can be seen to be wrong before tracing. Returns the number of new tokens."""
     check_tokens(params, prompt, keywords)
     if isinstance(params.head, TaskHead):
         raise ValueError("generating needs a head over the vocabulary, and params.head is a TaskHead")
     if isinstance(count, bool) or count != 0:
         count = checks.positive_int("max_new_tokens", count, checks.MOST_TOKENS)
-    if isinstance(params.embedding, EmbeddingParams):
-        checks.indices("eos_id", eos_id, len(params.embedding.tokens), None, "token")
-    if (lengths := count_real(np.shape(prompt), keywords.get("mask"))) is not None and lengths.size:
-        if lengths.min() == 0:
-            raise ValueError("every prompt needs at least one real token, but one is empty")
-        rows = learned_length(params)
-        if rows is not None and lengths.max() + count - 1 > rows:  # The last token is never fed back.
-            raise ValueError(
-                f"a prompt of {lengths.max()} tokens and max_new_tokens={count} pass the end of the learned "
-                f"position table, which has max_len={rows} rows"
-            )
+    lengths = count_real(np.shape(prompt), keywords.get("mask"))
+    if lengths is not None and (lengths == 0).any():
+        raise ValueError("every prompt needs at least one real token, but one is empty")
     return count
+
+
+def make_room(
+    params: TransformerParams, prompt: Any, keywords: Keywords, cache: Cache | None, count: int, *, keeps_last: bool
+) -> Cache | None:
+    """The user's cache, with room for the prompt and `count` new tokens. Raises if the learned positions run out.
+
+    The last new token goes through the model only if the cache `keeps_last`.
+    """
+    shape = np.shape(prompt)
+    lengths = count_real(shape, keywords.get("mask"))
+    if cache is not None:
+        checks.instance("cache", cache, Cache)
+        if np.shape(cache.length) != shape[:-1]:
+            raise ValueError(f"the cache has the batch shape {np.shape(cache.length)}, but the prompt has {shape[:-1]}")
+        filled = checks.concrete(cache.length)
+        lengths = None if lengths is None or filled is None else lengths + filled
+    if lengths is None or not lengths.size:
+        return cache
+    needed, rows = int(lengths.max()) + count, learned_length(params)
+    if rows is not None and needed - (count > 0 and not keeps_last) > rows:
+        raise ValueError(
+            f"{'a prompt' if cache is None else 'a cache and a prompt'} of {lengths.max()} tokens and "
+            f"max_new_tokens={count} pass the end of the learned position table, which has max_len={rows} rows"
+        )
+    return None if cache is None else with_room(cache, needed)
 
 
 def padded(prompt: Any, keywords: Keywords) -> tuple[Any, Keywords]:
@@ -54,47 +73,56 @@ def padded(prompt: Any, keywords: Keywords) -> tuple[Any, Keywords]:
         return prompt, keywords
     if mask.segments is not None or (isinstance(prompt, Array) and any(layouts.spec(prompt)[-1:])):
         return prompt, keywords
+    marked = checks.concrete(mask.bidirectional)
+    if mask.bidirectional is not None and (marked is None or marked.shape[-1:] != tokens.shape[-1:]):
+        return prompt, keywords
     length = tokens.shape[-1]
-    ends = [(0, 0)] * (tokens.ndim - 1) + [(0, -length % max(16, 2 ** (length.bit_length() - 3)))]
-    tokens, valid = np.pad(tokens, ends), np.pad(np.broadcast_to(valid != 0, tokens.shape), ends)
+
+    def lengthened(x: np.ndarray) -> np.ndarray:
+        return np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -length % max(16, 2 ** (length.bit_length() - 3)))])
+
+    tokens, valid = lengthened(tokens), lengthened(np.broadcast_to(valid != 0, tokens.shape))
     if isinstance(prompt, Array) and prompt.committed and prompt.sharding.shard_shape(prompt.shape)[-1] == length:
         tokens, valid = jax.device_put((tokens, valid), prompt.sharding)
-    return tokens, keywords | {"mask": mask.replace(valid=valid)}
-
-
-def read_stops(eos_id: Any) -> Array | None:
-    return (
-        None if eos_id is None or not jnp.size(eos_id) else checks.integers("eos_id", eos_id).astype(jnp.int32).ravel()
-    )
-
-
-def is_stop(tokens: Array, stops: Array | None) -> Array:
-    if stops is None:
-        return jnp.zeros_like(tokens, bool)
-    return (tokens[..., None] == stops.reshape(*[1] * tokens.ndim, -1)).any(axis=-1)
+    mask = mask.replace(valid=valid, bidirectional=None if marked is None else lengthened(marked))
+    return tokens, keywords | {"mask": mask}
 
 
 def read_prompt(
-    params: TransformerParams, prompt: Any, cfg: Config, keywords: Keywords, count: int, taps: Taps | None
-) -> tuple[Array, Cache]:
-    """The logits [*batch, vocab] of the first new token, and a cache with room for `count` more."""
+    params: TransformerParams, prompt: Any, cfg: Config, keywords: Keywords, given: Cache | None, count: int,
+    taps: Taps | None,
+) -> tuple[Array, Cache, Array]:  # fmt: skip
+    """The logits [*batch, vocab] of the first new token, the cache with the prompt in it, and the rows that took one.
+
+    Without a `given` cache, it makes one with room for `count` more tokens.
+    """
     prompt = read_tokens(prompt, "prompt")
     for_prompt = checked(mask=keywords.get("mask"), cond=keywords.get("cond"))  # Dropout stays off.
     *batch, length = prompt.shape
-    dtype = _dtype_of_stream(params.embedding, prompt, cfg, for_prompt)
-    for_dry_run = {name: keywords[name] for name in ("cond", "context") if name in keywords}
-    cache = smallest_cache(params, cfg, tuple(batch), length + count, dtype, for_dry_run)
+    if given is None:
+        dtype = _dtype_of_stream(params.embedding, prompt, cfg, for_prompt)
+        for_dry_run = {name: keywords[name] for name in ("cond", "context") if name in keywords}
+        before = smallest_cache(params, cfg, tuple(batch), length + count, dtype, for_dry_run)
+    else:
+        before, dtype = given, dtype_of_keys(given, cfg)
     if "context" in keywords:
-        cache = cache.replace(context=remembered(params, cfg, keywords, cache, dtype))
+        before = before.replace(context=remembered(params, cfg, keywords, before, dtype))
     elif "context_mask" in keywords:
         raise ValueError("context_mask was given without context")
-    x, cache, record = decode_hidden(params, prompt, cfg, cache, for_prompt, taps, into_empty=True)
+    x, cache, record = decode_hidden(params, prompt, cfg, before, for_prompt, taps, into_empty=given is None)
     if parts.any_asks_for_site(params.head):  # It may keep state, or receive something about every token.
         logits = _at_last_token(run_head(params, x, record), record.mask.valid)
     else:
         last = Record.open(cfg, (*batch, 1), {"positions": cache.length[..., None] - 1}, taps)
         logits = run_head(params, _at_last_token(x, record.mask.valid), last)
-    return logits[..., 0, :].astype(at_least_float32(x.dtype)), with_outside(cache, record)
+    took_prompt = cache.length > layouts.like(before.length, cache.length)
+    return logits[..., 0, :].astype(at_least_float32(x.dtype)), with_outside(cache, record), took_prompt
+
+
+def real_tokens(prompt: Any, keywords: Keywords) -> Array:
+    """The prompt, with -1 for its padding."""
+    prompt = read_tokens(prompt, "prompt").astype(jnp.int32)
+    return masks.fill_padding(prompt, masks.read(keywords.get("mask"), prompt.shape).valid, NO_TOKEN)
 
 
 def _dtype_of_stream(embedding: Any, prompt: Array, cfg: Config, keywords: Keywords) -> Any:
@@ -115,10 +143,10 @@ def _at_last_token(x: Array, valid: Array | None) -> Array:
 
 def take_step(
     params: TransformerParams, token: Array, cfg: Config, cache: Cache, keywords: Keywords, taps: Taps | None,
-    has_ended: Array | None = None,
+    is_real: Array | None = None,
 ) -> tuple[Array, Cache]:  # fmt: skip
-    """The logits [*batch, vocab] that follow one more token [*batch] in each row. Ended rows keep their state."""
-    valid = ~has_ended[..., None] if has_ended is not None and state_names(cache) else None
+    """The logits [*batch, vocab] that follow one more token [*batch]. A row's cache takes it if it `is_real`."""
+    valid = None if is_real is None else is_real[..., None]
     for_step = checked(mask=Mask(valid, rule=keywords.get("mask", Mask()).rule), cond=keywords.get("cond"))
     x, cache, record = decode_hidden(params, jnp.maximum(token, 0)[..., None], cfg, cache, for_step, taps)
     logits = run_head(params, x, record)

@@ -11,7 +11,8 @@ from jaxformer.kernels.scoring import Scoring, of_keys
 from jaxformer.masks import Mask
 from jaxformer.sharding import layouts
 
-_SUPPORTS = {"causality", "window", "padding", "packing", "pairs", "mask rule", "cache", "bias", "ALiBi"}
+_AS_PAIRS = {"cache", "mask rule", "bidirectional runs"}
+_SUPPORTS = _AS_PAIRS | {"causality", "window", "padding", "packing", "pairs", "bias", "ALiBi"}
 
 
 def call_users(
@@ -22,7 +23,7 @@ def call_users(
     *batch, queries, _, _ = q.shape
     valid, pairs, bias = scoring.valid, scoring.pairs, scoring.offsets(at_least_float32(q.dtype))
     segments, causal, window = scoring.key_segment, scoring.causal, scoring.window
-    if scoring.features() & {"cache", "mask rule"} or scoring.cross_segments:
+    if scoring.features() & _AS_PAIRS or scoring.cross_segments:
         pairs, segments, causal, window = scoring.allowed(), None, False, None
     if scoring.cached:
         slots, valid = _as_one_sequence(scoring)

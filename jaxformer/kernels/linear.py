@@ -72,10 +72,10 @@ def empty_state(k: Any, v: Any) -> Array:
 def run(q: Any, k: Any, v: Any, log_decay: Any, beta: Any, mask: Mask | None, state: Any) -> tuple[Array, Array]:
     q, k, v = _checked_vectors(q, k, v)
     mask = masks.read(mask, v.shape[:-2])
-    if mask.pairs is not None or mask.rule is not None:
+    if any(field is not None for field in (mask.pairs, mask.rule, mask.bidirectional)):
         raise ValueError(
-            "linear attention sums all earlier tokens into one state, so it cannot follow mask.pairs or mask.rule. "
-            "It takes mask.valid and mask.segments"
+            "linear attention sums all earlier tokens into one state, so it cannot follow mask.pairs or mask.rule, "
+            "nor mask.bidirectional. It takes mask.valid and mask.segments"
         )
     zeros = empty_state(k, v)
     state = zeros if state is None else _checked("state", state, zeros.shape, "heads, key_dim, value_dim")

@@ -44,6 +44,7 @@ class Scoring(struct.PyTreeNode):
     valid: Array | None = _array("padding")
     query_segment: Array | None = _array("packing")
     key_segment: Array | None = _array("packing")
+    last_seen: Array | None = _array("bidirectional runs")  # The slot up to which causality lets each query see.
     pairs: Array | None = _array("pairs")
     bias: Array | None = _array("bias")
     slopes: Array | None = _array("ALiBi")
@@ -81,11 +82,15 @@ class Scoring(struct.PyTreeNode):
     def cached(self) -> bool:
         return self.filled is not None
 
+    @property
+    def causal_limit(self) -> Array:
+        return self.query_slot if self.last_seen is None else self.last_seen
+
     def allowed(self) -> Array | None:
         """Whether each query may see each key; None if all may."""
         rules = [rule for rule in (self.valid, self.query_valid, self.pairs) if rule is not None]
         if self.causal:
-            rules.append(self.key_slot <= self.query_slot)
+            rules.append(self.key_slot <= self.causal_limit)
         if self.window is not None:
             rules.append(jnp.abs(self.query_slot - self.key_slot) < min(self.window, 2**31 - 1))
         if self.query_segment is not None and self.key_segment is not None:
@@ -206,9 +211,13 @@ def make_scoring(shape: tuple[int, ...], mask: Mask, bias: Any = None, **setting
         bias=None if bias is None else masks.per_pair("bias", checks.floats("bias", bias), shape),
         **settings,
     )
+    for name in ("segments", "bidirectional"):
+        if getattr(mask, name) is not None and isinstance(queries, int) and queries > keys:
+            raise ValueError(f"mask.{name} covers {keys} keys, so it cannot describe {queries} queries")
+    if mask.bidirectional is not None and scoring.causal:
+        last_seen = masks.last_seen(mask, scoring.key_slot[..., 0, 0, :], keys)
+        scoring = scoring.replace(last_seen=of_queries(last_seen[..., keys - queries :]))
     if mask.segments is None:
         return scoring
-    if isinstance(queries, int) and queries > keys:
-        raise ValueError(f"mask.segments covers {keys} keys, so it cannot describe {queries} queries")
     starts = masks.segment_starts(mask.segments)
     return scoring.replace(query_segment=of_queries(starts[..., keys - queries :]), key_segment=of_keys(starts))

@@ -122,11 +122,12 @@ def _key_span(x: Any, size: Tile) -> tuple[Any, Any]:
     return x.min(axis=-1), x.max(axis=-1)
 
 
-def _within_reach(query_slot: Any, key_slot: Any, scoring: Scoring, size: Tile) -> Any:
+def _within_reach(query_slot: Any, causal_limit: Any, key_slot: Any, scoring: Scoring, size: Tile) -> Any:
     """The tiles that causality and the window leave, from slots in NumPy or in JAX."""
     (q_low, q_high), (k_low, k_high) = _query_span(query_slot, size), _key_span(key_slot, size)
     window = min(scoring.window or math.inf, 2**31 - 1)
-    return (q_low - k_high < window) & (k_low - q_high < (1 if scoring.causal else window))
+    is_near = (q_low - k_high < window) & (k_low - q_high < window)
+    return is_near & (k_low <= _query_span(causal_limit, size)[1]) if scoring.causal else is_near
 
 
 def needed(scoring: Scoring, size: Tile) -> Array:
@@ -134,7 +135,7 @@ def needed(scoring: Scoring, size: Tile) -> Array:
 
     Decided at run time from each tile's least and greatest slot and segment, its padding and the rule.
     """
-    need = _within_reach(scoring.query_slot, scoring.key_slot, scoring, size)
+    need = _within_reach(scoring.query_slot, scoring.causal_limit, scoring.key_slot, scoring, size)
     if scoring.query_segment is not None and scoring.key_segment is not None:
         q_low, q_high = _query_span(scoring.query_segment, size)
         k_low, k_high = _key_span(scoring.key_segment, size)
@@ -149,7 +150,8 @@ def needed(scoring: Scoring, size: Tile) -> Array:
 def possibly_needed(call: Call, size: Tile) -> np.ndarray:
     """[query tiles, key tiles]: as much of `needed` as is known before the program runs."""
     _, _, queries, keys = whole(call)
-    query_slot = np.arange(round_up(queries, size.queries)).clip(max=queries - 1) + keys - queries
-    key_slot = np.arange(round_up(keys, size.keys))
-    need = _within_reach(query_slot[None, None, :, None], key_slot[None, None, None], call.scoring, size)[0]
+    query_slot = np.arange(round_up(queries, size.queries)).clip(max=queries - 1).reshape(1, 1, -1, 1) + keys - queries
+    key_slot = np.arange(round_up(keys, size.keys)).reshape(1, 1, 1, -1)
+    causal_limit = query_slot if call.scoring.last_seen is None else np.full_like(query_slot, keys - 1)
+    need = _within_reach(query_slot, causal_limit, key_slot, call.scoring, size)[0]
     return need | call.scoring.cached | (call.scoring.split_over is not None)

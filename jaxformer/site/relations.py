@@ -115,6 +115,9 @@ def for_cached_attention(
         key_slot=of_keys(key_slots),
         filled=(placement.before - placement.first)[..., None, None],
     )
+    if mask.bidirectional is not None:
+        last_seen = masks.last_seen(mask, placement.numbers, placement.after)
+        scoring = scoring.replace(last_seen=of_queries(last_seen - placement.first))
     key_positions = jnp.minimum(key_slots + placement.first, placement.after) if are_counted else None
     relations = Relations(scoring, x.shape[:-1], mask.valid, positions=(positions, key_positions))
     relations = relations.with_rule(mask.rule, x, cfg.num_heads)

@@ -155,6 +155,8 @@ def _reason_to_skip(mode: str, subject: Subject, sample: Sample, is_pooled: bool
         return "a window counts padding too" if is_cut else None
     if mode != "packed" and not all(layer.causal for layer in period(subject.cfg)):
         return "the model is not causal"
+    if mode != "packed" and getattr(sample.keywords.get("mask"), "bidirectional", None) is not None:
+        return "mask.bidirectional lets tokens see later ones"
     if is_pooled:
         return "the head pools each row: check params.replace(head=None) too"
     return _reason_not_to_decode(subject, sample) if mode == "decoded" else None

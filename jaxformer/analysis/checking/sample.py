@@ -79,8 +79,9 @@ class Sample:
         if self.kind == "audio":
             x = x.reshape(len(x), -1, x.shape[-1])
 
+        pairs, rule = self._per_pair(given.pairs, rows, slots), _for_rows(given.rule, rows)
         keywords = {
-            "mask": Mask(valid, segments, self._per_pair(given.pairs, rows, slots), _for_rows(given.rule, rows)),
+            "mask": Mask(valid, segments, pairs, rule, per_token(given.bidirectional)),
             "bias": self._per_pair(self.keywords.get("bias"), rows, slots),
             "positions": per_token(self.keywords.get("positions")),
             "token_types": per_token(self.keywords.get("token_types")),

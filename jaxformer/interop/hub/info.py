@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from jaxformer.interop.hub.families import recognise_or_refuse
 from jaxformer.interop.hub.family import Settings
+from jaxformer.interop.hub.generation import generation_keywords
 from jaxformer.interop.hub.labels import label_names
 from jaxformer.interop.hub.multimodal import text_settings
 from jaxformer.interop.hub.repository import GENERATION, MODULES, Repository
@@ -16,16 +17,40 @@ _POOLINGS = {
 }  # fmt: skip
 
 
-class PretrainedInfo(NamedTuple):
-    eos_ids: tuple[int, ...]  # The tokens that end its output, for `eos_id=`.
-    start_ids: tuple[int, ...]  # The tokens that its decoder starts from, as a prompt.
-    labels: tuple[str, ...]  # The names of its task head's outputs.
-    pooling: str | None  # How sentence-transformers pools its hidden states, for `pool`.
-    normalize: bool  # Whether that vector is then scaled to length 1.
+class _Facts(NamedTuple):
+    eos_ids: tuple[int, ...]
+    start_ids: tuple[int, ...]
+    labels: tuple[str, ...]
+    pooling: str | None
+    normalize: bool
+
+
+class PretrainedInfo(_Facts):
+    """It unpacks into five values. `generation` is an attribute only."""
+
+    _published: tuple[str, Settings] | None = None  # The model's name, and its generation settings.
+
+    @property
+    def generation(self) -> dict[str, Any]:
+        if self._published is None:
+            raise AttributeError("this PretrainedInfo has no generation settings: call pretrained_info again")
+        return generation_keywords(*self._published, self.start_ids, self.eos_ids)
 
 
 def pretrained_info(name_or_folder: str | os.PathLike[str], *, revision: str | None = None) -> PretrainedInfo:
-    """The `eos_ids`, `start_ids`, `labels`, `pooling` and `normalize` of a published model. No weights are fetched."""
+    """What a published model says about its own use. No weights are fetched.
+
+    Returns:
+        An object with these attributes:
+
+        - `eos_ids`: the tokens that end its output, for `eos_id=`.
+        - `start_ids`: the tokens that its decoder starts from, as a prompt.
+        - `generation`: its generation settings, as keywords for `beam_search` if "beams" is among them, and otherwise
+          for `generate` or `stream`. Reading it warns of any setting that is not implemented.
+        - `labels`: the names of its task head's outputs.
+        - `pooling`: how sentence-transformers pools its hidden states, for `pool`.
+        - `normalize`: whether that vector is then scaled to length 1.
+    """
     with Repository(name_or_folder, revision) as repository:
         config = text_settings(repository.settings())
         family, settings, _ = recognise_or_refuse(config, repository.name)
@@ -33,9 +58,11 @@ def pretrained_info(name_or_folder: str | os.PathLike[str], *, revision: str | N
         try:
             ends = _ids(generation.get("eos_token_id")) or _ids(config.get("eos_token_id"))
             names = label_names(family, settings)
-            return PretrainedInfo(ends, _start(config, generation), names, *_pooling(repository))
+            info = PretrainedInfo(ends, _start(config, generation), names, *_pooling(repository))
         except (TypeError, AttributeError, KeyError) as error:
             raise ValueError(f"the settings of {repository.name} are not in Transformers' form: {error!r}") from error
+    info._published = repository.name, generation or config  # Older models keep those settings in config.json.
+    return info
 
 
 def _ids(value: Any) -> tuple[int, ...]:

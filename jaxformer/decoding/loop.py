@@ -1,0 +1,118 @@
+"""The state of `generate` and `stream`, and the step from one token to the next."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxformer.config import Config
+from jaxformer.decoding import prompts
+from jaxformer.decoding.cache import Cache, state_names
+from jaxformer.decoding.choosing import Sampler
+from jaxformer.decoding.endings import NO_TOKEN, Endings
+from jaxformer.decoding.published import Prompt
+from jaxformer.model import TransformerParams
+from jaxformer.sharding import layouts
+from jaxformer.site.keywords import Keywords
+from jaxformer.site.taps import Taps
+
+
+class Request(NamedTuple):
+    params: TransformerParams
+    cfg: Config
+    keywords: Keywords
+    sampler: Sampler
+    endings: Endings
+
+
+class State(NamedTuple):
+    step: Array  # How many steps have been taken.
+    token: Array  # [*batch]: the latest. The cache has yet to take it.
+    tokens: Array  # [*batch, count]: all of them, and then -1.
+    lengths: Array  # [*batch]: how many of them are the row's own, and no filler.
+    has_ended: Array  # [*batch]
+    log_probs: Array | None  # [*batch, count], if they are wanted.
+    prompt: Prompt | None  # If the sampler reads it.
+    cache: Cache
+
+    @property
+    def is_real(self) -> Array:
+        """[*batch]: whether `token` is the row's own."""
+        return self.lengths == self.step
+
+
+def begin(
+    request: Request, prompt: Any, cache: Cache | None, taps: Taps | None = None,
+    *, count: int, with_log_probs: bool = False,
+) -> State:  # fmt: skip
+    """The state after the prompt, with the first new token in it."""
+    params, cfg, keywords, sampler, _ = request
+    logits, cache, took_prompt = prompts.read_prompt(params, prompt, cfg, keywords, cache, count, taps)
+    zeros = jnp.zeros_like(logits[..., 0], jnp.int32)
+    for_each_step = jnp.broadcast_to(zeros[..., None], (*zeros.shape, count))
+    state = State(
+        step=jnp.int32(0),
+        token=zeros + NO_TOKEN,
+        tokens=for_each_step + NO_TOKEN,
+        lengths=zeros,
+        has_ended=~took_prompt,
+        log_probs=for_each_step.astype(logits.dtype) if with_log_probs else None,
+        prompt=Prompt(prompts.real_tokens(prompt, keywords), cache.length) if sampler.reads_prompt else None,
+        cache=cache,
+    )
+    return _with_next_token(request, state, logits) if count else state
+
+
+def advance(request: Request, state: State, taps: Taps | None = None, *, keeps_cache: bool) -> State:
+    """The state after the latest token has gone through the model, and the next has been chosen."""
+    # Filler does no harm among the keys of a cache that is thrown away, and a mask would cost time.
+    is_real = state.is_real if keeps_cache or state_names(state.cache) else None
+    params, cfg, keywords, _, _ = request
+    logits, cache = prompts.take_step(params, state.token, cfg, state.cache, keywords, taps, is_real)
+    return _with_next_token(request, state._replace(cache=cache), logits)
+
+
+def to_the_end(request: Request, state: State, taps: Taps | None, *, keeps_cache: bool) -> State:
+    """The state when every row has ended, with filler to the end of `tokens`."""
+
+    def goes_on(state: State) -> Array:
+        return (state.is_real if keeps_cache else ~state.has_ended).any()  # The cache takes the last tokens too.
+
+    step = functools.partial(advance, request, taps=taps, keeps_cache=keeps_cache)
+    state = lax.while_loop(goes_on, step, layouts.carry_for(step, state))
+    was_made = _indices(state.tokens) < state.step
+    return state._replace(tokens=jnp.where(was_made, state.tokens, _filler(request, state)[..., None]))
+
+
+def _with_next_token(request: Request, state: State, logits: Array) -> State:
+    sampler, endings, step = request.sampler, request.endings, state.step
+    key = request.keywords.get("key")
+    adjusted = sampler.adjust(logits, state.prompt, state.tokens, step)
+    chosen = sampler.choose(adjusted, None if key is None else jax.random.fold_in(key, step))
+    is_real = ~state.has_ended & (chosen != NO_TOKEN)
+    token = jnp.where(state.has_ended, _filler(request, state), chosen)
+    tokens = _with_column(state.tokens, step, token)
+
+    log_probs = state.log_probs
+    if log_probs is not None:
+        of_token = jnp.where(_indices(logits) == token[..., None], jax.nn.log_softmax(logits), 0).sum(axis=-1)
+        log_probs = _with_column(log_probs, step, jnp.where(is_real, of_token, 0))
+    made = step + 1
+    is_last = (made == tokens.shape[-1]) | endings.is_end_token(token) | endings.ends_with_sequence(tokens, made)
+    lengths, has_ended = state.lengths + is_real.astype(jnp.int32), ~is_real | is_last
+    return State(made, token, tokens, lengths, has_ended, log_probs, state.prompt, state.cache)
+
+
+def _filler(request: Request, state: State) -> Array:
+    """[*batch]: what follows in a row that has ended. A row that has failed goes on with -1."""
+    return jnp.where(state.token == NO_TOKEN, state.token, request.endings.filler)
+
+
+def _with_column(x: Array, index: Array, column: Array) -> Array:
+    return jnp.where(_indices(x) == index, column[..., None] + jnp.zeros_like(x), x)
+
+
+def _indices(like: Array) -> Array:
+    return layouts.like(jnp.arange(like.shape[-1], dtype=jnp.int32), like)

@@ -1,0 +1,92 @@
+"""The bans and forced tokens of a published model's generation settings, as a `process` function."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+
+from jaxformer._core import parts
+from jaxformer.decoding.endings import NO_TOKEN
+from jaxformer.sharding import layouts
+
+
+class Prompt(NamedTuple):
+    """What came before the new tokens."""
+
+    ids: Array  # [*batch, n], with -1 for padding.
+    length: Array  # [*batch]: how many real tokens, with those that were in the cache already.
+
+
+class PublishedRules(struct.PyTreeNode):
+    """The `process` of `pretrained_info(…).generation`. The fields are in the order in which they act.
+
+    `generate` and `beam_search` tell it their prompt. Called from a function of yours, it takes `start_ids` for that.
+    """
+
+    start_ids: tuple[int, ...] = parts.setting(())
+    eos_ids: tuple[int, ...] = parts.setting(())
+    no_repeat_ngram: int = parts.setting(0)  # No run of this many tokens occurs twice.
+    banned_sequences: tuple[tuple[int, ...], ...] = parts.setting(())
+    min_length: int = parts.setting(0)  # Of the prompt and the new tokens together, before an end token.
+    min_new_tokens: int = parts.setting(0)
+    forced_second: tuple[int, ...] = parts.setting(())  # After a prompt of one token.
+    forced_last: tuple[int, ...] = parts.setting(())
+    banned: tuple[int, ...] = parts.setting(())
+    banned_first: tuple[int, ...] = parts.setting(())
+    renormalize: bool = parts.setting(False)
+
+    def __call__(self, logits: Array, tokens: Array, step: Array, prompt: Prompt | None = None) -> Array:
+        *batch, _ = logits.shape
+        if prompt is None:
+            ids = jnp.array((NO_TOKEN, *self.start_ids), jnp.int32)
+            prompt = Prompt(jnp.broadcast_to(ids, (*batch, len(ids))), jnp.full(batch, len(self.start_ids), jnp.int32))
+        in_each_row = self._in_one_row
+        for _ in batch:
+            in_each_row = jax.vmap(in_each_row, (0, 0, None, 0))
+        rows = layouts.spec(logits)[:-1]
+        return layouts.per_device(in_each_row, (logits, tokens, jnp.int32(step), prompt), (rows, rows, (), rows), rows)
+
+    def _in_one_row(self, logits: Array, tokens: Array, step: Array, prompt: Prompt) -> Array:
+        def is_among(ids: Array | tuple[int, ...]) -> Array:
+            places = jnp.zeros(len(logits), bool).at[jnp.asarray(ids, jnp.int32)]
+            return places.set(True, mode="drop", wrap_negative_indices=False)
+
+        def ban(logits: Array, ids: Array | tuple[int, ...], when: Array | bool = True) -> Array:
+            return jnp.where(is_among(ids) & when, -jnp.inf, logits) if len(ids) else logits
+
+        def force(logits: Array, ids: tuple[int, ...], when: Array) -> Array:
+            return (
+                jnp.where(when, jnp.where(is_among(ids), jnp.zeros_like(logits), -jnp.inf), logits) if ids else logits
+            )
+
+        history, length = _history(prompt.ids, tokens, step), prompt.length + step
+        if 0 < self.no_repeat_ngram <= len(history):
+            logits = ban(logits, _completing_a_repeat(history, self.no_repeat_ngram))
+        for *start, last in self.banned_sequences:
+            if len(start) <= len(history):
+                has_started = (history[len(history) - len(start) :] == jnp.array(start, jnp.int32)).all()
+                logits = ban(logits, (last,), has_started)
+        logits = ban(logits, self.eos_ids, (length < self.min_length) | (step < self.min_new_tokens))
+        logits = force(logits, self.forced_second, length == 1)
+        logits = force(logits, self.forced_last, step == len(tokens) - 1)
+        logits = ban(logits, self.banned)
+        first_free_step = (prompt.length == 1).astype(jnp.int32) if self.forced_second else 0
+        logits = ban(logits, self.banned_first, step == first_free_step)
+        return jax.nn.log_softmax(logits) if self.renormalize else logits
+
+
+def _history(prompt: Array, tokens: Array, step: Array) -> Array:
+    """One row's real tokens so far, which end at the array's end, with -1 before them."""
+    padding_first = lax.sort((prompt != NO_TOKEN, prompt), num_keys=1)[1]
+    return jnp.roll(jnp.concatenate([padding_first, tokens]), len(tokens) - step)
+
+
+def _completing_a_repeat(history: Array, size: int) -> Array:
+    """The tokens that have followed the last `size` - 1 before, among -1s."""
+    count = len(history) - size + 1
+    starts, offsets = jnp.arange(count, dtype=jnp.int32), jnp.arange(size, dtype=jnp.int32)
+    runs = history[starts[:, None] + offsets[None]]
+    begins_alike = (runs[:, :-1] == history[None, count:]).all(axis=-1) & (runs[:, 0] != NO_TOKEN)
+    return jnp.where(begins_alike, runs[:, -1], NO_TOKEN)

@@ -1,0 +1,89 @@
+"""A generation_config.json as keywords for `generate` or `beam_search`."""
+
+import warnings
+from typing import Any
+
+from jaxformer._core import checks
+from jaxformer.decoding.published import PublishedRules
+from jaxformer.interop.hub.family import Settings
+
+# Settings that change Transformers' tokens and are not implemented, each with the value at which it does nothing.
+_LEFT_OUT: dict[str, Any] = {
+    "constraints": None, "diversity_penalty": 0, "dola_layers": None, "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1, "exponential_decay_length_penalty": None, "force_words_ids": None,
+    "guidance_scale": 1, "max_time": None, "num_beam_groups": 1, "num_return_sequences": 1, "penalty_alpha": 0,
+    "remove_invalid_values": False, "return_timestamps": False, "sequence_bias": None, "stop_strings": None,
+    "token_healing": False, "watermarking_config": None,
+}  # fmt: skip
+_LEFT_OUT_OF_SAMPLING = {"epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None, "typical_p": 1}
+_MOST_BANNED_SEQUENCES = 1024  # Each adds steps to the compiled program.
+
+
+def generation_keywords(
+    name: str, published: Settings, start_ids: tuple[int, ...], eos_ids: tuple[int, ...]
+) -> dict[str, Any]:
+    s = {setting: value for setting, value in published.items() if value is not None}
+    try:
+        keywords = _keywords(s, start_ids, eos_ids)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"the generation settings of {name} are not in Transformers' form: {error}") from error
+    idle = dict(_LEFT_OUT)
+    if s.get("do_sample"):
+        idle |= {"do_sample": False} if "beams" in keywords else _LEFT_OUT_OF_SAMPLING
+    if left_out := [f"{setting}={s[setting]!r:.60}" for setting in idle if s.get(setting) not in (None, idle[setting])]:
+        warnings.warn(f"{name}: these generation settings are left out: {', '.join(left_out)}", stacklevel=3)
+    return keywords
+
+
+def _keywords(s: Settings, start_ids: tuple[int, ...], eos_ids: tuple[int, ...]) -> dict[str, Any]:
+    # `start_ids` hold a forced first token, which Transformers counts among the new ones.
+    forced = int("forced_bos_token_id" in s and start_ids[1:2] == _ids(s, "forced_bos_token_id"))
+    keywords: dict[str, Any] = {"eos_id": eos_ids or None, "process": _rules(s, start_ids, eos_ids, forced)}
+    if "max_new_tokens" in s:
+        keywords["max_new_tokens"] = _count(s, "max_new_tokens") - forced
+    elif "max_length" in s:
+        keywords["max_new_tokens"] = _count(s, "max_length") - max(len(start_ids), 1)
+    if s.get("repetition_penalty", 1) != 1:
+        keywords["repetition_penalty"] = checks.number("repetition_penalty", s["repetition_penalty"])
+    if _count(s, "num_beams") > 1:
+        keywords["beams"] = s["num_beams"]
+        keywords |= {name: s[name] for name in ("length_penalty", "early_stopping") if name in s}
+        if forced:
+            keywords["length_offset"] = forced
+    elif s.get("do_sample"):
+        keywords["temperature"] = s.get("temperature", 1.0)
+        keywords["top_k"] = s.get("top_k", 50) or None  # Transformers' default is 50, and its 0 is no limit.
+        keywords |= {name: s[name] for name in ("top_p", "min_p") if name in s}
+    return keywords
+
+
+def _rules(s: Settings, start_ids: tuple[int, ...], eos_ids: tuple[int, ...], forced: int) -> PublishedRules | None:
+    sequences = [_ids({"bad_words_ids": ids}, "bad_words_ids") for ids in s.get("bad_words_ids", ())]
+    single = tuple(ids[0] for ids in sequences if len(ids) == 1 and ids[0] not in eos_ids)
+    longer = tuple(ids for ids in sequences if len(ids) > 1)
+    if len(longer) > _MOST_BANNED_SEQUENCES:
+        raise ValueError(f"bad_words_ids may have {_MOST_BANNED_SEQUENCES} sequences, which is jaxformer's limit")
+    rules = PublishedRules(
+        no_repeat_ngram=_count(s, "no_repeat_ngram_size"),
+        banned_sequences=longer,
+        min_length=0 if "min_new_tokens" in s else _count(s, "min_length"),
+        min_new_tokens=max(_count(s, "min_new_tokens") - forced, 0),
+        forced_second=_ids(s, "forced_bos_token_id"),
+        forced_last=_ids(s, "forced_eos_token_id"),
+        banned=single + _ids(s, "suppress_tokens"),
+        banned_first=_ids(s, "begin_suppress_tokens"),
+        renormalize=bool(s.get("renormalize_logits")),
+    )
+    return None if rules == PublishedRules() else rules.replace(start_ids=start_ids, eos_ids=eos_ids)
+
+
+def _count(s: Settings, name: str) -> int:
+    return 0 if s.get(name, 0) == 0 else checks.positive_int(name, s[name], 2**31 - 1)
+
+
+def _ids(s: Settings, name: str) -> tuple[int, ...]:
+    value = s.get(name, [])
+    ids = tuple(value) if isinstance(value, list) else (value,)
+    if not all(type(token) is int and 0 <= token < 2**31 for token in ids):
+        raise ValueError(f"{name} must hold token ids, got {value!r:.60}")
+    return ids
