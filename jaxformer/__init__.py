@@ -27,9 +27,11 @@ from jaxformer.layers.ffn import FeedForwardParams, feed_forward, init_feed_forw
 from jaxformer.layers.gated_delta import GatedDelta, init_gated_delta
 from jaxformer.layers.latent_attention import LatentAttention, init_latent_attention
 from jaxformer.layers.linear import Linear, init_linear, linear
+from jaxformer.layers.lora import LoRA
 from jaxformer.layers.mamba2 import Mamba2, init_mamba2
 from jaxformer.layers.multi_head import AttentionParams, init_attention, multi_head_attention
 from jaxformer.layers.norms import Norm, Scale, init_norm, layer_norm, rms_norm
+from jaxformer.layers.quantized import Quantized
 from jaxformer.layers.relative_bias import RelativeBias
 from jaxformer.layers.routing import Routing
 from jaxformer.layers.sharing_attention import SharingAttention
@@ -46,6 +48,7 @@ from jaxformer.stacking import stack_layers, unstack_layers
 from jaxformer.stacks import init_stack, stack
 from jaxformer.storage import export as _export  # noqa: F401
 from jaxformer.storage.format import load, save
+from jaxformer.tuning import add_lora, dequantize, merge_lora, quantize
 
 __all__ = [
     "AttentionParams",
@@ -63,6 +66,7 @@ __all__ = [
     "LatentAttention",
     "Linear",
     "LinearScaling",
+    "LoRA",
     "Mamba2",
     "Mask",
     "Norm",
@@ -70,6 +74,7 @@ __all__ = [
     "PerLayerBlock",
     "PerLayerEmbedding",
     "ProportionalScaling",
+    "Quantized",
     "RelativeBias",
     "RopeScaling",
     "Routing",
@@ -81,6 +86,7 @@ __all__ = [
     "TaskHead",
     "TransformerParams",
     "YarnScaling",
+    "add_lora",
     "attention",
     "beam_search",
     "block",
@@ -88,6 +94,7 @@ __all__ = [
     "check",
     "decode",
     "decode_stack",
+    "dequantize",
     "embed",
     "encode",
     "encode_source",
@@ -115,11 +122,13 @@ __all__ = [
     "linear",
     "linear_attention",
     "load",
+    "merge_lora",
     "modify",
     "multi_head_attention",
     "partition_specs",
     "pool",
     "pretrained_info",
+    "quantize",
     "residual",
     "rms_norm",
     "rope",

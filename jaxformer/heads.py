@@ -15,7 +15,7 @@ from jaxformer._core.activations import ACTIVATIONS
 from jaxformer._core.dtypes import widened
 from jaxformer.config import Config, warn_of_unused
 from jaxformer.embedding import token_table
-from jaxformer.layers.linear import Linear, affine
+from jaxformer.layers.linear import Linear, affine, is_linear
 from jaxformer.layers.norms import Norm
 from jaxformer.masks import Mask
 from jaxformer.sharding import layouts
@@ -125,7 +125,7 @@ def _slot_and_record(params: Any, record: Record) -> tuple[Slot, Record]:
     if head is None:
         raise ValueError("params.head is None, so this model has no logits: use encode for its hidden states")
     if not parts.is_users(head):
-        if isinstance(head, Linear):
+        if is_linear(head):
             head = HeadParams(kernel=head.kernel, bias=head.bias)
         if not isinstance(head, TaskHead):
             checks.instance("params.head", head, HeadParams)

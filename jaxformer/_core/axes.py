@@ -65,7 +65,12 @@ def _by_type(node: Any, slot: Field, layer_axes: int) -> Iterator[Axes]:
         elif _adds_layer_axis(field, child):
             yield from _by_type(child, field, layer_axes + 1)
         else:
-            yield from _by_type(child, field, layer_axes)
+            yield from _by_type(child, _within(field, slot), layer_axes)
+
+
+def _within(field: Field, slot: Field) -> Field:
+    """What `field` means in a part that fills `slot`. The base of a LoRA means what the LoRA does."""
+    return slot if field.get("meanings") == ("in", "out") else field
 
 
 def _adds_layer_axis(field: Field, child: Any) -> bool:
@@ -79,9 +84,12 @@ def _adds_layer_axis(field: Field, child: Any) -> bool:
 
 def _declared_axes(axes: tuple[str, ...], slot: Field, ndim: int) -> Axes:
     """`axes`, with "in" and "out" replaced by what they are in `slot`, if the slot says so for all of them."""
-    meanings = dict(zip(("out", "in"), reversed(slot.get("meanings", ())), strict=False))
-    if all(axis in meanings for axis in axes):
-        axes = tuple(meanings[axis] for axis in axes)
+    of_slot = slot.get("meanings", ())
+    if len(slot.get("axes", ())) == 3:  # A part stands for the kernels of all the experts.
+        axes, of_slot = (slot["axes"][0], *axes), slot["axes"][1:]
+    meanings = dict(zip(("out", "in"), reversed(of_slot), strict=False))
+    if all(axis in meanings for axis in axes if axis in ("in", "out")):
+        axes = tuple(meanings.get(axis, axis) for axis in axes)
     return Axes(ndim - len(axes), axes)
 
 
@@ -148,6 +156,8 @@ def _fields_beside(name: str, siblings: set[str]) -> list[Field]:
 
 def _is_known_alone(name: str, owner: type) -> bool:
     """Users' own modules have names such as "conv" and "shared" too. Those are ours only within a whole part."""
+    if getattr(owner, "_stands_in_for", None) == "Linear":
+        return False
     is_extra = hasattr(owner, "_stands_in_for") and name in parts.newer_fields(owner)
     return owner not in _PLAIN_PARTS and not is_extra and name != "sinks"
 
@@ -179,6 +189,11 @@ def _is_leaf(node: Any) -> bool:
 
 def _ndim(leaf: Any) -> int:
     return len(np.shape(jax.tree.leaves(leaf)[0]))
+
+
+def may_be_packed(leaf: Any) -> bool:
+    """Whether `leaf` is 4-bit values, whose last axis is half as long as its meaning says."""
+    return getattr(leaf, "dtype", None) == np.uint8
 
 
 def _is_box(node: Any) -> bool:

@@ -1,6 +1,7 @@
 """Forms that are quicker on a CPU only. The choice falls when a program is lowered, so no other platform gets them."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -112,9 +113,15 @@ def matvec_by_table(x: Array, table: Array) -> Array:
     return on_cpu(by_rows, plain, x, table)
 
 
+def is_few_rows(x: Array) -> bool:
+    """Whether `x` [..., in] is as few tokens as a step of decoding has."""
+    rows = math.prod(x.shape[:-1])
+    return isinstance(rows, int) and 0 < rows <= 16
+
+
 def is_few_narrow_rows(x: Array) -> bool:
     """Whether this is a step of decoding in bfloat16."""
-    return isinstance(x.shape[0], int) and x.shape[0] <= 16 and x.dtype == jnp.bfloat16
+    return is_few_rows(x) and x.dtype == jnp.bfloat16
 
 
 def narrow_product(x: Array, kernel: Array) -> Array:

@@ -14,6 +14,7 @@ from jaxformer.blocks import BlockParams, StackParams
 from jaxformer.config import Config, period
 from jaxformer.decoding import step
 from jaxformer.decoding.cache import Cache, layer_groups, merged
+from jaxformer.layers.lora import LoRA
 from jaxformer.layers.multi_head import AttentionParams
 from jaxformer.model import TransformerParams
 from jaxformer.site.entries import ROLLING, SHARES, Stores, is_state
@@ -125,8 +126,10 @@ def _context_width(stack: StackParams, cfg: Config) -> int | None:
     """That of the context that these layers attend to, if they do."""
     slots = [block.cross_attention for block in parts.instances_in(stack, BlockParams)]
     for attention in parts.instances_in(slots, AttentionParams):
+        if isinstance(attention.key, LoRA):
+            return attention.key.down.shape[-2]
         if not parts.is_users(attention.key):
-            return attention.key.kernel.shape[-2]
+            return jax.eval_shape(lambda key: key.kernel, attention.key).shape[-2]
     if any(slot is not None for slot in slots) or cfg.cross_attention or cfg.encoder:
         return (cfg.encoder or cfg).d_model
     return None

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxformer._core import parts
-from jaxformer._core.axes import axes_of, path_names
+from jaxformer._core.axes import axes_of, may_be_packed, path_names
 from jaxformer.blocks import BlockParams
 from jaxformer.config import Config, axis_sizes, every_kind_of_layer
 from jaxformer.embedding import EmbeddingParams
@@ -16,9 +16,11 @@ from jaxformer.layers.experts import Experts
 from jaxformer.layers.ffn import FeedForwardParams
 from jaxformer.layers.gated_delta import GatedDelta
 from jaxformer.layers.latent_attention import LatentAttention
+from jaxformer.layers.lora import LoRA
 from jaxformer.layers.mamba2 import Mamba2
 from jaxformer.layers.multi_head import AttentionParams
 from jaxformer.layers.norms import Norm, Scale
+from jaxformer.layers.quantized import Quantized
 from jaxformer.layers.sharing_attention import SharingAttention
 from jaxformer.layers.short_conv import ShortConv
 from jaxformer.layers.signals import Frames, Patches
@@ -57,6 +59,8 @@ def to_dict(node: Any) -> Any:
         )
     if isinstance(node, SharingAttention) and node.value is None and node.value_norm is None:
         raise TypeError("a Linen module cannot tell this SharingAttention from an AttentionParams: use the NNX one")
+    if isinstance(node, LoRA | Quantized):
+        raise TypeError("a Linen module holds plain weights only: call merge_lora and dequantize, or use the NNX one")
     if callable(node) and not parts.is_part(node):
         raise TypeError(f"a Linen module holds plain weights only, not a custom {type(node).__name__}")
     if isinstance(node, tuple | list):
@@ -85,7 +89,7 @@ def from_dict(kind: type, tree: Any) -> Any:
             fields[name] = tuple(from_dict(field["kind"], child[str(index)]) for index in range(len(child)))
         elif "kind" in field:
             fields[name] = from_dict(field["kind"], child)
-        elif callable(child) or isinstance(child, Mapping):
+        elif (callable(child) and not isinstance(child, Quantized)) or isinstance(child, Mapping):
             raise TypeError(f"{kind.__name__}.{name} must be an array, and cannot be replaced by a module")
         elif name in tree or name not in parts.settings_of(kind):
             fields[name] = child
@@ -100,7 +104,7 @@ def check_sizes(params: Any, cfg: Config) -> None:
             sizes[meaning] = rows  # type: ignore[assignment]
     for (path, x), (leading, meanings) in zip(jax.tree.leaves_with_path(params), axes_of(params), strict=True):
         shape = jnp.shape(x)[leading:]
-        if "shared" in path_names(path):  # A shared expert has a width of its own.
+        if "shared" in path_names(path) or may_be_packed(x):  # A shared expert has a width of its own.
             continue
         allowed = [sizes.get(meaning, {size}) for meaning, size in zip(meanings or (), shape, strict=False)]
         expected = tuple(size if size in fits else min(fits) for size, fits in zip(shape, allowed, strict=False))

@@ -17,8 +17,10 @@ from jaxformer.heads import HeadParams
 from jaxformer.interop.nested import from_dict, has_dropout, kind_of
 from jaxformer.layers.ffn import FeedForwardParams
 from jaxformer.layers.linear import Linear, linear
+from jaxformer.layers.lora import LoRA
 from jaxformer.layers.multi_head import AttentionParams
 from jaxformer.layers.norms import Norm, Scale
+from jaxformer.layers.quantized import Quantized
 
 __all__ = ["Block", "Stack", "Transformer"]
 
@@ -73,14 +75,15 @@ class _FrozenWithSite(_Frozen):
 
 
 class _Own(nnx.Module):
-    """A user's callable pytree, with each of its arrays as a Param."""
+    """A user's callable pytree, a `LoRA` or a `Quantized`. Each array is a Param, except for quantized weights."""
 
     def __init__(self, part: Any) -> None:
         leaves, treedef = jax.tree.flatten_with_path(part)
         self.treedef: Any = treedef
         self.names = tuple("_".join([NNX_PREFIX, *path_names(path)]) for path, _ in leaves)
+        fixed = [x for found in parts.instances_in(part, Quantized) for x in (found.values, found.scales)]
         for name, (_, x) in zip(self.names, leaves, strict=True):
-            setattr(self, name, nnx.Param(x))
+            setattr(self, name, nnx.Variable(x) if any(x is other for other in fixed) else nnx.Param(x))
 
 
 def _wrap(node: Any) -> Any:
@@ -88,7 +91,7 @@ def _wrap(node: Any) -> Any:
         return nnx.List(map(_wrap, node))
     if isinstance(node, _Frozen):
         return nnx.merge(node.graph, node.state, copy=True)
-    if callable(node) and not parts.is_part(node):
+    if isinstance(node, LoRA | Quantized) or (callable(node) and not parts.is_part(node)):
         return _Own(node)
     if isinstance(node, Scale):
         return nnx.Param(node.scale)

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxformer._core import cpu_tuning
 from jaxformer._core.dtypes import widened
+from jaxformer.layers.quantized import Quantized
 from jaxformer.sharding import layouts
 
 
@@ -32,7 +33,7 @@ def each_by_its_experts(
     `hidden_units(up, gate)` is the activation. The result has zeros where an expert is not among `weights`. The pairs
     of token and expert are sorted by expert, and cut into blocks that each belong to one.
     """
-    count, pairs = len(weights.up), chosen.size
+    count, pairs = weights.up.shape[0], chosen.size
     if not isinstance(pairs, int):
         raise ValueError("Experts cannot take a symbolic number of tokens")
     size = min(512, 2 ** max(0, (pairs // among).bit_length() - 2))  # About half of an expert's fair share.
@@ -55,7 +56,8 @@ def each_by_its_experts(
     @functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.dots_saveable, prevent_cse=False)
     def one_block(inputs: tuple[Array, Array]) -> Array:
         rows, index = inputs
-        expert = jax.tree.map(lambda stacked: _of_expert(stacked, index).astype(x.dtype), weights)
+        expert = jax.tree.map(lambda stacked: _of_expert(stacked, index), weights)
+        expert = Weights(*(_in_floats(weight, x.dtype) for weight in expert))
 
         def feed_forward() -> Array:
             gate = None if expert.gate is None else _affine(rows, expert.gate, expert.gate_bias)
@@ -66,6 +68,12 @@ def each_by_its_experts(
     rows = x.at[token_of_row].get(mode="fill", fill_value=0).reshape(blocks, size, x.shape[1])
     outputs = lax.map(one_block, (rows, expert_of_block)).reshape(blocks * size, x.shape[1])
     return outputs.at[row_of_pair].get(mode="fill", fill_value=0).reshape(*chosen.shape, x.shape[1])
+
+
+def _in_floats(weight: Any, dtype: Any) -> Any:
+    if weight is None:
+        return None
+    return (weight.kernel if isinstance(weight, Quantized) else weight).astype(dtype)
 
 
 def _affine(rows: Array, kernel: Array, bias: Array | None) -> Array:

@@ -17,11 +17,13 @@ from jaxformer.config import Config
 from jaxformer.layers.expert_blocks import Weights, each_by_its_experts
 from jaxformer.layers.linear import Linear, init_linear, normal
 from jaxformer.layers.norms import Norm
+from jaxformer.layers.quantized import Quantized
 from jaxformer.layers.routing import Routing, chosen_experts, shares_of
 from jaxformer.sharding import layouts
 from jaxformer.site.site import Site
 
 BEAMS = "jaxformer's beams"  # The `axis_name` of the `vmap` in beam search.
+KERNELS = ("up", "gate", "down")
 _ACTS_ON = {
     "shared_gate": "shared", "shared_norm": "shared", "shared_post": "shared", "gate_bias": "gate", "up_offset": "gate",
 }  # fmt: skip
@@ -39,7 +41,8 @@ class Experts(struct.PyTreeNode):
 
     Attributes:
         router: a map from d_model to the experts' logits.
-        up, down, gate: the kernels of all the experts, each with a leading axis for them.
+        up, down, gate: the kernels of all the experts, each with a leading axis for them. `quantize` makes
+            each a `Quantized`.
         renormalize: makes the active shares sum to 1. By default it does so unless only one is active, whose share
             would then be constant, and teach the router nothing.
         routing: a `Routing`, for sigmoid scores, groups, a scale or a bias that only chooses.
@@ -81,7 +84,7 @@ class Experts(struct.PyTreeNode):
         if self.routing is not None:
             logits = logits * self.routing.logit_scale
         logits = site.tap("router_logits", logits)
-        checks.floats("the router's logits", logits, "experts", last=len(self.up))
+        checks.floats("the router's logits", logits, "experts", last=self.up.shape[0])
         chosen = site.tap("chosen_experts", _chosen(self, logits, site.cfg))
         out = site.apply(self.routed_post, _routed(self, site.apply(self.routed_norm, h), logits, chosen, site.cfg))
         if self.shared is None:
@@ -93,7 +96,7 @@ class Experts(struct.PyTreeNode):
 
 
 def _check(params: Experts, cfg: Config) -> None:
-    count, active = len(params.up), cfg.active_experts
+    count, active = params.up.shape[0], cfg.active_experts
     if active is None or active > count:
         raise ValueError(f"Experts need cfg.active_experts between 1 and their {count}, got {active}")
     if cfg.ffn_dropout:
@@ -153,21 +156,21 @@ def _of_all_beams(x: Array) -> Array:
 
 
 def _mixture(params: Experts, x: Array, logits: Array, chosen: Array, cfg: Config) -> Array:
-    count, active = len(params.up), chosen.shape[-1]
+    count, active = params.up.shape[0], chosen.shape[-1]
     renormalize = active > 1 if params.renormalize is None else params.renormalize
     hidden_units = functools.partial(_hidden_units, params, ACTIVATIONS[cfg.activation])
 
     # On a mesh, each device takes its own tokens through its own experts or hidden units, and the results are summed.
     tokens = layouts.spec(x)[:-1]
-    by_expert, _, by_unit = (
-        None if set(layouts.names(part)) & set(layouts.names(tokens)) else part for part in layouts.spec(params.up)
+    by_expert, by_unit = (
+        None if set(layouts.names(part)) & set(layouts.names(tokens)) else part for part in _how_split(params)
     )
     down_bias = None if params.down_bias is None else widened(params.down_bias) / layouts.ways(by_unit, x, params.up)
 
     def on_device(x: Array, logits: Array, chosen: Array, routing: Routing, *arrays: Any) -> Array:
         shares = shares_of(chosen, routing, logits, renormalize)
         if by_expert:
-            chosen = chosen - lax.axis_index(by_expert) * len(arrays[0])
+            chosen = chosen - lax.axis_index(by_expert) * arrays[0].shape[0]
         rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
         rows, chosen, weights = layouts.varying((rows, chosen.reshape(len(rows), active), Weights(*arrays)))
         outputs = each_by_its_experts(rows, chosen, weights, hidden_units, count)
@@ -177,9 +180,22 @@ def _mixture(params: Experts, x: Array, logits: Array, chosen: Array, cfg: Confi
 
     into, out_of, of_units = (by_expert, None, by_unit), (by_expert, by_unit, None), (by_expert, by_unit)
     weights = Weights(params.up, params.gate, params.down, params.up_bias, params.gate_bias, down_bias)
-    splits = into, into, out_of, of_units, of_units, (by_expert,)
+    up, gate = (out_of if isinstance(kernel, Quantized) else into for kernel in (params.up, params.gate))
+    down = into if isinstance(params.down, Quantized) else out_of  # Quantized values are stored transposed.
+    splits = up, gate, down, of_units, of_units, (by_expert,)
     arrays = x, logits, chosen, params.routing or Routing(), *weights
     return layouts.per_device(on_device, arrays, (tokens, tokens, tokens, (), *splits), tokens)
+
+
+def _how_split(params: Experts) -> tuple[Any, Any]:
+    """The mesh axes over which the experts are split, and those over which their hidden units are."""
+    if isinstance(params.up, Quantized):
+        by_expert, by_unit, _ = layouts.spec(params.up.values)
+    else:
+        by_expert, _, by_unit = layouts.spec(params.up)
+    groups = params.down.scales.shape[-1] if isinstance(params.down, Quantized) else 1
+    would_cut_a_group = groups > 1 and groups % layouts.ways(by_unit, params.up)
+    return by_expert, None if would_cut_a_group else by_unit
 
 
 def _hidden_units(params: Experts, activation: Callable[[Array], Array], up: Array, gate: Array | None) -> Array:

@@ -29,6 +29,11 @@ class Linear(struct.PyTreeNode):
         return affine(self, h, is_decoding=site.has_cache)
 
 
+def is_linear(node: Any) -> bool:
+    """Whether `node` is a `Linear`, or a part of ours that stands in for one. Each has a `kernel` and a `bias`."""
+    return isinstance(node, Linear) or getattr(type(node), "_stands_in_for", None) == "Linear"
+
+
 @functools.partial(jax.jit, static_argnames=("d_in", "d_out", "use_bias", "dtype"))
 def init_linear(key: Array, d_in: int, d_out: int, *, use_bias: bool = True, dtype: DTypeLike = jnp.float32) -> Linear:
     """A normal kernel of variance 1 / d_in, which keeps the variance of its input, and a zero bias."""
@@ -65,11 +70,14 @@ def affine(params: Linear, x: Array, *, is_decoding: bool = False, is_tied: bool
     if kernel.ndim != 2:
         raise ValueError(f"kernel must have shape [in, out], got {kernel.shape}")
     checks.floats("x", x, "d_in", last=kernel.shape[0])
-    y = matmul(x, kernel.astype(x.dtype), is_decoding, is_tied)
-    if params.bias is None:
+    return with_bias(matmul(x, kernel.astype(x.dtype), is_decoding, is_tied), params.bias)
+
+
+def with_bias(y: Array, bias: Array | None) -> Array:
+    if bias is None:
         return y
-    y = widened(y)  # The bias's gradient is a sum over tokens.
-    return (y + feature_vector("bias", params.bias, y)).astype(x.dtype)
+    wide = widened(y)  # The bias's gradient is a sum over tokens.
+    return (wide + feature_vector("bias", bias, wide)).astype(y.dtype)
 
 
 def matmul(x: Array, kernel: Array, is_decoding: bool, is_tied: bool) -> Array:

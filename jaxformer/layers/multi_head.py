@@ -12,7 +12,7 @@ from jaxtyping import ArrayLike, Float
 from jaxformer._core import callables, checks, parts
 from jaxformer._core.dtypes import at_least_float32, widened
 from jaxformer.config import Config, of_one_layer, read_input
-from jaxformer.layers.linear import Linear, feature_vector, init_projection
+from jaxformer.layers.linear import Linear, feature_vector, init_projection, is_linear
 from jaxformer.layers.norms import Norm, init_norm
 from jaxformer.layers.relative_bias import RelativeBias
 from jaxformer.masks import Mask
@@ -148,7 +148,7 @@ def _multi_head_attention(params: Any, x: Any, cfg: Config, keywords: Keywords) 
 
 def _summed_over_heads(out: Linear | Any, z: Array, site: Site) -> Array:
     """Concat(head₁ … headₙ) W_O, as the sum of each head's share."""
-    if not isinstance(out, Linear):
+    if not is_linear(out):
         raise ValueError(f"'result' splits a Linear by heads, but attention.out is a {type(out).__name__}")
     kernel = layouts.gathered(out.kernel, z).astype(z.dtype).reshape(*z.shape[-2:], -1)
     results = jnp.einsum("...hd,hdm->...hm", z, kernel, preferred_element_type=at_least_float32(z.dtype))

@@ -9,7 +9,7 @@ from jax import Array
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxformer._core import checks
-from jaxformer._core.axes import map_with_axes
+from jaxformer._core.axes import map_with_axes, may_be_packed
 from jaxformer.config import Config, axis_sizes, every_kind_of_layer
 
 Axes = str | Sequence[str] | None
@@ -68,6 +68,11 @@ def partition_specs(params: Any, cfg: Config, mesh: Any, *, fsdp: Axes = None, t
         if len(meanings) > 1 and meanings[0] == "experts":
             split_axis = "ffn" if shape[0] % devices else "experts"
             return [{split_axis: tensor_axes, "embed": fsdp_axes}.get(meaning, ()) for meaning in meanings]
+        if {"rank", "groups"} & set(meanings):  # An adapter, or scales. They follow their kernel's other axis.
+            wanted = [
+                () if meaning in ("rank", "groups") else by_tensor.get(meaning, fsdp_axes) for meaning in meanings
+            ]
+            return [() if size % ways(names) else names for size, names in zip(shape, wanted, strict=True)]
         if len(meanings) > 1 and by_tensor.keys() & set(meanings):
             return [by_tensor.get(meaning, fsdp_axes) for meaning in meanings]
         if "embed" not in meanings or len(meanings) == 1:  # A vector, or a matrix of which nothing more is known.
@@ -80,7 +85,7 @@ def partition_specs(params: Any, cfg: Config, mesh: Any, *, fsdp: Axes = None, t
         shape = jax.numpy.shape(leaf)[leading:]
         # Other sizes mean another part with the same names, such as Flax's own attention or a value head in a dict.
         odd = {name for name, size in zip(meanings or (), shape, strict=False) if size not in sizes.get(name, {size})}
-        if "embed" in odd or (odd and isinstance(path[-1], jax.tree_util.DictKey)):
+        if ("embed" in odd and not may_be_packed(leaf)) or (odd and isinstance(path[-1], jax.tree_util.DictKey)):
             meanings = None
         axes = split(meanings, shape)
         for size, names in zip(shape, axes, strict=True):

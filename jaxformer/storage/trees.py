@@ -17,9 +17,11 @@ from jaxformer.layers.ffn import FeedForwardParams
 from jaxformer.layers.gated_delta import GatedDelta
 from jaxformer.layers.latent_attention import LatentAttention
 from jaxformer.layers.linear import Linear
+from jaxformer.layers.lora import LoRA
 from jaxformer.layers.mamba2 import Mamba2
 from jaxformer.layers.multi_head import AttentionParams
 from jaxformer.layers.norms import Norm, Scale
+from jaxformer.layers.quantized import Quantized
 from jaxformer.layers.relative_bias import RelativeBias
 from jaxformer.layers.routing import Routing
 from jaxformer.layers.sharing_attention import SharingAttention
@@ -37,7 +39,7 @@ _OF_FORMAT_1 = (
 _OF_FORMAT_2 = (Scale, RelativeBias, Experts, Patches, Frames, TaskHead)
 _OF_FORMAT_3 = (
     UnlikeLayers, Convolution, GatedDelta, Mamba2, ShortConv, LatentAttention, SharingAttention, Routing,
-    PerLayerEmbedding, PerLayerBlock,
+    PerLayerEmbedding, PerLayerBlock, LoRA, Quantized,
 )  # fmt: skip
 _FIELDS_OF_FORMAT_3: dict[type, tuple[str, ...]] = {
     AttentionParams: ("gate", "sinks"),
@@ -151,7 +153,9 @@ def rebuild(node: Any, tensors: dict[str, Any], like: Any, path: list[str]) -> A
 
     names, models, treedef = parts.one_level(like)
     if kind == "custom":
-        _check_like(node, like, names, path)
+        saved = dict(items)  # A class of ours, such as Mask, may have gained fields since.
+        items = [*items, *([name, None] for name in parts.newer_fields(type(like)) if name not in saved)]
+        _check_like(node | {"items": items}, like, names, path)
     like_of = dict(zip(names, models, strict=True))
     children = {key: rebuild(child, tensors, like_of.get(str(key)), [*path, str(key)]) for key, child in items}
     if kind == "custom":

@@ -1,7 +1,8 @@
 """An optional, small training kit on Optax and Orbax: a step, a loss, and checkpoints that survive being killed."""
 
 from jaxformer.training.checkpoints import Checkpoints
-from jaxformer.training.loss import balance_loss, model_loss, next_token_loss, weight_decay_mask
+from jaxformer.training.loss import balance_loss, model_loss, next_token_loss
+from jaxformer.training.optimizers import muon, weight_decay_mask
 from jaxformer.training.step import TrainState, init_state, make_step
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "init_state",
     "make_step",
     "model_loss",
+    "muon",
     "next_token_loss",
     "weight_decay_mask",
 ]

@@ -1,4 +1,4 @@
-"""The language-model loss, the experts' balance loss, and which weights to decay."""
+"""The language-model loss, and the experts' balance loss."""
 
 import functools
 import math
@@ -13,12 +13,11 @@ from jaxtyping import ArrayLike, Float, Integer
 
 from jaxformer import masks
 from jaxformer._core import checks
-from jaxformer._core.axes import Axes, map_with_axes
 from jaxformer._core.dtypes import at_least_float32, widened
 from jaxformer.config import Config, period
 from jaxformer.embedding import as_array, read_tokens
 from jaxformer.heads import HeadParams, scaled_and_capped, up_to_logits
-from jaxformer.layers.linear import Linear, affine
+from jaxformer.layers.linear import affine, is_linear
 from jaxformer.masks import Mask
 from jaxformer.model import TransformerParams, check_tokens, hidden_states
 from jaxformer.sharding import layouts
@@ -38,9 +37,10 @@ def next_token_loss(
     """The mean cross-entropy, in nats, of each real token given those before it, and the number of such targets.
 
     `logits` are the model's for these same `tokens`; the shift happens here. The first token of a row or of a packed
-    sequence is no target, and neither is a token that is, or follows, padding. `weights` [*batch, length] weighs each
-    token as a target: 0 for a prompt. With no target the loss is 0. A target outside the vocabulary, such as -100,
-    raises; under a trace it makes the loss NaN.
+    sequence is no target, and neither is a token that is, or follows, padding. Nor is one that its
+    predecessor sees through `mask.bidirectional`. `weights` [*batch, length] weighs each token as a target: 0 for a
+    prompt. With no target the loss is 0. A target outside the vocabulary, such as -100, raises; under a trace it makes
+    the loss NaN.
 
     >>> loss, count = next_token_loss(jnp.zeros((4, 2)), jnp.array([0, 1, 1, 0]), mask=Mask(segments=[0, 0, 1, 1]))
     >>> round(float(loss), 3), int(count)
@@ -87,6 +87,8 @@ def _target_weights(tokens: Array, mask: Mask | None, weights: Any, dtype: Any) 
         weight = jnp.where(mask.valid[..., :-1] & mask.valid[..., 1:], weight, 0)
     if mask.segments is not None:
         weight = jnp.where(mask.segments[..., :-1] == mask.segments[..., 1:], weight, 0)
+    if mask.bidirectional is not None:  # Within a run, each token sees the next.
+        weight = jnp.where(mask.bidirectional[..., :-1] & mask.bidirectional[..., 1:], 0, weight)
     return weight
 
 
@@ -100,12 +102,16 @@ def _shifted(tokens: Array, mask: Mask | None, weights: Any, like: Array) -> tup
     return targets.astype(jnp.int32), weight
 
 
-def _mean_loss(losses: Array, targets: Array, weight: Array, vocab: int) -> tuple[Array, Array]:
-    """The weighted mean, and the sum of the weights. A target outside the vocabulary makes the mean NaN."""
-    is_known, count = (targets >= 0) & (targets < vocab), weight.sum()
+def _weighted(losses: Array, targets: Array, weight: Array, vocab: int) -> Array:
+    """Each loss times its weight. That of a target outside the vocabulary is NaN."""
+    is_known = (targets >= 0) & (targets < vocab)
     # A token that is no target may be of a banned class, whose loss is infinite.
-    total = (weight * jnp.where(weight == 0, 0, jnp.where(is_known, losses, jnp.nan))).sum()
-    return total / jnp.where(count == 0, 1, count), count
+    return weight * jnp.where(weight == 0, 0, jnp.where(is_known, losses, jnp.nan))
+
+
+def _mean(weighted_losses: Array, weight: Array) -> tuple[Array, Array]:
+    count = weight.sum()
+    return weighted_losses.sum() / jnp.where(count == 0, 1, count), count
 
 
 @jax.jit
@@ -118,7 +124,8 @@ def _loss(logits: Any, tokens: Any, mask: Mask | None, weights: Any) -> tuple[Ar
     targets, weight = _shifted(tokens, mask, weights, logits)
     log_shares = jax.nn.log_softmax(masks.zero_padding(logits, weight != 0).astype(weight.dtype))
     is_target = targets[..., None] == layouts.like(lax.iota(jnp.int32, logits.shape[-1]), logits)
-    return _mean_loss(-jnp.where(is_target, log_shares, 0).sum(axis=-1), targets, weight, logits.shape[-1])
+    losses = -jnp.where(is_target, log_shares, 0).sum(axis=-1)
+    return _mean(_weighted(losses, targets, weight, logits.shape[-1]), weight)
 
 
 @traceable
@@ -136,7 +143,10 @@ def model_loss(
     cond: Any = None,
     context: ArrayLike | None = None,
     context_mask: Mask | None = None,
-) -> tuple[Array, Array]:
+    per_token: bool = False,
+    z_loss: ArrayLike = 0.0,
+    label_smoothing: ArrayLike = 0.0,
+) -> Any:
     """`next_token_loss` of what `transformer` gives, without ever holding all the logits.
 
     The head runs on a slice of the vocabulary at a time, and again in the backward pass. The mask's `pairs` and
@@ -144,18 +154,41 @@ def model_loss(
 
     A model that is not causal, and has no rule, pairs or bias, gives a warning. `trace` takes this function, for
     example to capture "router_logits".
+
+    Args:
+        per_token: return each target's loss times its weight, and not their mean. Entry t is for token t + 1, and is 0
+            if that is no target. With no `weights`, `z_loss` or smoothing, it is minus that token's log-probability.
+        z_loss: adds this times (log Σ exp(logits))² to each loss, which keeps the logits from drifting (Chowdhery et
+            al., 2022). 1e-4 is usual.
+        label_smoothing: this share of each target is spread evenly over the vocabulary (Szegedy et al., 2016).
+
+    Returns:
+        The mean loss and the sum of the weights. With `per_token`, only the losses [*batch, length - 1].
     """
     keywords = checked(
         mask=mask, bias=bias, positions=positions, token_types=token_types, key=key, cond=cond, context=context,
         context_mask=context_mask,
     )  # fmt: skip
     check_tokens(params, tokens, keywords)
-    if not isinstance(params.head, HeadParams | Linear):
+    if not (isinstance(params.head, HeadParams) or is_linear(params.head)):
         raise TypeError(
             f"model_loss slices a HeadParams or a Linear, but params.head is a {type(params.head).__name__}: "
             f"use next_token_loss on the logits of transformer"
         )
-    return compiled(_model_loss, params)(params, as_array(tokens), cfg, keywords, weights)
+    terms = _term("z_loss", z_loss, math.inf), _term("label_smoothing", label_smoothing, 1.0)
+    program = compiled(_model_loss, params, per_token=checks.flag("per_token", per_token))
+    return program(params, as_array(tokens), cfg, keywords, weights, *terms)
+
+
+def _term(name: str, value: Any, most: float) -> Any:
+    """A scalar, which may be traced. None if it is known to be 0, so that the term is not computed."""
+    if np.ndim(value):
+        raise ValueError(f"{name} must be a scalar, got shape {np.shape(value)}")
+    if (known := checks.concrete(value)) is None:
+        return value
+    if checks.number(name, known.item()) > most:
+        raise ValueError(f"{name} must lie in [0, {most:g}], got {value}")
+    return float(known) or None
 
 
 def _warn_if_targets_are_seen(cfg: Config, mask: Mask, bias: Any) -> None:
@@ -168,11 +201,14 @@ def _warn_if_targets_are_seen(cfg: Config, mask: Mask, bias: Any) -> None:
         )
 
 
-def _model_loss(params: Any, tokens: Any, cfg: Config, keywords: Keywords, weights: Any, taps: Any = None) -> Any:
+def _model_loss(
+    params: Any, tokens: Any, cfg: Config, keywords: Keywords, weights: Any, z_loss: Any, smoothing: Any,
+    taps: Any = None, *, per_token: bool,
+) -> Any:  # fmt: skip
     x, record = hidden_states(params, read_tokens(tokens), cfg, keywords, taps)
     _warn_if_targets_are_seen(cfg, record.mask, keywords.get("bias"))
     x, last = up_to_logits(params, x, record)
-    targets, weight = _shifted(tokens, Mask(record.mask.valid, record.mask.segments), weights, x)
+    targets, weight = _shifted(tokens, record.mask.replace(pairs=None, rule=None), weights, x)
     dtype, vocab = x.dtype, last.kernel.shape[1]
     x = widened(masks.zero_padding(x, weight != 0))  # Its gradient is a sum over the slices.
     on_one_device = math.prod(x.shape[:-1]) // layouts.ways(layouts.spec(x)[:-1], x)
@@ -181,13 +217,16 @@ def _model_loss(params: Any, tokens: Any, cfg: Config, keywords: Keywords, weigh
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def of_slice(first: Array) -> tuple[Array, Array, Array]:
-        """These classes' greatest logit, their Σ exp(logit - greatest), and the target's logit if it is among them."""
+        """These classes' greatest logit, their Σ exp(logit - greatest), and their Σ target's share · logit."""
         start = jnp.minimum(first, vocab - size)  # The last slice may reach back into the one before.
         head = jax.tree.map(lambda w: lax.dynamic_slice_in_dim(layouts.gathered(w), start, size, w.ndim - 1), last)
         logits = scaled_and_capped(affine(head, x.astype(dtype)), cfg).astype(weight.dtype)
         classes = layouts.like(start + lax.iota(jnp.int32, size), logits)
         is_new = classes >= first
         of_target = jnp.where(is_new & (classes == targets[..., None]), logits, 0).sum(axis=-1)
+        if smoothing is not None:
+            of_all = jnp.where(is_new, logits, 0).sum(axis=-1) / vocab
+            of_target = (1 - smoothing) * of_target + smoothing * of_all
         logits = jnp.where(is_new, logits, -jnp.inf)
         # It stays finite, even where a bias of -inf bans every class of the slice.
         peak = lax.stop_gradient(logits).max(axis=-1, initial=jnp.finfo(logits.dtype).min)
@@ -196,7 +235,11 @@ def _model_loss(params: Any, tokens: Any, cfg: Config, keywords: Keywords, weigh
     peaks, sums, of_targets = lax.map(of_slice, size * jnp.arange(math.ceil(vocab / size), dtype=jnp.int32))
     peak = peaks.max(axis=0)
     logsumexp = peak + jnp.log((sums * jnp.exp(peaks - peak[None])).sum(axis=0))
-    return _mean_loss(logsumexp - of_targets.sum(axis=0), targets, weight, vocab)
+    losses = logsumexp - of_targets.sum(axis=0)
+    if z_loss is not None:
+        losses += z_loss * logsumexp**2
+    losses = _weighted(losses, targets, weight, vocab)
+    return _whole_rows(losses)[..., :-1] if per_token else _mean(losses, weight)
 
 
 def balance_loss(
@@ -244,17 +287,3 @@ def balance_loss(
             has_router.append((of_layer != 0).any())
     counts = jnp.stack(has_router)
     return jnp.stack(losses).mean(where=counts | ~counts.any())
-
-
-def weight_decay_mask(params: Any) -> Any:
-    """True for matrices and tables, False for biases and norms: the `mask` for `optax.adamw`.
-
-    `params` may be plain, Linen's variables or an NNX state. An axis of layers or experts does not make a vector a
-    matrix. A recurrent mixer's rates are vectors, and its convolutions' filters are matrices.
-    """
-
-    def decays(path: Any, x: Any, axes: Axes) -> bool:
-        is_for_each_expert = axes.meanings is not None and axes.meanings[:1] == ("experts",)
-        return len(jnp.shape(x)) - axes.leading - is_for_each_expert >= 2
-
-    return map_with_axes(decays, params)

@@ -1,41 +1,64 @@
 """The train state, and one optimizer step."""
 
 import functools
-import numbers
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import struct
-from jax import Array, lax
+from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxformer._core import checks
-from jaxformer._core.dtypes import at_least_float32, is_narrow
-from jaxformer.sharding import layouts
+from jaxformer._core.dtypes import is_narrow
+from jaxformer._core.printing import as_shapes
+from jaxformer.layers.lora import LoRA
+from jaxformer.training import freezing, gradients
+from jaxformer.training.freezing import Trainable
 
 
 class TrainState(struct.PyTreeNode):
-    """All that a run needs to go on. `step` counts every step taken, and `skipped` those that changed nothing."""
+    """All that a run needs to go on. `step` counts every step taken, and `skipped` those that changed nothing.
+
+    `params` is the whole model, frozen weights too. `trainable` is what `init_state` made of its argument.
+    """
 
     params: Any
     opt_state: Any
     key: Array
     step: Array
     skipped: Array
+    trainable: Trainable | None = struct.field(pytree_node=False, default=None)
 
 
-def init_state(params: Any, optimizer: optax.GradientTransformation, key: Array) -> TrainState:
+def init_state(
+    params: Any,
+    optimizer: optax.GradientTransformation,
+    key: Array,
+    *,
+    trainable: str | type[LoRA] | Sequence[str | type[LoRA]] | None = None,
+) -> TrainState:
     """The state at step 0. The optimizer's moments are sharded like `params`, and the rest is replicated.
 
-    The state takes over `params`: the first step donates their buffers, so copy them if you need them afterwards.
+    The state takes over the arrays that it trains: the first step donates their buffers, so copy them if you need them
+    afterwards. Frozen arrays stay usable.
+
+    Args:
+        trainable: what to train: a path as for `modify`, the class `LoRA` for all adapters, or a list of those. By
+            default it is everything. The rest is frozen, and so are integers and quantized weights. A frozen array
+            gets no gradient, optimizer state or weight decay. The optimizer sees None in its place.
+
+    Raises:
+        ValueError: if a path matches nothing that can be trained.
     """
     params = jax.tree.map(jnp.asarray, params)
-    if narrow := sorted({str(x.dtype) for x in jax.tree.leaves(params) if is_narrow(x.dtype)}):
+    chosen = freezing.choose(params, trainable)
+    trained = freezing.trained_part(params, chosen)
+    if narrow := sorted({str(x.dtype) for x in jax.tree.leaves(trained) if is_narrow(x.dtype)}):
         warnings.warn(
             f"params in {' and '.join(narrow)} lose every update that is small beside the weight, so a norm's scale "
             f"may never move. Keep param_dtype=float32, and set Config's dtype to compute in half precision",
@@ -43,7 +66,7 @@ def init_state(params: Any, optimizer: optax.GradientTransformation, key: Array)
         )
     key = key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
     key = jax.random.fold_in(key, 0)  # A buffer of the state's own, so that the caller's key outlives the first step.
-    state = TrainState(params, optimizer.init(params), key, jnp.int32(0), jnp.int32(0))
+    state = TrainState(params, optimizer.init(trained), key, jnp.int32(0), jnp.int32(0), chosen)
     meshes = [
         x.sharding.mesh for x in jax.tree.leaves(params) if isinstance(getattr(x, "sharding", None), NamedSharding)
     ]
@@ -97,6 +120,7 @@ def make_step(
     *,
     microbatches: int = 1,
     has_aux: bool = False,
+    post_update: Callable[[Any, Any], Any] | None = None,
 ) -> Callable[[TrainState, Any], tuple[TrainState, dict[str, Any]]]:
     """A compiled `step(state, batch) -> (state, metrics)` that donates the old state's buffers.
 
@@ -108,81 +132,54 @@ def make_step(
             if the loss is a mean over tokens or rows. `balance_loss` is not, and is taken for each microbatch alone.
         has_aux: `loss_fn` returns `(what it otherwise would, aux)`, and the pytree `aux` comes back as
             `metrics["aux"]`. Over microbatches, its float scalars are averaged like the loss, and the rest is stacked.
+        post_update: `(params, aux) -> params`, which runs after the optimizer, inside the compiled step. It is for
+            state that takes no gradient, such as a running mean or the experts' routing bias. It gets all the params
+            and may change frozen ones too. `aux` is as in the metrics, or None without `has_aux`.
 
     The metrics are `loss`, `weight`, `grad_norm` and `finite`. Where the loss, the gradient or the new state is not
     finite, the params and the optimizer state stay as they were, `finite` is False and `state.skipped` goes up.
     """
     microbatches, has_aux = checks.positive_int("microbatches", microbatches), checks.flag("has_aux", has_aux)
+    if not (post_update is None or callable(post_update)):
+        raise TypeError(f"post_update must be a function (params, aux), got {type(post_update).__name__}")
+    gradient = gradients.of_batch if microbatches == 1 else functools.partial(gradients.of_microbatches, microbatches)
 
-    def gradient(params: Any, batch: Any, key: Array) -> tuple[Array, Array, Any, Any]:
-        def loss_and_rest(params: Any) -> tuple[Array, Any]:
-            result: Any = loss_fn(params, batch, key)
-            if has_aux and not (isinstance(result, tuple) and len(result) == 2):
-                raise TypeError("with has_aux=True, loss_fn must return (loss, aux) or ((loss, weight), aux)")
-            result, aux = result if has_aux else (result, None)
-            result = result if isinstance(result, tuple) else (result, 1.0)
-            if len(result) != 2 or not isinstance(result[1], Array | numbers.Real) or jnp.ndim(result[-1]):
-                raise TypeError(
-                    "loss_fn must return the loss, or (loss, weight) with a scalar weight. For an aux, set has_aux=True"
-                )
-            return result[0], (result[1], aux)
+    def step(state: TrainState, frozen: Any, batch: Any) -> tuple[TrainState, Any, dict[str, Array]]:
+        """`state.params` lacks the `frozen` arrays, which are not donated. Only those that change come back."""
+        old, chosen = freezing.filled(state.params, frozen), state.trainable
+        trained, key = freezing.trained_part(old, chosen), jax.random.fold_in(state.key, state.step)
 
-        (loss, (weight, aux)), grads = jax.value_and_grad(loss_and_rest, has_aux=True)(params)
-        return loss, jnp.asarray(weight).astype(at_least_float32(loss.dtype)), grads, aux
+        def loss_of_trained(trained: Any, batch: Any, key: Array) -> Any:
+            return loss_fn(freezing.with_trained_part(old, trained, chosen), batch, key)
 
-    def accumulated(params: Any, batch: Any, key: Array) -> tuple[Array, Array, Any, Any]:
-        def add(totals: Any, index: Array) -> Any:
-            part = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, 1, keepdims=False), parts)
-            loss, weight, grads, aux = gradient(params, part, jax.random.fold_in(key, index))
-
-            def weighted(x: Array) -> Array:  # A part with no targets may well have a loss of 0 / 0.
-                return jnp.where(weight == 0, 0, x.astype(at_least_float32(x.dtype))) * weight.astype(
-                    at_least_float32(x.dtype)
-                )
-
-            return jax.tree.map(lambda total, x: total + weighted(x), totals, grads), (weighted(loss), weight, aux)
-
-        parts = jax.tree.map(functools.partial(_deal, microbatches), batch)
-        zeros = jax.tree.map(lambda x: jnp.zeros_like(x, at_least_float32(x.dtype)), params)
-        totals, (losses, weights, aux) = lax.scan(add, zeros, jnp.arange(microbatches))
-        weight = weights.sum()
-        loss, grads = jax.tree.map(
-            lambda x: x / jnp.where(weight == 0, 1, weight).astype(x.dtype), (losses.sum(), totals)
-        )
-
-        def averaged(x: Array) -> Array:
-            if x.ndim > 1 or not _is_float(x):
-                return x
-            return (jnp.where(weights == 0, 0, x) * (weights / jnp.where(weight == 0, 1, weight)).astype(x.dtype)).sum()
-
-        grads = jax.tree.map(lambda grad, param: grad.astype(param.dtype), grads, params)
-        return loss, weight, grads, jax.tree.map(averaged, aux)
-
-    def step(state: TrainState, batch: Any) -> tuple[TrainState, dict[str, Array]]:
-        key = jax.random.fold_in(state.key, state.step)
-        loss, weight, grads, aux = (gradient if microbatches == 1 else accumulated)(state.params, batch, key)
+        loss, weight, grads, aux = gradient(loss_of_trained, has_aux, trained, batch, key)
         updates, opt_state = optax.with_extra_args_support(optimizer).update(
-            grads, state.opt_state, state.params, value=loss
+            grads, state.opt_state, trained, value=loss
         )
-        old, new = (state.params, state.opt_state), (optax.apply_updates(state.params, updates), opt_state)
+        new = freezing.with_trained_part(old, optax.apply_updates(trained, updates), chosen)
+        if post_update is not None:
+            new = _checked_like(old, post_update(new, aux))
         norm = optax.tree.norm(jax.tree.map(lambda x: x.astype(jnp.float32), grads))
-        # Some optimizers start a statistic at infinity, so only a change to it counts.
-        sound = jax.tree.map(lambda a, b: (jnp.isfinite(b) | (a == b)).all() if _is_float(b) else None, old, new)
-        finite = jnp.stack([jnp.isfinite(loss), jnp.isfinite(norm), *jax.tree.leaves(sound)]).all()
-        params, opt_state = jax.tree.map(lambda a, b: jnp.where(finite, b, a).astype(a.dtype), old, new)
-        state = TrainState(params, opt_state, state.key, state.step + 1, state.skipped + (~finite).astype(jnp.int32))
+        (new, opt_state), finite = _if_finite((old, state.opt_state), (new, opt_state), loss, norm)
+
+        params, new_frozen = freezing.split(new, chosen)
+        changed = jax.tree.map(lambda before, after: None if after is before else after, frozen, new_frozen)
+        skipped = state.skipped + (~finite).astype(jnp.int32)
+        state = state.replace(params=params, opt_state=opt_state, step=state.step + 1, skipped=skipped)
         metrics = {"loss": loss, "weight": weight, "grad_norm": norm, "finite": finite}
-        return state, metrics | ({"aux": aux} if has_aux else {})
+        return state, changed, metrics | ({"aux": aux} if has_aux else {})
 
     @functools.cache
     def compiled(tree: Any, shardings: tuple[Any, ...]) -> Any:
-        return jax.jit(step, donate_argnums=0, out_shardings=(tree.unflatten(shardings), None))
+        return jax.jit(step, donate_argnums=0, out_shardings=(tree.unflatten(shardings), None, None))
 
     def keeping_layout(state: TrainState, batch: Any) -> tuple[TrainState, dict[str, Array]]:
         # Under Auto mesh axes the compiler would otherwise be free to lay the new state out differently.
-        leaves, tree = jax.tree.flatten(state)
-        found = (None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None) for x in leaves)
-        new, metrics = compiled(tree, tuple(x if isinstance(x, NamedSharding) else None for x in found))(state, batch)
+        params, frozen = freezing.split(state.params, state.trainable)
+        leaves, tree = jax.tree.flatten(donated := state.replace(params=params))
+        new, changed, metrics = compiled(tree, tuple(map(_named_sharding, leaves)))(donated, frozen, batch)
+        if state.trainable is not None:
+            new = new.replace(params=freezing.filled(new.params, jax.tree.map(_latest, frozen, changed)))
         if id(state.step) in _KNOWN_STEPS:
             _remember(new.step, _KNOWN_STEPS[id(state.step)] + 1)
         return new, metrics
@@ -190,18 +187,40 @@ def make_step(
     return keeping_layout
 
 
+def _named_sharding(x: Any) -> NamedSharding | None:
+    sharding = None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
+    return sharding if isinstance(sharding, NamedSharding) else None
+
+
+def _latest(frozen: Array, changed: Array | None) -> Array:
+    return frozen if changed is None else jax.device_put(changed, _named_sharding(frozen))
+
+
+def _checked_like(old: Any, new: Any) -> Any:
+    if jax.tree.structure(new) != jax.tree.structure(old):  # type: ignore[operator]
+        raise ValueError(f"post_update must return params of the same structure, got {as_shapes(new)[:200]}")
+    for (path, before), after in zip(jax.tree.leaves_with_path(old), jax.tree.leaves(new), strict=True):
+        if jnp.shape(after) != before.shape:
+            name = jax.tree_util.keystr(path)
+            raise ValueError(f"post_update changed the shape of params{name} from {before.shape} to {jnp.shape(after)}")
+    return jax.tree.map(jnp.asarray, new)
+
+
+def _if_finite(old: Any, new: Any, loss: Array, norm: Array) -> tuple[Any, Array]:
+    """`new` if all is finite and otherwise `old`, and which it is. An array that has not changed is not even read."""
+
+    def is_sound(before: Array, after: Array) -> Array | None:
+        if after is before or not _is_float(after):
+            return None
+        return (jnp.isfinite(after) | (before == after)).all()  # Some optimizers start a statistic at infinity.
+
+    def chosen(before: Array, after: Array) -> Array:
+        return before if after is before else jnp.where(finite, after, before).astype(before.dtype)
+
+    sound = jax.tree.leaves(jax.tree.map(is_sound, old, new))
+    finite = jnp.stack([jnp.isfinite(loss), jnp.isfinite(norm), *sound]).all()
+    return jax.tree.map(chosen, old, new), finite
+
+
 def _is_float(x: Array) -> bool:
     return jnp.issubdtype(x.dtype, jnp.inexact)
-
-
-def _deal(count: int, x: Array) -> Array:
-    """[batch, …] as [batch / count, count, …]: rows are dealt in turn, so each device keeps its own."""
-    if x.ndim == 0 or len(x) % count:
-        raise ValueError(
-            f"every array in the batch needs a leading axis that microbatches={count} divides, got {x.shape}"
-        )
-    rows, *rest = layouts.spec(x)
-    ways = layouts.ways(rows, x)
-    if len(x) % (count * ways):
-        raise ValueError(f"a batch of {len(x)} does not divide into microbatches={count} on each of {ways} devices")
-    return jnp.reshape(x, (len(x) // count, count, *x.shape[1:]), out_sharding=layouts.sharding((rows, None, *rest), x))

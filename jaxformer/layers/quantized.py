@@ -1,0 +1,106 @@
+"""An affine map whose kernel is stored in 8 or 4 bits."""
+
+import functools
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+
+from jaxformer._core import checks, cpu_tuning, parts
+from jaxformer._core.dtypes import widened
+from jaxformer.layers.linear import Linear, affine, with_bias
+from jaxformer.sharding import layouts
+from jaxformer.site.site import Site
+
+_GROUP = 32  # At 4 bits, this many inputs share a scale.
+
+
+@parts.part
+class Quantized(struct.PyTreeNode):
+    """A part for any slot that takes a `Linear`, or for a kernel of `Experts`. `quantize` makes it.
+
+        kernel[i, o] = values[o, i] · scales[o, the group of i]
+
+    Only the weights are rounded, and never the activations. `kernel` gives them as floats, [in, out].
+
+    Attributes:
+        values: at 8 bits, int8 [out, in]. At 4 bits, uint8 [out, in / 2]: each byte holds 8 + the value of an even
+            input in its low half, and that of the next input in its high half.
+        scales: [out, groups], in the dtype that the kernel had. Each group is a run of inputs.
+        bias: [out], or None.
+        bits: 8 or 4.
+    """
+
+    values: Array = parts.array("out", "in")
+    scales: Array = parts.array("out", "groups")
+    bias: Array | None = parts.array("out", default=None)
+    bits: int = parts.setting(8)
+
+    _stands_in_for: ClassVar[str] = "Linear"
+
+    def __call__(self, x: Array, *, site: Site | None = None) -> Array:
+        return _product(self, x, is_decoding=site is not None and site.has_cache)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of `kernel`."""
+        *leading, d_out, stored = self.values.shape
+        return (*leading, stored * 8 // self.bits, d_out)
+
+    @property
+    def kernel(self) -> Array:
+        values, scales = jnp.asarray(self.values), jnp.asarray(self.scales)
+        *leading, d_in, d_out = self.shape
+        groups = scales.shape[-1]
+        if (self.bits, values.dtype) not in ((8, jnp.int8), (4, jnp.uint8)) or d_in % groups:
+            raise ValueError(f"this is not in the form that quantize makes: {self}")
+        if self.bits == 4:
+            values = jnp.stack([values & 15, values >> 4], axis=-1).reshape(*leading, d_out, d_in).astype(jnp.int8) - 8
+        for_each_input = jnp.broadcast_to(widened(scales)[..., None], (*scales.shape, d_in // groups))
+        for_each_input = layouts.like(for_each_input.reshape(values.shape), values)
+        return (values.astype(for_each_input.dtype) * for_each_input).astype(scales.dtype).mT
+
+
+@functools.partial(jax.jit, static_argnames="bits")
+def rounded(kernel: Array, bias: Array | None, *, bits: int) -> Quantized:
+    """`kernel` [..., in, out], with each weight rounded to the nearest multiple of its group's scale."""
+    *leading, d_in, d_out = kernel.shape
+    *of_leading, of_in, of_out = layouts.spec(kernel)
+    if bits == 4 and d_in % 2:
+        raise ValueError(f"at 4 bits two inputs share a byte, but a kernel of shape {kernel.shape} has an odd number")
+    size = d_in if bits == 8 else next((n for n in range(_GROUP, d_in) if d_in % n == 0), d_in)
+    weights = widened(layouts.place(kernel.mT, (*of_leading, of_out))).reshape(*leading, d_out, d_in // size, size)
+
+    most = 2 ** (bits - 1) - 1
+    scales = (jnp.abs(weights).max(axis=-1) / most).astype(kernel.dtype)
+    steps = weights / jnp.where(scales == 0, 1, widened(scales))[..., None]
+    values = jnp.round(steps).clip(-most, most).astype(jnp.int8).reshape(*leading, d_out, d_in)
+    if bits == 4:
+        pairs = (values + 8).astype(jnp.uint8).reshape(*leading, d_out, d_in // 2, 2)
+        values = pairs[..., 0] | (pairs[..., 1] << 4)
+    return Quantized(layouts.place(values, (*of_leading, of_out, of_in), kernel), scales, bias, bits)
+
+
+@functools.partial(jax.jit, static_argnames="is_decoding")
+def _product(params: Quantized, x: Array, *, is_decoding: bool) -> Array:
+    x = checks.floats("x", x, "d_in", last=params.shape[-2])
+    # Without this, XLA makes the float kernels of all layers before a decoding loop starts, and keeps them.
+    x, values = lax.optimization_barrier((x, params.values))
+    params = params.replace(values=values)
+    has_one_group = params.bits == 8 and params.scales.shape[-1] == 1
+    if is_decoding and has_one_group and cpu_tuning.is_few_rows(x) and layouts.mesh_of(params, x).empty:
+        return cpu_tuning.on_cpu(_multiply_and_sum, _through_floats, params, x)
+    return jax.checkpoint(_through_floats)(params, x)  # The backward pass makes the float kernel again.
+
+
+def _through_floats(params: Quantized, x: Array) -> Array:
+    return affine(Linear(params.kernel, params.bias), x)
+
+
+def _multiply_and_sum(params: Quantized, x: Array) -> Array:
+    """In this form a CPU reads each byte once, and writes no float kernel."""
+    rows = widened(x).reshape(-1, 1, x.shape[-1])
+    y = (params.values.astype(rows.dtype)[None] * rows).sum(axis=-1) * params.scales.astype(rows.dtype).T
+    return with_bias(y.reshape(*x.shape[:-1], y.shape[-1]), params.bias).astype(x.dtype)

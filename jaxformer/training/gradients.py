@@ -1,0 +1,80 @@
+"""The gradient of a batch, whole or in microbatches."""
+
+import functools
+import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxformer._core.dtypes import at_least_float32, widened
+from jaxformer.sharding import layouts
+
+LossFn = Callable[[Any, Any, Array], Any]
+
+
+class Gradient(NamedTuple):
+    loss: Array
+    weight: Array
+    grads: Any
+    aux: Any
+
+
+def of_batch(loss_fn: LossFn, has_aux: bool, params: Any, batch: Any, key: Array) -> Gradient:
+    def loss_and_rest(params: Any) -> tuple[Array, Any]:
+        result: Any = loss_fn(params, batch, key)
+        if has_aux and not (isinstance(result, tuple) and len(result) == 2):
+            raise TypeError("with has_aux=True, loss_fn must return (loss, aux) or ((loss, weight), aux)")
+        result, aux = result if has_aux else (result, None)
+        result = result if isinstance(result, tuple) else (result, 1.0)
+        if len(result) != 2 or not isinstance(result[1], Array | numbers.Real) or jnp.ndim(result[-1]):
+            raise TypeError(
+                "loss_fn must return the loss, or (loss, weight) with a scalar weight. For an aux, set has_aux=True"
+            )
+        return result[0], (result[1], aux)
+
+    (loss, (weight, aux)), grads = jax.value_and_grad(loss_and_rest, has_aux=True)(params)
+    return Gradient(loss, jnp.asarray(weight).astype(at_least_float32(loss.dtype)), grads, aux)
+
+
+def of_microbatches(count: int, loss_fn: LossFn, has_aux: bool, params: Any, batch: Any, key: Array) -> Gradient:
+    """The mean of `count` microbatches' gradients, in proportion to their weights."""
+    dealt = jax.tree.map(functools.partial(_deal, count), batch)
+
+    def add(totals: Any, index: Array) -> Any:
+        microbatch = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, 1, keepdims=False), dealt)
+        loss, weight, grads, aux = of_batch(loss_fn, has_aux, params, microbatch, jax.random.fold_in(key, index))
+
+        def weighted(x: Array) -> Array:  # A microbatch with no targets may well have a loss of 0 / 0.
+            return jnp.where(weight == 0, 0, widened(x)) * weight.astype(at_least_float32(x.dtype))
+
+        return jax.tree.map(lambda total, x: total + weighted(x), totals, grads), (weighted(loss), weight, aux)
+
+    zeros = jax.tree.map(lambda x: jnp.zeros_like(x, at_least_float32(x.dtype)), params)
+    totals, (losses, weights, aux) = lax.scan(add, zeros, jnp.arange(count))
+    weight = weights.sum()
+    divisor = jnp.where(weight == 0, 1, weight)
+    loss, grads = jax.tree.map(lambda x: x / divisor.astype(x.dtype), (losses.sum(), totals))
+
+    def averaged(x: Array) -> Array:
+        if x.ndim > 1 or not jnp.issubdtype(x.dtype, jnp.inexact):
+            return x
+        return (jnp.where(weights == 0, 0, x) * (weights / divisor).astype(x.dtype)).sum()
+
+    grads = jax.tree.map(lambda grad, param: grad.astype(param.dtype), grads, params)
+    return Gradient(loss, weight, grads, jax.tree.map(averaged, aux))
+
+
+def _deal(count: int, x: Array) -> Array:
+    """[batch, …] as [batch / count, count, …]: rows are dealt in turn, so each device keeps its own."""
+    if x.ndim == 0 or len(x) % count:
+        raise ValueError(
+            f"every array in the batch needs a leading axis that microbatches={count} divides, got {x.shape}"
+        )
+    rows, *rest = layouts.spec(x)
+    ways = layouts.ways(rows, x)
+    if len(x) % (count * ways):
+        raise ValueError(f"a batch of {len(x)} does not divide into microbatches={count} on each of {ways} devices")
+    return jnp.reshape(x, (len(x) // count, count, *x.shape[1:]), out_sharding=layouts.sharding((rows, None, *rest), x))
