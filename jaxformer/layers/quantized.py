@@ -89,14 +89,24 @@ def _product(params: Quantized, x: Array, *, is_decoding: bool) -> Array:
     # Without this, XLA makes the float kernels of all layers before a decoding loop starts, and keeps them.
     x, values = lax.optimization_barrier((x, params.values))
     params = params.replace(values=values)
-    has_one_group = params.bits == 8 and params.scales.shape[-1] == 1
-    if is_decoding and has_one_group and cpu_tuning.is_few_rows(x) and layouts.mesh_of(params, x).empty:
+    if not layouts.mesh_of(params, x).empty:
+        return _through_floats(params, x)
+    if is_decoding and params.bits == 8 and params.scales.shape[-1] == 1 and cpu_tuning.is_few_rows(x):
         return cpu_tuning.on_cpu(_multiply_and_sum, _through_floats, params, x)
-    return jax.checkpoint(_through_floats)(params, x)  # The backward pass makes the float kernel again.
+    if cpu_tuning.IGNORES_BARRIERS and len(values) % 2 == 0:
+        return cpu_tuning.on_cpu(_in_halves, _through_floats, params, x)
+    return _through_floats(params, x)
 
 
+@jax.checkpoint  # The backward pass makes the float kernel again, and does not keep it.
 def _through_floats(params: Quantized, x: Array) -> Array:
     return affine(Linear(params.kernel, params.bias), x)
+
+
+def _in_halves(params: Quantized, x: Array) -> Array:
+    """A loop over two halves of the outputs. The compiler cannot make a float kernel before the loop's turn comes."""
+    halves = jax.tree.map(lambda w: w.reshape(2, len(w) // 2, *w.shape[1:]), params)
+    return jnp.concatenate(list(lax.map(lambda half: _through_floats(half, x), halves)), axis=-1)
 
 
 def _multiply_and_sum(params: Quantized, x: Array) -> Array:

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import optax
 
 from jaxformer._core.axes import Axes, map_with_axes, path_names
+from jaxformer.sharding import layouts
 
 _TABLES = {"vocab", "positions", "types", "buckets", "taps"}  # Axes of arrays that are no linear maps.
 _OUTSIDE_LAYERS = {"embedding", "head"}
@@ -40,9 +42,18 @@ def muon(learning_rate: optax.ScalarOrSchedule, **options: Any) -> optax.Gradien
             return None
         return optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
 
-    return optax.contrib.muon(
+    optimizer = optax.contrib.muon(
         learning_rate, muon_weight_dimension_numbers=lambda params: map_with_axes(matrix_axes, params), **options
     )
+
+    def update(grads: Any, state: Any, params: Any = None) -> Any:
+        """Under Explicit mesh axes, the compiler is left to lay out the products of split matrices."""
+        if not layouts.mesh_of(grads).explicit_axes:
+            return optimizer.update(grads, state, params)
+        as_they_are = jax.tree.map(lambda x: layouts.sharding(layouts.spec(x), grads), (grads, state))
+        return jax.sharding.auto_axes(optimizer.update, out_sharding=as_they_are)(grads, state, params)
+
+    return optax.GradientTransformation(optimizer.init, update)
 
 
 def _own_axes(x: Any, axes: Axes) -> int:

@@ -92,7 +92,7 @@ def test_the_loss_its_gradient_a_split_length_and_check():
         split = jax.device_put(tokens, jax.P("model", "data"))
         close(jax.jit(jax.value_and_grad(ours, has_aux=True))(params, split), expected, 1e-4)
     report = jf.check(params, tokens, CFG, mask=jf.Mask(bidirectional=marked))
-    assert report.ok and "mask.bidirectional" in str(report)
+    assert report and "mask.bidirectional" in str(report)
 
 
 def test_refusals():

@@ -92,7 +92,7 @@ def test_lora_over_a_quantized_base_in_microbatches_on_a_tensor_axis(kind, tmp_p
         sharded = jax.device_put(params, jf.partition_specs(params, CFG, mesh, fsdp="data", tensor="model"))
         tokens = jax.device_put(TOKENS, jax.P("data"))
         state = trained(sharded, CFG, optimizer, jf.LoRA, tokens=tokens, microbatches=2)
-        with training.Checkpoints(tmp_path) as checkpoints:
+        with training.Checkpoints(tmp_path, CFG, resume=True) as checkpoints:
             checkpoints.save(state)
             restored = checkpoints.restore(training.init_state(sharded, optimizer, KEY, trainable=jf.LoRA))
     chex.assert_trees_all_equal(*jax.device_get((restored.params, state.params)))

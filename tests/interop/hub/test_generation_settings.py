@@ -55,7 +55,7 @@ ENDS = {"eos_token_id": list(range(2, 12))}  # So many that beams finish at diff
         BEAMS | {"forced_bos_token_id": 0, "forced_eos_token_id": 2, "no_repeat_ngram_size": 2, "length_penalty": 2.0},
         BEAMS | ENDS | {"early_stopping": True, "length_penalty": 2.0, "min_length": 4, "repetition_penalty": 1.4},
         BEAMS | ENDS | {"early_stopping": "never", "length_penalty": 2.0, "renormalize_logits": True, "min_length": 3},
-        {"max_new_tokens": 9, "min_new_tokens": 5, "forced_bos_token_id": 7, "eos_token_id": list(range(2, 40))},
+        {"max_new_tokens": 9, "min_new_tokens": 5, "forced_bos_token_id": 45, "eos_token_id": list(range(2, 40))},
     ],
     ids=["forced", "early", "never", "greedy"],
 )
