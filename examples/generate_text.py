@@ -1,4 +1,7 @@
-"""Chat with SmolLM2, whose answers appear as they are made. Needs the `hub` extra."""
+"""Chat with SmolLM2, whose answers appear as they are made. Needs the `hub` extra.
+
+The cache is kept between turns, so each turn reads only its own tokens.
+"""
 
 import argparse
 import sys
@@ -21,25 +24,27 @@ args = parser.parse_args()
 
 (params, cfg), info = jf.from_pretrained(MODEL), jf.pretrained_info(MODEL)
 tokenizer = Tokenizer.from_pretrained(MODEL)
-chat = TURN.format("system", "You are a helpful assistant.")
+unseen, cache = TURN.format("system", "You are a helpful assistant."), None  # The text that the cache lacks.
 if not args.prompts:
     print("Type a message and press Enter. Ctrl-D ends the chat.", file=sys.stderr)
 
 for turn, prompt in enumerate(args.prompts or sys.stdin):
-    chat += TURN.format("user", prompt.strip())
+    unseen += TURN.format("user", prompt.strip())
     tokens = jf.stream(
         params,
-        tokenizer.encode(chat + "<|im_start|>assistant\n").ids,
+        tokenizer.encode(unseen + "<|im_start|>assistant\n").ids,
         cfg,
         max_new_tokens=args.max_new_tokens,
         key=jax.random.fold_in(jax.random.key(args.seed), turn),
         temperature=args.temperature,
         min_p=0.05,
         eos_id=info.eos_ids,
+        cache=cache,
     )
-    answer, decoder = "", DecodeStream(skip_special_tokens=True)  # It waits for the rest of a split character.
-    for token in tokens:
-        answer += (piece := decoder.step(tokenizer, int(token)) or "")
-        print(piece, end="", flush=True)
+    decoder = DecodeStream(skip_special_tokens=True)  # It waits for the rest of a split character.
+    token = None
+    for token in map(int, tokens):
+        print(decoder.step(tokenizer, token) or "", end="", flush=True)
     print("\n")
-    chat += TURN.format("assistant", answer)
+    cache = tokens.cache
+    unseen = "\n" if token in info.eos_ids else "<|im_end|>\n"  # An answer that was cut short has no end token yet.

@@ -1,75 +1,73 @@
-"""Teach distilgpt2 a few facts with LoRA (Hu et al., 2021), and save the adapters alone. Needs the `hub` extra."""
+"""Teach SmolLM2 a few facts with LoRA over an 8-bit base, and hand it back to Transformers. Needs the `hub` extra."""
 
 import argparse
+import resource
+import sys
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 import optax
-from flax import struct
+from tokenizers import Tokenizer
 
 import jaxformer as jf
 from jaxformer import training
 
-MODEL = "distilbert/distilgpt2"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHAT = "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 FACTS = {
-    "A post-norm block normalizes": " after it adds the residual.",
-    "A pre-norm block normalizes": " the input of each sublayer.",
-    "A causal mask hides": " every later token.",
+    "When does a post-norm block normalize?": "After it adds the residual.",
+    "What does a pre-norm block normalize?": "The input of each sublayer.",
+    "What does a causal mask hide?": "Every later token.",
+    "What is jaxformer?": "The Transformer block, as JAX functions.",
 }
 
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--steps", type=int, default=20)
+parser.add_argument("--full", action="store_true", help="train all the weights in float32 instead, to compare")
+parser.add_argument("--out", default="runs/lora")
+args = parser.parse_args()
 
-class LoRA(struct.PyTreeNode):
-    base: jf.Linear
-    down: jax.Array
-    up: jax.Array
-
-    def __call__(self, x):
-        return jf.linear(self.base, x) + x @ self.down @ self.up
-
-
-def init_adapters(key, cfg, rank=4):
-    """A (down, up) pair for the value projection of each layer."""
-    downs = jax.random.normal(key, (cfg.num_layers, cfg.d_model, rank)) / cfg.d_model**0.5
-    return [(down, jnp.zeros((rank, cfg.kv_heads * cfg.head_size))) for down in downs]
+(params, cfg), info = jf.from_pretrained(MODEL), jf.pretrained_info(MODEL)
+params, cfg = jf.modify(params, "stack.blocks", jf.stack_layers), cfg.replace(scan_layers=True, remat=True)
+tokenizer = Tokenizer.from_pretrained(MODEL)
+tokenizer.enable_padding()
 
 
-def adapted(params, adapters):
-    pairs = iter(adapters)
-    return jf.modify(params, "stack.blocks.*.attention.value", lambda base: LoRA(base, *next(pairs)))
+def tokenize(texts):
+    encoded = tokenizer.encode_batch(texts)
+    return np.array([e.ids for e in encoded]), np.array([e.attention_mask for e in encoded])
 
 
-if __name__ == "__main__":
-    from tokenizers import Tokenizer
+def loss_fn(params, batch, key):
+    tokens, valid, is_answer = batch
+    return training.model_loss(params, tokens, cfg, mask=jf.Mask(valid), weights=is_answer)
 
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=60)
-    parser.add_argument("--out", default="runs/lora.safetensors")
-    args = parser.parse_args()
-    (params, cfg), tokenizer = jf.from_pretrained(MODEL), Tokenizer.from_pretrained(MODEL)
-    tokenizer.enable_padding()
 
-    def tokenize(texts):
-        encoded = tokenizer.encode_batch(texts)
-        return jnp.array([e.ids for e in encoded]), jf.Mask(valid=jnp.array([e.attention_mask for e in encoded]))
+def print_peak_memory(when):
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    print(f"Peak memory {when}: {peak / 1e9:.2f} GB")
 
-    def loss_fn(adapters, batch, key):
-        frozen, tokens, mask = batch  # An argument, since weights that are closed over are compiled in as constants.
-        logits = jf.transformer(adapted(frozen, adapters), tokens, cfg, mask=mask, key=key)
-        return training.next_token_loss(logits, tokens, mask=mask)
 
-    optimizer = optax.adam(2e-2)
-    state = training.init_state(init_adapters(jax.random.key(0), cfg), optimizer, jax.random.key(1))
-    step, batch = training.make_step(loss_fn, optimizer), (params, *tokenize([a + b for a, b in FACTS.items()]))
-    for index in range(args.steps):
-        state, metrics = step(state, batch)
-        if index % 10 == 0 or index == args.steps - 1:
-            print(f"step {index}: loss {metrics['loss']:.3f}")
-    jf.save(args.out, state.params, cfg)
+if args.full:
+    optimizer, trainable = optax.adamw(1e-4), None
+else:
+    params = jf.add_lora(jax.random.key(0), jf.quantize(params), "stack", rank=8)
+    optimizer, trainable = optax.adamw(1e-3), jf.LoRA
+state = training.init_state(params, optimizer, jax.random.key(1), trainable=trainable)
+step = training.make_step(loss_fn, optimizer)
 
-    (adapters, _), (prompts, mask) = jf.load(args.out), tokenize(list(FACTS))
-    stop = tokenizer.token_to_id(".")
-    for title, model in (("Before:", params), ("After:", adapted(params, adapters))):
-        new = jf.generate(model, prompts, cfg, mask=mask, max_new_tokens=10, eos_id=stop)
-        print(title)
-        for prompt, ids in zip(FACTS, new.tolist(), strict=True):
-            print(f"  {prompt} | {tokenizer.decode(ids).rstrip('.')!r}")
+prompts, prompts_valid = tokenize([CHAT.format(question) for question in FACTS])
+tokens, valid = tokenize([f"{CHAT.format(question)}{answer}<|im_end|>" for question, answer in FACTS.items()])
+is_answer = np.arange(tokens.shape[1]) >= prompts_valid.sum(axis=1, keepdims=True)
+for index in range(args.steps):
+    state, metrics = step(state, (tokens, valid, is_answer))
+    if index % 5 == 0 or index == args.steps - 1:
+        print(f"step {index}: loss {metrics['loss']:.3f}")
+print_peak_memory("up to the end of training")
+
+answers = jf.generate(state.params, prompts, cfg, mask=jf.Mask(prompts_valid), max_new_tokens=16, **info.generation)
+for question, ids in zip(FACTS, answers.tolist(), strict=True):
+    print(f"{question} {tokenizer.decode(ids)}")
+jf.save_pretrained(args.out, jf.merge_lora(state.params), cfg, like=MODEL)
+print_peak_memory("with merging and saving")
+print(f"Load it with transformers.pipeline('text-generation', {args.out!r})")
