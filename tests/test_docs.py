@@ -21,7 +21,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LEVELS = [
     "_core", "config masks nesting positions rope_scaling sharding", "kernels", "site", "layers",
     "blocks embedding heads stacking scanning", "stacks",
-    "model per_layer", "decoding", "analysis storage plot tuning", "training interop",
+    "model per_layer", "decoding", "analysis storage plot", "tuning", "training interop",
 ]  # fmt: skip
 
 

@@ -8,9 +8,11 @@ import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import numpy as np
 import pytest
-from helpers import ROOT, close, example, python
+import reference
+from helpers import ROOT, SMALL, close, example, make, python
 
 import jaxformer as jf
 
@@ -123,6 +125,8 @@ def test_experiments(tmp_path, name, flags, expected):
         ("logit_lens", r"(?s)0 layers, 1?\d%.*2 layers, 100%"),
         ("reverse_digits", r"(9\d|100)% of 200"),
         ("vision", r"(9\d|100)% of 500"),
+        ("policy_gradient", r"(?s)round 0: reward 0\.[01].*round 30: reward (0\.9|1\.0)"),
+        ("balance_experts", r"Without the bias: .* has [2-4]\.\d+ times.*\nWith the bias: .* has 1\.[0-3]"),
     ],
 )
 def test_examples_that_learn(name, expected):
@@ -156,12 +160,61 @@ def test_examples_of_parts_pass_the_check_and_count(name, ending, capsys, monkey
 @pytest.mark.download
 def test_examples_with_published_models(tmp_path):
     assert "puppy" in python(EXAMPLES / "similarity.py").stdout.splitlines()[1]
-    answer = python(EXAMPLES / "generate_text.py", "What is the capital of France?").stdout
-    assert "Paris" in answer and len(answer) < 300  # It stopped long before its limit of 256 tokens.
     assert "Das Haus ist wunderbar." in python(EXAMPLES / "translate.py").stdout
-    printed = python(EXAMPLES / "lora.py", "--steps", 8, cwd=tmp_path).stdout
-    first, last = map(float, re.findall(r"loss (\S+)", printed))
-    assert last < first - 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("noise", [0.0, 0.2])
+def test_speculative_decoding_gives_the_large_models_greedy_tokens(noise):
+    params, prompt = make(jf.init_transformer, cfg := SMALL.replace(positions="rope")), [3, 1, 4]
+    draft = jax.tree.map(lambda x, other: x + noise * other, params, make(jf.init_transformer, cfg, seed=1))
+    tokens, passes = example("speculative").speculate((params, cfg), (draft, cfg), prompt, 30)
+    assert tokens == reference.transformer(params, prompt + tokens, cfg)[2:-1].argmax(axis=-1).tolist()
+    assert 6 < passes < 30 if noise else passes == 6
+
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def reply_of_transformers(model, tokenizer, system, *turns, limit):
+    roles = ["system", *["user", "assistant"] * len(turns)]
+    chat = [{"role": role, "content": text} for role, text in zip(roles, (system, *turns), strict=False)]
+    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+    new = model.generate(**inputs, max_new_tokens=limit)[0, inputs["input_ids"].shape[1] :]
+    return tokenizer.decode(new, skip_special_tokens=True)
+
+
+@pytest.mark.torch
+@pytest.mark.download
+def test_the_chat_with_a_kept_cache_is_that_of_transformers():
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype="float32")
+    tokenizer, turns = transformers.AutoTokenizer.from_pretrained(SMOLLM2), []
+    for question in ("What is the capital of France?", "Which river flows through it?", "And the capital of Italy?"):
+        turns.append(question)
+        turns.append(reply_of_transformers(model, tokenizer, "You are a helpful assistant.", *turns, limit=12))
+    printed = python(EXAMPLES / "generate_text.py", *turns[::2], "--max-new-tokens", 12).stdout
+    assert printed == "".join(f"{answer}\n\n" for answer in turns[1::2]) and "Paris" in printed
+
+
+@pytest.mark.torch
+@pytest.mark.download
+def test_the_lora_goes_back_to_transformers(tmp_path):
+    import transformers
+
+    question, answer = "What is jaxformer?", "The Transformer block, as JAX functions."
+    assert f"{question} {answer}" in python(EXAMPLES / "lora.py", "--out", tmp_path).stdout
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert reply_of_transformers(model, tokenizer, "Be brief.", question, limit=16) == answer
+
+
+@pytest.mark.download
+def test_8_bits_move_distilgpt2s_loss_by_under_a_twentieth(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    found = runpy.run_path(str(ROOT / "benchmarks/quantized.py"))["losses"]()
+    assert 0 < abs(found[8][0] - found[32][0]) < 0.05 and found[8][1] < 0.28 and found[4][1] < 0.16
 
 
 @pytest.mark.torch

@@ -20,6 +20,7 @@ from targets import (
 )
 
 import jaxformer as jf
+from jaxformer import training
 
 pytestmark = pytest.mark.compile
 CUDNN = r'custom_call_target="__cudnn\$fmha'
@@ -154,3 +155,23 @@ def test_a_hybrid_trains_with_loops_of_known_length_and_decodes(chip):
     program = build(*training_step(cfg, 4, 200), chip=chip)
     assert program.count(r" while\(") == 4 and not waits_for_the_host(program)
     assert build(*generation(cfg, 4, 17, 16), chip=chip).scratch < 100
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_lora_over_quantized_weights_trains_and_decodes(chip, bits):
+    cfg, key, optimizer = TOY.replace(dtype=BF16), jax.random.key(0), training.muon(0.01)
+    params = jax.eval_shape(lambda p: jf.add_lora(key, jf.quantize(p, bits=bits), "stack", rank=4), params_of(cfg))
+    state = jax.eval_shape(lambda p: training.init_state(p, optimizer, key, trainable=jf.LoRA), params)
+    step = training.make_step(lambda p, tokens, key: training.model_loss(p, tokens, cfg, z_loss=1e-4), optimizer)
+    tokens = jax.ShapeDtypeStruct((4, 16), jnp.int32)
+    program = build(step, state, tokens, chip=chip)
+    assert not waits_for_the_host(program) and not program.count(r" conditional\(")
+
+    def turn(params, prompt, cache):
+        mask = jf.Mask(bidirectional=prompt > 0)
+        return jf.generate(
+            params, prompt, cfg, max_new_tokens=4, mask=mask, stop=[[1, 2]], cache=cache, return_details=True
+        )
+
+    program = build(turn, params, tokens, jax.eval_shape(lambda: jf.init_cache(cfg, 4, 32)), chip=chip)
+    assert program.count(r" while\(") == 1 and not program.count(r" conditional\(")
