@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxformer.config import Config
 from jaxformer.interop.hub.places import Modules
+from jaxformer.model import TransformerParams
 
 Settings = Any  # A config.json, as a dict.
 # From our parts to the checkpoint's modules. Parts of a block are under "layer", whose {} is its number. Parts that
@@ -75,6 +76,9 @@ class Family:
     # By the part's name in the table. A norm has no bias in any case unless it is a LayerNorm.
     has_bias: Callable[[Settings, str], bool] = lambda settings, part: True
     variant: Callable[[Settings], dict[str, Any]] = lambda settings: {}  # The fields here that settings change.
+    # For writing a changed model: the fields that only this family has, given the others as amended.
+    amend: Callable[[Settings, TransformerParams, Config], Settings] = lambda settings, params, cfg: {}
+    has_rope_by_kind: bool = False  # Its rope_parameters hold a set for each kind of layer.
     unused_positions: int = 0  # Rows at the start of the table of positions.
     fixed_positions: Callable[[int, int], np.ndarray] | None = None  # Makes that table, where files leave it out.
     kernels_are_in_out: bool = False  # In the layers. torch.nn.Linear stores [out, in].

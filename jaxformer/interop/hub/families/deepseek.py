@@ -1,5 +1,6 @@
 """DeepSeek-V3, with latent attention, and GLM-4.5, which has its experts but ordinary attention."""
 
+import math
 from typing import Any
 
 from jaxformer.blocks import BlockParams
@@ -11,6 +12,7 @@ from jaxformer.interop.hub.places import pairs_to_halves
 from jaxformer.interop.hub.settings import by_layer, partial_rope, require, rope, yarn_gain_on_scores
 from jaxformer.layers.latent_attention import LatentAttention
 from jaxformer.layers.routing import Routing
+from jaxformer.model import TransformerParams
 
 _LATENT_EPS = 1e-6  # In the two latent norms, whatever rms_norm_eps says.
 
@@ -26,9 +28,13 @@ def _with_experts(cfg: Config, s: Settings) -> Config:
     return by_layer(cfg, [dense if index < s["first_k_dense_replace"] else sparse for index in range(cfg.num_layers)])
 
 
+def _plain_scale(s: Settings) -> float:
+    return (s["qk_nope_head_dim"] + s["qk_rope_head_dim"]) ** -0.5
+
+
 def _deepseek_config(s: Settings) -> Config:
     require(s, num_key_value_heads=s["num_attention_heads"], head_dim=s["qk_rope_head_dim"])
-    scale = (s["qk_nope_head_dim"] + s["qk_rope_head_dim"]) ** -0.5 * yarn_gain_on_scores(s)
+    scale = _plain_scale(s) * yarn_gain_on_scores(s)
     cfg = decoder_config(s | {"head_dim": s["qk_nope_head_dim"]}, **rope(s), mixer="latent", attention_scale=scale)
     return _with_experts(cfg, s)
 
@@ -84,6 +90,16 @@ def _variant(s: Settings) -> dict[str, Any]:
     }
 
 
+def _amend(s: Settings, params: TransformerParams, cfg: Config) -> Settings:
+    """A scaled RoPE also sets the scale of the scores here. This finds the mscale_all_dim that gives cfg's."""
+    layer, field = cfg.for_layer(0), "rope_scaling" if s.get("rope_scaling") else "rope_parameters"
+    scale, scaling = layer.attention_scale, layer.rope_scaling
+    if scale is None or scaling is None or scaling.factor == 1 or scale == _plain_scale(s) * yarn_gain_on_scores(s):
+        return {}
+    weight = 10 * (math.sqrt(scale / _plain_scale(s)) - 1) / math.log(scaling.factor)
+    return {field: s[field] | {"mscale_all_dim": round(weight, 12)}}
+
+
 def _glm_variant(s: Settings) -> dict[str, Any]:
     return _variant(s) | ({"names": QWEN3_MOE.names} if s["use_qk_norm"] else {})
 
@@ -105,6 +121,7 @@ DEEPSEEK_V3 = LLAMA.replace(
     layer=_layer,
     has_bias=lambda s, part: part in ("query", "key", "value") and s["attention_bias"],
     variant=_variant,
+    amend=_amend,
 )  # fmt: skip
 GLM4_MOE = DEEPSEEK_V3.replace(
     name="Glm4Moe",
@@ -117,4 +134,5 @@ GLM4_MOE = DEEPSEEK_V3.replace(
     config=_glm_config,
     heads={"ForCausalLM": LLAMA.heads["ForCausalLM"]},
     variant=_glm_variant,
+    amend=LLAMA.amend,
 )  # fmt: skip

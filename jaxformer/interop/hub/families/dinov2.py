@@ -31,5 +31,7 @@ DINOV2 = VIT.replace(
     names=_NAMES,
     heads={"ForImageClassification": Head(classifier="classifier", pooling="first_and_mean")},
     renaming=Renaming(".q_proj.", NEWER_ATTENTION),
+    # These name layers for its use as a backbone. With none, Transformers takes the last.
+    amend=lambda s, params, cfg: dict.fromkeys(("stage_names", "out_features", "out_indices")),
     variant=lambda s: {"names": _GATED, "renaming": _NEWER_GATED} if s["use_swiglu_ffn"] else {},
 )

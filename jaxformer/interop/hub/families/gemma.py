@@ -54,7 +54,7 @@ GEMMA2 = GEMMA.replace(
     defaults=GEMMA.defaults | {
         "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26, "num_attention_heads": 8,
         "num_key_value_heads": 4, "hidden_activation": "gelu_pytorch_tanh", "query_pre_attn_scalar": 256,
-        "sliding_window": 4096, "final_logit_softcapping": 30.0, "attn_logit_softcapping": 50.0,
+        "sliding_window": 4096, "final_logit_softcapping": 30.0, "attn_logit_softcapping": 50.0, "layer_types": None,
     },
     config=_second,
     names={
@@ -75,5 +75,6 @@ GEMMA3 = GEMMA2.replace(
         "ForCausalLM": LLAMA.heads["ForCausalLM"],
         "TextForSequenceClassification": LLAMA.heads["ForSequenceClassification"],
     },
+    has_rope_by_kind=True,
     overflows_float16=True,
 )  # fmt: skip

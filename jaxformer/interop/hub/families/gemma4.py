@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jaxformer._core import parts
 from jaxformer.blocks import BlockParams
 from jaxformer.config import Config
 from jaxformer.interop.hub.families.gemma import GEMMA3
@@ -11,6 +12,7 @@ from jaxformer.interop.hub.settings import FULL, SLIDING, by_layer, layer_types,
 from jaxformer.layers.norms import Norm
 from jaxformer.layers.routing import Routing
 from jaxformer.layers.sharing_attention import SharingAttention
+from jaxformer.model import TransformerParams
 from jaxformer.per_layer import PerLayerBlock, PerLayerEmbedding
 
 _ROPES: Settings = {
@@ -134,6 +136,22 @@ def _variant(s: Settings) -> dict[str, Any]:
     return {"unused": tuple(f"layers.{index}.self_attn.{name}." for index in readers for name in names)}
 
 
+def _amend(s: Settings, params: TransformerParams, cfg: Config) -> Settings:
+    """Only the params say which layers read shared keys, and how many rows the table of per-layer inputs has."""
+    attentions = parts.instances_in(params.stack, SharingAttention)
+    fields: Settings = {"num_kv_shared_layers": sum(attention.key is None for attention in attentions)}
+    if isinstance(params.embedding, PerLayerEmbedding):
+        fields["vocab_size_per_layer_input"] = max(params.embedding.layer_table.shape[0], s["vocab_size"])
+    if "per_layer_config" in s:
+        fields["per_layer_config"] = {}
+        for index in range(cfg.num_layers):
+            layer = cfg.for_layer(index)
+            heads = {"head_dim": layer.head_dim, "num_key_value_heads": layer.num_kv_heads}
+            if own := {name: size for name, size in heads.items() if size != s[name]}:
+                fields["per_layer_config"][str(index)] = own
+    return fields
+
+
 GEMMA4 = GEMMA3.replace(
     name="Gemma4",
     defaults=LLAMA.defaults | {
@@ -142,7 +160,7 @@ GEMMA4 = GEMMA3.replace(
         "max_position_embeddings": 131072, "tie_word_embeddings": True, "pad_token_id": 0, "sliding_window": 512,
         "final_logit_softcapping": None, "vocab_size_per_layer_input": 262144, "hidden_size_per_layer_input": 256,
         "attention_k_eq_v": False, "global_head_dim": 512, "num_global_key_value_heads": None,
-        "num_kv_shared_layers": 0, "use_double_wide_mlp": False, "enable_moe_block": False,
+        "num_kv_shared_layers": 0, "use_double_wide_mlp": False, "enable_moe_block": False, "layer_types": None,
     },
     config=_config,
     names={
@@ -153,6 +171,7 @@ GEMMA4 = GEMMA3.replace(
     embedding=_embedding,
     heads={"ForCausalLM": LLAMA.heads["ForCausalLM"]},
     variant=_variant,
+    amend=_amend,
     norm_offset=0.0,
     renormalize_experts=True,
     overflows_float16=False,

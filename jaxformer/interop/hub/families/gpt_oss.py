@@ -56,6 +56,7 @@ GPT_OSS = LLAMA.replace(
         "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64, "max_position_embeddings": 131072,
         "rms_norm_eps": 1e-5, "attention_bias": True, "sliding_window": 128, "rope_theta": 150000.0,
         "num_local_experts": 128, "num_experts_per_tok": 4, "swiglu_alpha": 1.702, "swiglu_limit": 7.0,
+        "layer_types": None,
     },
     aliases={"num_experts": "num_local_experts"},
     config=_config,

@@ -5,6 +5,7 @@ import numpy as np
 from jaxformer.config import Config
 from jaxformer.interop.hub.families.bart import BART, own_tables, side_names, text_config
 from jaxformer.interop.hub.family import Settings
+from jaxformer.model import TransformerParams
 
 
 def _sinusoids(rows: int, width: int) -> np.ndarray:
@@ -26,6 +27,13 @@ def _config(s: Settings) -> Config:
     )
 
 
+def _amend(s: Settings, params: TransformerParams, cfg: Config) -> Settings:
+    """With a vocabulary for each side, vocab_size is the encoder's."""
+    if s["share_encoder_decoder_embeddings"] or cfg.encoder is None:
+        return {}
+    return {"vocab_size": cfg.encoder.vocab_size, "decoder_vocab_size": cfg.vocab_size}
+
+
 MARIAN = BART.replace(
     name="Marian",
     defaults=BART.defaults
@@ -35,6 +43,7 @@ MARIAN = BART.replace(
     encoder_names=side_names("encoder"),
     heads={"MTModel": BART.heads["ForConditionalGeneration"]},
     variant=lambda s: {} if _is_shared(s) else own_tables(side_names("decoder"), side_names("encoder")),
+    amend=_amend,
     unused_positions=0,
     fixed_positions=_sinusoids,
 )

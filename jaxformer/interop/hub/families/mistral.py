@@ -4,6 +4,8 @@ from jaxformer.config import Config
 from jaxformer.interop.hub.families.llama import LLAMA
 from jaxformer.interop.hub.family import JOINED_EXPERTS, Renaming, Settings
 from jaxformer.interop.hub.settings import FULL, SLIDING, by_layer, layer_types
+from jaxformer.model import TransformerParams
+from jaxformer.rope_scaling import YarnScaling
 
 
 def _config(s: Settings) -> Config:
@@ -17,11 +19,18 @@ def _config_with_experts(s: Settings) -> Config:
     return LLAMA.config(s).replace(window=s["sliding_window"], **experts)
 
 
+def _amend(s: Settings, params: TransformerParams, cfg: Config) -> Settings:
+    """Transformers leaves Mixtral's head_dim as None, on which its YaRN fails."""
+    is_yarn = isinstance(cfg.for_layer(0).rope_scaling, YarnScaling)
+    return {"head_dim": s["head_dim"] or s["hidden_size"] // s["num_attention_heads"]} if is_yarn else {}
+
+
 MISTRAL = LLAMA.replace(
     name="Mistral",
     defaults=LLAMA.defaults
     | {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096},
     config=_config,
+    amend=_amend,
     has_bias=lambda s, part: False,
 )
 MIXTRAL = MISTRAL.replace(

@@ -62,7 +62,7 @@ MODERNBERT = Family(
         "norm_bias": False, "attention_bias": False, "mlp_bias": False, "decoder_bias": True, "classifier_bias": False,
         "attention_dropout": 0.0, "embedding_dropout": 0.0, "mlp_dropout": 0.0, "local_attention": 128,
         "global_attn_every_n_layers": 3, "global_rope_theta": 160_000.0, "local_rope_theta": 10_000.0,
-        "classifier_pooling": "cls", "classifier_activation": "gelu", "tie_word_embeddings": True,
+        "classifier_pooling": "cls", "classifier_activation": "gelu", "tie_word_embeddings": True, "layer_types": None,
     },
     config=_config,
     names={
@@ -74,5 +74,6 @@ MODERNBERT = Family(
     heads={},
     variant=lambda s: {"heads": _heads(s)},
     has_bias=_has_bias,
+    has_rope_by_kind=True,
     absent=("layers.0.attn_norm",),
 )  # fmt: skip

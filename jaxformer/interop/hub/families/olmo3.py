@@ -19,5 +19,8 @@ def _config(s: Settings) -> Config:
 
 
 OLMO3 = OLMO2.replace(
-    name="Olmo3", defaults=OLMO2.defaults | {"sliding_window": 4096, "rope_theta": _BASE}, config=_config
+    name="Olmo3",
+    defaults=OLMO2.defaults | {"sliding_window": 4096, "rope_theta": _BASE, "layer_types": None},
+    config=_config,
+    has_rope_by_kind=True,
 )

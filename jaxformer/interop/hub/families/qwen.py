@@ -31,7 +31,7 @@ QWEN2 = LLAMA.replace(
     name="Qwen2",
     defaults=LLAMA.defaults | {
         "vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32, "max_position_embeddings": 32768,
-        "sliding_window": 4096, "max_window_layers": 28, "use_sliding_window": False,
+        "sliding_window": 4096, "max_window_layers": 28, "use_sliding_window": False, "layer_types": None,
     },
     config=_config,
     has_bias=lambda s, part: part in ("query", "key", "value"),

@@ -83,7 +83,7 @@ QWEN3_5 = QWEN3.replace(
         "vocab_size": 248320, "intermediate_size": 12288, "num_attention_heads": 16, "num_key_value_heads": 4,
         "head_dim": 256, "max_position_embeddings": 32768, "partial_rotary_factor": 0.25, "full_attention_interval": 4,
         "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
-        "linear_num_key_heads": 16, "linear_num_value_heads": 32,
+        "linear_num_key_heads": 16, "linear_num_value_heads": 32, "layer_types": None,
     },
     config=_config,
     layer=_layer,

@@ -25,7 +25,7 @@ SMOLLM3 = LLAMA.replace(
         "vocab_size": 128256, "hidden_size": 2048, "num_hidden_layers": 36, "num_attention_heads": 16,
         "num_key_value_heads": 4, "max_position_embeddings": 32768, "rope_theta": 2e6, "tie_word_embeddings": True,
         "use_sliding_window": False, "sliding_window": None, "no_rope_layers": None, "no_rope_layer_interval": 4,
-        "pad_token_id": 128004,
+        "pad_token_id": 128004, "layer_types": None,
     },
     config=_config,
 )  # fmt: skip
