@@ -40,13 +40,13 @@ class Repository(contextlib.ExitStack):
         path = self.folder / filename
         return self.enter_context(paths.readable(path)) if path.is_file() else None
 
-    def _is_out_of_reach(self, filename: str) -> bool:
+    def is_out_of_reach(self, filename: str) -> bool:
         return self.hub is not None and self.hub.is_out_of_reach(filename)
 
     def is_at_hand(self, filename: str) -> bool:
         """Whether the file can be had now. This neither waits for the Hub nor raises, so it suits a warning."""
         try:
-            return not self._is_out_of_reach(filename) and self.find(filename) is not None
+            return not self.is_out_of_reach(filename) and self.find(filename) is not None
         except ConnectionError:
             return False
 
@@ -90,7 +90,7 @@ class Repository(contextlib.ExitStack):
         return found
 
     def weight_files(self) -> list[Path]:
-        has_only_shards_at_hand = self._is_out_of_reach(_WEIGHTS) and self.is_at_hand(_INDEX)
+        has_only_shards_at_hand = self.is_out_of_reach(_WEIGHTS) and self.is_at_hand(_INDEX)
         if not has_only_shards_at_hand and (single := self.find(_WEIGHTS)):
             return [single]
         if (index := self.find(_INDEX)) is None:

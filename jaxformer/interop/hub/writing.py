@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import warnings
 from typing import Any
 
@@ -16,22 +17,25 @@ from jaxformer._core.printing import as_shapes
 from jaxformer.config import Config
 from jaxformer.embedding import token_table
 from jaxformer.heads import TaskHead
+from jaxformer.interop.hub.amending import amended, has_more_tokens
 from jaxformer.interop.hub.families import recognise_or_refuse
-from jaxformer.interop.hub.family import ENCODER_TABLE, Family, Settings
+from jaxformer.interop.hub.family import ENCODER_TABLE, SHARED_TABLE, Family, Settings
 from jaxformer.interop.hub.labels import relabelled, warn_of_no_pad_token, warn_of_pooling
 from jaxformer.interop.hub.multimodal import is_multimodal, text_settings
 from jaxformer.interop.hub.places import Place, Stacked
 from jaxformer.interop.hub.plan import Plan
+from jaxformer.interop.hub.preprocessing import TOKENIZER, files_to_copy
 from jaxformer.interop.hub.repository import ADAPTER, GENERATION, MODULES, Repository
 from jaxformer.interop.hub.tensors import Tensors
 from jaxformer.layers.linear import Linear
 from jaxformer.model import TransformerParams
+from jaxformer.per_layer import PerLayerEmbedding
 from jaxformer.stacking import unstack_layers
 
-# Fields that leave the outputs as they are, or that only say which parts to make.
+# Fields that leave the outputs as they are, or that only say which parts to make and how many tokens they hold.
 _FREE = (
     "dropout", "attention_dropout", "ffn_dropout", "embedding_dropout", "dtype", "param_dtype", "scan_layers", "remat",
-    "backend", "use_bias", "tie_embeddings", "encoder", "layer_pattern",
+    "backend", "use_bias", "tie_embeddings", "encoder", "layer_pattern", "vocab_size",
 )  # fmt: skip
 # Fields that a layer pattern can set, and that also act outside the layers: in the embedding, final norm or head.
 _OUTSIDE_LAYERS = ("norm", "norm_eps", "activation", "positions")
@@ -47,26 +51,32 @@ def save_pretrained(
 ) -> None:
     """Write a folder from which Transformers loads a model with the same outputs.
 
-    `like` is the name or folder of the model that the params came from, and gives the config. `revision` is the one
-    that `from_pretrained` was given. The head may have been changed to any that the family has, with any number of
-    labels. Anything else that no longer fits raises.
+    `like` is the name or folder of the model that the params came from, and gives the config and the tokenizer. A
+    tokenizer that `folder` already holds is kept. `revision` is the one that `from_pretrained` was given.
+
+    The head may have been changed to any that the family has, with any number of labels. The vocabulary may have
+    grown, layers may have been dropped, and RoPE may have been rescaled, if `cfg` says so. Anything else that no longer
+    fits raises.
     """
     checks.instance("params", params, TransformerParams)
     checks.instance("cfg", cfg, Config)
     target, params = paths.resolve(folder), _looped(params, cfg)
+    _check_sizes(params, cfg, "")
     with Repository(like, revision) as repository:
         published = text_settings(whole := repository.settings())
-        family, settings, original = recognise_or_refuse(published, repository.name)
-        plan = Plan(family, settings, original, None)
+        original = recognise_or_refuse(published, repository.name)[2]
+        config = amended(published, params, cfg, original)
+        family, settings, readable = recognise_or_refuse(config, repository.name)
+        plan = Plan(family, settings, readable, None)
         if family.shares_table and _has_encoder_table(params):
             plan = plan.with_encoder_table(ENCODER_TABLE)
         _check_config(cfg, plan.cfg, "cfg", repository.name)
         ending, plan = _plan_for(params, plan.family, settings, plan.cfg)
-        tensors = _tensors(params, plan, _never_loaded(repository, plan))
+        tensors = _tensors(params, plan, _never_loaded(repository, plan, original))
         if plan.head and plan.head.kernel and plan.cfg.tie_embeddings and not original.tie_embeddings:
             # Its config asks for a head.
             tensors[f"{plan.head.kernel}.weight"] = np.array(token_table(params.embedding), order="C")
-        files = {"config.json": _config_json(published, plan, ending, tensors)}
+        files = {"config.json": _config_json(config, plan, ending, tensors)}
         generation = repository.optional_json(GENERATION) if plan.head and plan.head.kernel else None
         if not generation and (target / GENERATION).exists():
             generation = _with_own_token_ids(folder, repository)
@@ -77,13 +87,22 @@ def save_pretrained(
         if is_multimodal(whole):
             warnings.warn(f"{repository.name} is multimodal, but only its text model is written", stacklevel=2)
         _warn_of_foreign_files(target, repository)
+        copies = files_to_copy(repository, target, family)
+        if has_more_tokens(cfg, original) and copies.keys() & TOKENIZER:
+            warnings.warn(
+                f"the vocabulary has grown, but the tokenizer that is copied is that of {repository.name}. If you "
+                f"added tokens, save your own tokenizer to {folder}",
+                stacklevel=2,
+            )
     warn_of_no_pad_token(plan, str(folder), stacklevel=3)
     warn_of_pooling(plan, str(folder), stacklevel=3)
     try:
-        with paths.replacing_files(target, _OURS) as draft:
+        with paths.replacing_files(target, (*copies, *_OURS)) as draft:
             safetensors.numpy.save_file(tensors, draft / "model.safetensors", metadata={"format": "pt"})
             for name, content in files.items():
                 (draft / name).write_text(json.dumps(content, indent=2))
+            for name, data in copies.items():
+                (draft / name).write_bytes(data)
     except (OSError, safetensors.SafetensorError) as error:
         raise OSError(f"could not save {folder}: {error}") from error
 
@@ -122,23 +141,53 @@ def _looped(params: TransformerParams, cfg: Config) -> TransformerParams:
     return params.replace(encoder=_looped(params.encoder, cfg.encoder)) if params.encoder and cfg.encoder else params
 
 
+def _check_sizes(params: TransformerParams, cfg: Config, side: str) -> None:
+    """Refuse a `cfg` that was left behind when the params changed."""
+    embedding = params.embedding.inner if isinstance(params.embedding, PerLayerEmbedding) else params.embedding
+    table, depth = getattr(embedding, "tokens", None), len(params.stack.blocks)
+    shape = getattr(table, "shape", None)
+    if shape and cfg.vocab_size not in (None, shape[0]):
+        raise ValueError(
+            f"params{side}.embedding.tokens is {as_shapes(table)}, but cfg{side}.vocab_size is {cfg.vocab_size}: "
+            f"use cfg{side}.replace(vocab_size={shape[0]})"
+        )
+    if depth != cfg.num_layers:
+        raise ValueError(
+            f"params{side} hold {depth} layers, but cfg{side}.num_layers is {cfg.num_layers}: "
+            f"use cfg{side}.replace(num_layers={depth}), with a layer_pattern for those layers if they differ"
+        )
+    if params.encoder and cfg.encoder:
+        _check_sizes(params.encoder, cfg.encoder, ".encoder")
+
+
 def _check_config(cfg: Config | None, original: Config | None, path: str, like: str) -> None:
     if cfg is None or original is None:
         if cfg is not original:
             raise ValueError(f"{path} is {cfg}, but in {like} it is {original}")
         return
     for index in range(min(cfg.num_layers, original.num_layers)):
-        ours, theirs = vars(cfg.for_layer(index)), vars(original.for_layer(index))
+        layers = cfg.for_layer(index), original.for_layer(index)
+        ours, theirs = (vars(layer) | {"head_dim": layer.head_size} for layer in layers)
         for name in ours:
-            if name not in _FREE and ours[name] != theirs[name]:
-                raise ValueError(f"{path}.{name} is {ours[name]!r}, but in {like} it is {theirs[name]!r}")
+            if name not in _FREE and not _is_same(ours[name], theirs[name]):
+                where = f" in layer {index}" if cfg.layer_pattern or original.layer_pattern else ""
+                raise ValueError(
+                    f"{path}.{name} is {ours[name]!r}{where}, but the config.json of {like}, amended as far as it can "
+                    f"be, gives {theirs[name]!r}"
+                )
     for name in _OUTSIDE_LAYERS:
-        if getattr(cfg, name) != getattr(original, name):
+        values = {getattr(cfg, name), getattr(original, name)}
+        if len(values) > 1 and values != {"rope", "none"}:  # Neither adds positions to the embedding.
             raise ValueError(
                 f"{path}.{name} is {getattr(cfg, name)!r} outside the layers, "
                 f"but in {like} it is {getattr(original, name)!r}"
             )
     _check_config(cfg.encoder, original.encoder, f"{path}.encoder", like)
+
+
+def _is_same(ours: Any, theirs: Any) -> bool:
+    """Up to rounding, since a reader computes some numbers from others."""
+    return math.isclose(ours, theirs) if isinstance(ours, float) and isinstance(theirs, float) else ours == theirs
 
 
 def _plan_for(params: TransformerParams, family: Family, settings: Settings, cfg: Config) -> tuple[str, Plan]:
@@ -208,9 +257,11 @@ def _tensors(params: TransformerParams, plan: Plan, originals: dict[str, np.ndar
     return tensors
 
 
-def _never_loaded(repository: Repository, plan: Plan) -> dict[str, np.ndarray]:
+def _never_loaded(repository: Repository, plan: Plan, original: Config) -> dict[str, np.ndarray]:
     """The original's tensors that the params hold nothing of, such as a pooler, or not all, such as its positions."""
     starts = tuple(start for start in plan.family.unused if start != "pooler." or plan.head is None)
+    if plan.cfg.num_layers != original.num_layers:  # The layers' numbers are no longer the original's.
+        starts = tuple(start for start in starts if not start.startswith(plan.family.names["layer"].partition("{")[0]))
     if plan.family.unused_positions:
         starts += tuple(f"{names['positions']}." for names in (plan.family.names, plan.family.encoder_names) if names)
     if not starts:
@@ -219,7 +270,10 @@ def _never_loaded(repository: Repository, plan: Plan) -> dict[str, np.ndarray]:
         checkpoint = Tensors(repository.weight_files(), plan.family.prefix, plan.settings)
     except FileNotFoundError:
         return {}
-    return {plan.prefix + name: x.whole() for name, x in checkpoint.tensors.items() if name.startswith(starts)}
+    tensors = {plan.prefix + name: x.whole() for name, x in checkpoint.tensors.items() if name.startswith(starts)}
+    if (shared := f"{plan.prefix}{SHARED_TABLE}.weight") in tensors:  # No side reads it, but its shape must fit.
+        tensors[shared] = np.resize(tensors[shared], (plan.settings["vocab_size"], plan.cfg.d_model))
+    return tensors
 
 
 def _config_json(published: Settings, plan: Plan, ending: str, tensors: dict[str, np.ndarray]) -> Settings:

@@ -173,3 +173,26 @@ def test_a_mirror_whose_404_has_no_error_code(hub):
     hub.is_mirror = True
     np.testing.assert_array_equal(jf.from_pretrained(NAME)[0].embedding.tokens, TENSORS["wte.weight"])
     assert jf.pretrained_info(NAME).eos_ids == (3,)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("cached", "copied"), [("tokenizer.json", ["tokenizer.json"]), ("tokenizer_config.json", [])])
+def test_offline_the_cached_part_of_a_tokenizer_is_copied_if_it_has_a_vocabulary(hub, cached, copied):
+    publish_embedder(hub.root / OLD)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (hub.root / OLD / name).write_text("{}")
+    for name in (cached, "generation_config.json"):
+        huggingface_hub.hf_hub_download(NAME, name)
+    model = jf.from_pretrained(NAME)
+    hub.fail("no network")
+    with pytest.warns(UserWarning, match="could not fetch tokenizer"):
+        jf.save_pretrained(hub.root / "out", *model, like=NAME)
+    assert [file.name for file in (hub.root / "out").glob("tokenizer*")] == copied and hub.waits == []
+
+
+@pytest.mark.slow
+def test_a_tokenizers_file_that_is_refused_is_named(hub):
+    (publish(hub.root / OLD) / "vocab.json").write_text("{}")
+    hub.failures["merges.txt"] = 403
+    with pytest.warns(UserWarning, match=r"could not fetch merges\.txt"):
+        jf.save_pretrained(hub.root / "out", *jf.from_pretrained(NAME), like=NAME)

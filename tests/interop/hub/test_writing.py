@@ -27,9 +27,7 @@ def test_the_way_back_writes_the_same_tensors_and_keeps_other_files(tmp_path, bu
     chex.assert_trees_all_equal(
         load_file(folder / "model.safetensors"), {f"transformer.{k}": x for k, x in TENSORS.items()}
     )
-    assert {file.name for file in folder.iterdir()} - {"config.json", "model.safetensors"} == (
-        {"tokenizer.json"} if where == "itself" else set()
-    )
+    assert {file.name for file in folder.iterdir()} == {"config.json", "model.safetensors", "tokenizer.json"}
 
 
 @pytest.mark.parametrize(
@@ -138,6 +136,7 @@ def test_a_layer_pattern_does_not_hide_a_change_outside_the_layers(tmp_path, nam
     llama = {"model_type": "llama", "hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
     params, cfg = jf.from_pretrained(publish(tmp_path))
     if name == "positions":  # A pattern cannot restore learned ones. The config is checked before the params.
+        llama["vocab_size"] = cfg.vocab_size
         cfg = recognise(llama)[2]
         publish(tmp_path, config=llama)
     hidden = cfg.replace(**{name: value}, layer_pattern=({name: getattr(cfg, name)},))
