@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 import jaxformer as jf
 from jaxformer import training
 
-NEW = 64
+NEW = 32
 DISTILGPT2, SMOLLM2 = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 WIDE = jf.Config(d_model=1024, num_heads=16, num_layers=8, vocab_size=1000, causal=True, positions="rope")
 TEXT = (

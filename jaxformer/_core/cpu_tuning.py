@@ -21,7 +21,7 @@ SMALL_TILE_COST = 1.6
 # A stack takes a batch of at least this many numbers in pieces of about this many tokens.
 LEAST_TO_CUT = 2**19
 PIECE_TOKENS = 512
-# Before JAX 0.12, a CPU may run what follows an `optimization_barrier` long before the barrier's other inputs are ready.
+# Before JAX 0.12, a CPU may run what follows an `optimization_barrier` before its other inputs are ready.
 IGNORES_BARRIERS = jax.__version_info__ < (0, 12)
 
 

@@ -91,11 +91,15 @@ def _product(params: Quantized, x: Array, *, is_decoding: bool) -> Array:
     params = params.replace(values=values)
     if not layouts.mesh_of(params, x).empty:
         return _through_floats(params, x)
-    if is_decoding and params.bits == 8 and params.scales.shape[-1] == 1 and cpu_tuning.is_few_rows(x):
+    if is_decoding and cpu_tuning.is_few_rows(x) and (_has_one_group(params) or not cpu_tuning.IGNORES_BARRIERS):
         return cpu_tuning.on_cpu(_multiply_and_sum, _through_floats, params, x)
     if cpu_tuning.IGNORES_BARRIERS and len(values) % 2 == 0:
         return cpu_tuning.on_cpu(_in_halves, _through_floats, params, x)
     return _through_floats(params, x)
+
+
+def _has_one_group(params: Quantized) -> bool:
+    return params.bits == 8 and params.scales.shape[-1] == 1
 
 
 @jax.checkpoint  # The backward pass makes the float kernel again, and does not keep it.
@@ -110,7 +114,16 @@ def _in_halves(params: Quantized, x: Array) -> Array:
 
 
 def _multiply_and_sum(params: Quantized, x: Array) -> Array:
-    """In this form a CPU reads each byte once, and writes no float kernel."""
-    rows = widened(x).reshape(-1, 1, x.shape[-1])
-    y = (params.values.astype(rows.dtype)[None] * rows).sum(axis=-1) * params.scales.astype(rows.dtype).T
+    """A CPU's quickest form for a few rows. With one scale for each output, it writes no float kernel."""
+    rows = widened(x).reshape(-1, x.shape[-1])
+
+    def times_rows(weights: Array) -> Array:
+        if len(rows) == 1:  # With an axis for it, one row takes ten times as long on JAX 0.10.
+            return (weights.astype(rows.dtype) * rows).sum(axis=-1)[None]
+        return (weights.astype(rows.dtype)[None] * rows[:, None]).sum(axis=-1)
+
+    if _has_one_group(params):
+        y = times_rows(params.values) * params.scales.astype(rows.dtype).T
+    else:  # Fused with the unpacking, the sum would take five times as long.
+        y = times_rows(lax.optimization_barrier(params.kernel.T))
     return with_bias(y.reshape(*x.shape[:-1], y.shape[-1]), params.bias).astype(x.dtype)

@@ -89,7 +89,7 @@ def test_the_loss_its_gradient_a_split_length_and_check():
     expected = jax.value_and_grad(by_pairs, has_aux=True)(params, tokens)
     close(jax.value_and_grad(ours, has_aux=True)(params, tokens), expected, 1e-4)
     with jax.set_mesh(mesh_of((2, 2))):
-        split = jax.device_put(tokens, jax.P("model", "data"))
+        params, split = jax.device_put(params, jax.P()), jax.device_put(tokens, jax.P("model", "data"))
         close(jax.jit(jax.value_and_grad(ours, has_aux=True))(params, split), expected, 1e-4)
     report = jf.check(params, tokens, CFG, mask=jf.Mask(bidirectional=marked))
     assert report and "mask.bidirectional" in str(report)

@@ -6,6 +6,7 @@ import math
 import warnings
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors
@@ -28,6 +29,8 @@ from jaxformer.interop.hub.preprocessing import TOKENIZER, files_to_copy
 from jaxformer.interop.hub.repository import ADAPTER, GENERATION, MODULES, Repository
 from jaxformer.interop.hub.tensors import Tensors
 from jaxformer.layers.linear import Linear
+from jaxformer.layers.lora import LoRA
+from jaxformer.layers.quantized import Quantized
 from jaxformer.model import TransformerParams
 from jaxformer.per_layer import PerLayerEmbedding
 from jaxformer.stacking import unstack_layers
@@ -60,6 +63,7 @@ def save_pretrained(
     """
     checks.instance("params", params, TransformerParams)
     checks.instance("cfg", cfg, Config)
+    _check_has_plain_weights(params)
     target, params = paths.resolve(folder), _looped(params, cfg)
     _check_sizes(params, cfg, "")
     with Repository(like, revision) as repository:
@@ -105,6 +109,20 @@ def save_pretrained(
                 (draft / name).write_bytes(data)
     except (OSError, safetensors.SafetensorError) as error:
         raise OSError(f"could not save {folder}: {error}") from error
+
+
+def _check_has_plain_weights(params: TransformerParams) -> None:
+    """Raise for adapters and quantized weights, with the call that gives plain ones."""
+    found, call = [], "params"
+    if parts.instances_in(params, LoRA):
+        found.append("a LoRA that is not merged")
+        call = f"merge_lora({call})"
+    outermost = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, LoRA | Quantized))
+    if any(isinstance(node, Quantized) for node in outermost):  # Merging makes floats of the others.
+        found.append("quantized weights")
+        call = f"dequantize({call})"
+    if found:
+        raise ValueError(f"params hold {' and '.join(found)}, which Transformers cannot read: save {call} instead")
 
 
 def _has_encoder_table(params: TransformerParams) -> bool:

@@ -2,13 +2,14 @@
 
 import contextlib
 import json
+import re
 import stat
 
 import chex
 import jax
 import numpy as np
 import pytest
-from helpers import LoRA, no_warnings, normal
+from helpers import LoRA, close, no_warnings, normal
 from interop.hub.small_gpt2 import GPT2, TENSORS, publish
 from safetensors.numpy import load_file
 
@@ -165,3 +166,19 @@ def test_labels_stay_only_with_a_head_that_they_fit(tmp_path, old, head, labels)
     assert jf.pretrained_info(tmp_path).labels == labels
     config = json.loads((tmp_path / "config.json").read_text())
     assert ("problem_type" in config) == ("problem_type" in old and "yes" in labels)
+
+
+@pytest.mark.slow
+def test_adapters_and_quantized_weights_are_refused_with_the_call_that_mends_them(tmp_path):
+    like = publish(tmp_path / "like")
+    params, cfg = jf.from_pretrained(like)
+    quantized = jf.quantize(params)
+    for changed, call in [
+        (quantized, "dequantize(params)"),
+        (jf.add_lora(jax.random.key(0), quantized, "stack", rank=2), "merge_lora(params)"),
+        (jf.add_lora(jax.random.key(0), quantized, "stack.blocks.0.ffn", rank=2), "dequantize(merge_lora(params))"),
+    ]:
+        with pytest.raises(ValueError, match=re.escape(f"save {call} instead")):
+            jf.save_pretrained(tmp_path / "out", changed, cfg, like=like)
+        jf.save_pretrained(tmp_path / "out", eval(call, vars(jf) | {"params": changed}), cfg, like=like)
+        close(jf.from_pretrained(tmp_path / "out")[0], jf.dequantize(quantized))
