@@ -1,25 +1,26 @@
-"""The examples that change the block keep both promises: looped, scanned, from a cache, on a mesh and in a file."""
+"""Examples, and a LoRA of a user's own, keep both promises: looped, scanned, from a cache, on a mesh and in a file."""
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import SMALL, close, compile_fully, example, make, mesh_of, normal, pieces
+from helpers import SMALL, LoRA, close, compile_fully, example, make, mesh_of, normal, pieces
 from jax.sharding import AxisType
 
 import jaxformer as jf
 
 CFG = SMALL.replace(positions="rope", norm_placement="pre")
 NAMES = ["diffusion", "stochastic_depth", "logit_lens", "lora"]
-MODULES = {name: example(name) for name in NAMES}
+MODULES = {name: example(name) for name in NAMES if name != "lora"}
 
 
 def stack_of(name, cfg=CFG):
     def init(key, cfg):
         if name != "lora":
             return MODULES[name].init(key, cfg)
-        return MODULES[name].adapted(jf.init_transformer(key, cfg), MODULES[name].init_adapters(key, cfg))
+        down, up = jnp.zeros((16, 4), cfg.param_dtype), jnp.zeros((4, 8), cfg.param_dtype)
+        return jf.modify(jf.init_stack(key, cfg), "blocks.*.attention.value", lambda base: LoRA(base, down, up))
 
     params = make(init, cfg)
     return getattr(params, "stack", params)

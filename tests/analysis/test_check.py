@@ -247,9 +247,10 @@ class TestSoundModels:
         report = jf.check(make(module.init, module.CFG), X, module.CFG, cond=normal(2, 1, 16))
         assert skipped(report) == {"causal", "decoded"} and not report.without_gradient
 
-    def test_the_example_of_lora(self):
-        module = example("lora")
-        params = module.adapted(make(jf.init_transformer, ONE), module.init_adapters(jax.random.key(0), ONE))
+    def test_a_new_lora(self):
+        params = jf.add_lora(
+            jax.random.key(0), make(jf.init_transformer, ONE), "stack.blocks.*.attention.value", rank=4
+        )
         report = jf.check(params, TOKENS, ONE)
         assert not skipped(report) and report.without_gradient == ["stack.blocks.0.attention.value.down"]
 
