@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxformer._core import checks, parts
-from jaxformer._core.dtypes import at_least_float32
+from jaxformer._core.dtypes import at_least_float32, is_narrow
 from jaxformer._core.printing import as_shapes
 from jaxformer.analysis.surgery import modify, one_or_several
 from jaxformer.blocks import StackParams
@@ -60,16 +61,35 @@ def add_lora(key: Array, params: T, path: str | Sequence[str], *, rank: int, sca
         down = normal(jax.random.fold_in(key, next(numbers)), (*layers, d_in, rank), d_in**-0.5, dtype)
         return LoRA(part, down, jnp.zeros((*layers, rank, d_out), dtype), scale)
 
-    return _at_paths(adapted, params, path)
+    params = _at_paths(adapted, params, path)
+    for experts in parts.instances_in(params, Experts):
+        if any(isinstance(getattr(experts, name), LoRA) for name in KERNELS):
+            raise ValueError(f"{path!r} leads to the kernels of Experts, which take no LoRA")
+    return params
 
 
-def merge_lora(params: T) -> T:
+def merge_lora(params: T, *, dtype: DTypeLike | None = None) -> T:
     """A copy of `params` with a `Linear` in place of each `LoRA`. The outputs stay the same, to rounding.
 
-    The kernels have the dtypes of the bases. A `Quantized` base comes back as floats, since rounding it again would
-    lose most of a small change. Other `Quantized` parts stay as they are.
+    A `Quantized` base comes back as floats, since rounding it again would lose most of a small change. Other
+    `Quantized` parts stay as they are.
+
+    Args:
+        dtype: of the merged kernels. By default each has that of its base. If that has 16 bits, which can lose much of
+            a small change too, there is a warning.
     """
-    return _map(lambda lora: Linear(lora.kernel, lora.bias), params, lambda node: isinstance(node, LoRA))
+
+    def merged(lora: LoRA) -> Linear:
+        kernel, of_base = lora.kernel, jax.eval_shape(lambda base: base.kernel, lora.base).dtype
+        if dtype is None and is_narrow(of_base):
+            warnings.warn(
+                f"merging into {of_base} kernels rounds away any change that is small beside a weight. "
+                f"Pass dtype='float32' to keep it, or dtype='{of_base}' to accept that",
+                stacklevel=1,
+            )
+        return Linear(kernel.astype(of_base if dtype is None else checks.float_dtype("dtype", dtype)), lora.bias)
+
+    return _map(merged, params, lambda node: isinstance(node, LoRA))
 
 
 def quantize(params: T, path: str | Sequence[str] | None = None, *, bits: int = 8) -> T:
@@ -104,7 +124,7 @@ def quantize(params: T, path: str | Sequence[str] | None = None, *, bits: int = 
         if isinstance(part, Experts):
             kernels = {name: below(_as_part(getattr(part, name))) for name in KERNELS}
             return _beside_kernels(part.replace(router=None), below).replace(router=part.router, **kernels)
-        return rounded(checks.floats("a kernel", part.kernel, "in", "out"), None, bits=bits).replace(bias=part.bias)
+        return rounded(checks.floats("a kernel", part.kernel, "in", "out"), bits=bits).replace(bias=part.bias)
 
     def below(node: Any) -> Any:
         return _map(quantized, node, _has_kernels)

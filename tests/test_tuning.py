@@ -7,6 +7,7 @@ import harness
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import reference
 import todays_blocks
@@ -172,6 +173,25 @@ def test_no_float_copy_of_all_the_kernels_in_generating_or_training(bits):
 
 
 @slow
+@pytest.mark.parametrize(("weights", "activations"), [("bfloat16", "float32"), ("float32", "bfloat16")])
+def test_with_16_bits_a_few_rows_get_the_answer_of_many(weights, activations):
+    cfg = WIDE.replace(param_dtype=weights, dtype=activations)
+    params = jf.quantize(make(jf.init_transformer, cfg))
+    few, many = (jf.decode(params, np.ones((n, 1), int), cfg, jf.init_cache(cfg, n, 1))[0][0] for n in (2, 17))
+    close(few, many)
+
+
+@slow
+def test_a_small_change_to_a_bfloat16_base_is_not_lost_in_silence():
+    lora = jf.LoRA(jf.Linear(jnp.ones((16, 13), jnp.bfloat16)), np.ones((16, 1), "f"), np.full((1, 13), 2**-12, "f"))
+    assert (jf.merge_lora(lora, dtype="float32").kernel == 1 + 2**-12).all()
+    with pytest.warns(UserWarning, match="dtype='float32'"):
+        assert jf.merge_lora(lora).kernel.dtype == jnp.bfloat16
+    params, tokens = make(jf.init_transformer, CFG).replace(head=lora), token_ids(4)
+    close(jf.transformer(params, tokens, CFG), reference.transformer(in_float64(params), tokens, CFG), 2e-5)
+
+
+@slow
 def test_in_an_nnx_module_quantized_weights_are_no_params():
     params, tokens = adapted(jf.quantize(make(jf.init_transformer, MIXED), bits=4), "stack.*.*.attention"), token_ids(5)
     module = jf_nnx.Transformer(MIXED, params=params)
@@ -179,6 +199,8 @@ def test_in_an_nnx_module_quantized_weights_are_no_params():
     close(module(tokens), reference.transformer(in_float64(params), tokens, MIXED), 1e-4)
     grads = nnx.grad(lambda module: module(tokens).sum())(module)
     assert set(grads["stack"]["blocks"][0]["attention"]["key"]) == {"own_base_bias", "own_down", "own_up"}
+    state = training.init_state(nnx.state(module), optax.sgd(0.1, momentum=0.9), KEY)
+    assert len(jax.tree.leaves(state.opt_state)) == len(jax.tree.leaves(grads))
 
 
 def test_refusals():
@@ -205,3 +227,5 @@ def test_lora_says_that_it_leaves_the_experts_out():
     with pytest.warns(UserWarning, match="Experts take no LoRA"):
         ffn = jf.add_lora(KEY, jf.quantize(make(jf.init_transformer, MIXED)), "stack", rank=2).stack.blocks[0].ffn
     assert (type(ffn.router), type(ffn.up)) == (jf.LoRA, jf.Quantized)
+    with pytest.raises(ValueError, match="kernels of Experts"):
+        jf.add_lora(KEY, ffn, "up", rank=2)

@@ -81,9 +81,17 @@ def to_the_end(request: Request, state: State, taps: Taps | None, *, keeps_cache
         return (state.is_real if keeps_cache else ~state.has_ended).any()  # The cache takes the last tokens too.
 
     step = functools.partial(advance, request, taps=taps, keeps_cache=keeps_cache)
-    state = lax.while_loop(goes_on, step, layouts.carry_for(step, state))
-    was_made = _indices(state.tokens) < state.step
-    return state._replace(tokens=jnp.where(was_made, state.tokens, _filler(request, state)[..., None]))
+    end = lax.while_loop(goes_on, step, layouts.carry_for(step, state))
+    was_made = _indices(end.tokens) < end.step
+    end = end._replace(tokens=jnp.where(was_made, end.tokens, _filler(request, end)[..., None]))
+    return _cut_to(end, end.cache.length - state.cache.length) if keeps_cache else end
+
+
+def _cut_to(state: State, taken: Array) -> State:
+    """A full cache has `taken` fewer new tokens than the row made. Such a row gives -1 from there on."""
+    is_lost = (taken < state.lengths)[..., None] & (_indices(state.tokens) >= taken[..., None])
+    log_probs = None if state.log_probs is None else jnp.where(is_lost, 0, state.log_probs)
+    return state._replace(tokens=jnp.where(is_lost, NO_TOKEN, state.tokens), lengths=taken, log_probs=log_probs)
 
 
 def _with_next_token(request: Request, state: State, logits: Array) -> State:

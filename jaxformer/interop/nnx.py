@@ -74,6 +74,12 @@ class _FrozenWithSite(_Frozen):
         return super().__call__(h, site=site)
 
 
+class _QuantizedWeight(nnx.Variable):
+    """The values or the scales of a `Quantized`."""
+
+    is_quantized: ClassVar[bool] = True  # For `training.init_state`, which does not import NNX.
+
+
 class _Own(nnx.Module):
     """A user's callable pytree, a `LoRA` or a `Quantized`. Each array is a Param, except for quantized weights."""
 
@@ -83,7 +89,7 @@ class _Own(nnx.Module):
         self.names = tuple("_".join([NNX_PREFIX, *path_names(path)]) for path, _ in leaves)
         fixed = [x for found in parts.instances_in(part, Quantized) for x in (found.values, found.scales)]
         for name, (_, x) in zip(self.names, leaves, strict=True):
-            setattr(self, name, nnx.Variable(x) if any(x is other for other in fixed) else nnx.Param(x))
+            setattr(self, name, _QuantizedWeight(x) if any(x is other for other in fixed) else nnx.Param(x))
 
 
 def _wrap(node: Any) -> Any:

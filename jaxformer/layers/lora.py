@@ -42,13 +42,13 @@ class LoRA(struct.PyTreeNode):
 
     @property
     def kernel(self) -> Array:
-        """[in, out]: base.kernel + scale · down · up, in the dtype of the base."""
+        """[in, out]: base.kernel + scale · down · up, in at least float32."""
         if not is_linear(self.base):
             raise TypeError(f"a LoRA whose base is a {type(self.base).__name__} has no one kernel")
-        kernel = jnp.asarray(self.base.kernel)
+        kernel = widened(jnp.asarray(self.base.kernel))
         down, up = (layouts.gathered(widened(jnp.asarray(x)), kernel) for x in (self.down, self.up))
         change = layouts.like(jnp.matmul(down, up, precision="highest"), kernel)
-        return (widened(kernel) + self.scale * change.astype(widened(kernel).dtype)).astype(kernel.dtype)
+        return kernel + self.scale * change.astype(kernel.dtype)
 
     @property
     def bias(self) -> Array | None:

@@ -9,7 +9,7 @@ from flax import struct
 from jax import Array, lax
 
 from jaxformer._core import checks, cpu_tuning, parts
-from jaxformer._core.dtypes import widened
+from jaxformer._core.dtypes import is_narrow, widened
 from jaxformer.layers.linear import Linear, affine, with_bias
 from jaxformer.sharding import layouts
 from jaxformer.site.site import Site
@@ -64,7 +64,7 @@ class Quantized(struct.PyTreeNode):
 
 
 @functools.partial(jax.jit, static_argnames="bits")
-def rounded(kernel: Array, bias: Array | None, *, bits: int) -> Quantized:
+def rounded(kernel: Array, *, bits: int) -> Quantized:
     """`kernel` [..., in, out], with each weight rounded to the nearest multiple of its group's scale."""
     *leading, d_in, d_out = kernel.shape
     *of_leading, of_in, of_out = layouts.spec(kernel)
@@ -80,7 +80,7 @@ def rounded(kernel: Array, bias: Array | None, *, bits: int) -> Quantized:
     if bits == 4:
         pairs = (values + 8).astype(jnp.uint8).reshape(*leading, d_out, d_in // 2, 2)
         values = pairs[..., 0] | (pairs[..., 1] << 4)
-    return Quantized(layouts.place(values, (*of_leading, of_out, of_in), kernel), scales, bias, bits)
+    return Quantized(layouts.place(values, (*of_leading, of_out, of_in), kernel), scales, None, bits)
 
 
 @functools.partial(jax.jit, static_argnames="is_decoding")
@@ -91,15 +91,18 @@ def _product(params: Quantized, x: Array, *, is_decoding: bool) -> Array:
     params = params.replace(values=values)
     if not layouts.mesh_of(params, x).empty:
         return _through_floats(params, x)
-    if is_decoding and cpu_tuning.is_few_rows(x) and (_has_one_group(params) or not cpu_tuning.IGNORES_BARRIERS):
+    is_a_step = is_decoding and cpu_tuning.is_few_rows(x)
+    if is_a_step and (_can_scale_last(params, x) or not cpu_tuning.IGNORES_BARRIERS):
         return cpu_tuning.on_cpu(_multiply_and_sum, _through_floats, params, x)
     if cpu_tuning.IGNORES_BARRIERS and len(values) % 2 == 0:
         return cpu_tuning.on_cpu(_in_halves, _through_floats, params, x)
     return _through_floats(params, x)
 
 
-def _has_one_group(params: Quantized) -> bool:
-    return params.bits == 8 and params.scales.shape[-1] == 1
+def _can_scale_last(params: Quantized, x: Array) -> bool:
+    """Whether each output has one scale, and the float kernel would not be rounded to 16 bits."""
+    has_one_group = params.bits == 8 and params.scales.shape[-1] == 1
+    return has_one_group and not (is_narrow(params.scales.dtype) or is_narrow(x.dtype))
 
 
 @jax.checkpoint  # The backward pass makes the float kernel again, and does not keep it.
@@ -114,7 +117,7 @@ def _in_halves(params: Quantized, x: Array) -> Array:
 
 
 def _multiply_and_sum(params: Quantized, x: Array) -> Array:
-    """A CPU's quickest form for a few rows. With one scale for each output, it writes no float kernel."""
+    """A CPU's quickest form for a few rows. Where it can scale last, it writes no float kernel."""
     rows = widened(x).reshape(-1, x.shape[-1])
 
     def times_rows(weights: Array) -> Array:
@@ -122,8 +125,8 @@ def _multiply_and_sum(params: Quantized, x: Array) -> Array:
             return (weights.astype(rows.dtype) * rows).sum(axis=-1)[None]
         return (weights.astype(rows.dtype)[None] * rows[:, None]).sum(axis=-1)
 
-    if _has_one_group(params):
+    if _can_scale_last(params, x):
         y = times_rows(params.values) * params.scales.astype(rows.dtype).T
     else:  # Fused with the unpacking, the sum would take five times as long.
-        y = times_rows(lax.optimization_barrier(params.kernel.T))
+        y = times_rows(lax.optimization_barrier(params.kernel.T.astype(x.dtype)))
     return with_bias(y.reshape(*x.shape[:-1], y.shape[-1]), params.bias).astype(x.dtype)

@@ -177,6 +177,8 @@ class Checkpoints:
             )
         if reason := contents.misfit(saved, current):
             raise ValueError(f"cannot resume from {self.directory}: {reason}")
+        if record.get("trained_layers", {}) != contents.trained_layers(state):
+            raise ValueError(f"cannot resume from {self.directory}: its trainable= named other layers")
 
         wanted = contents.by_name(jax.tree.map(ocp.utils.to_shape_dtype_struct, current))
         with self._explaining_failure(step):
@@ -235,6 +237,8 @@ class Checkpoints:
             "optimizer": contents.optimizer_kind(state.opt_state),
             "checksums": contents.checksums(tree),
         }
+        if trained_layers := contents.trained_layers(state):
+            record["trained_layers"] = trained_layers
         items = ocp.args.Composite(state=ocp.args.StandardSave(tree), run=ocp.args.JsonSave(records.sealed(record)))
         self._manager.save(step, args=items, force=True)
         self._own_steps.add(step)

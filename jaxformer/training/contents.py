@@ -120,6 +120,12 @@ def optimizer_kind(opt_state: Any) -> list[str]:
     return [name for state in states for name in (type(state).__name__, *optimizer_kind(tuple(state)))]
 
 
+def trained_layers(state: TrainState) -> dict[str, list[int]]:
+    """For each scanned array of which only some layers are trained, their rows. The optimizer's shapes do not say."""
+    rows = zip(by_name(state.params), state.trainable or (), strict=False)
+    return {name: list(trained) for name, trained in rows if isinstance(trained, tuple)}
+
+
 def _layout(tree: Any) -> dict[str, str]:
     """Each array's dtype and shape. The links of an optimizer's chain that keep nothing are listed too."""
 

@@ -34,7 +34,7 @@ def choose(params: Any, trainable: Any) -> Trainable | None:
     """What the `trainable=` of `init_state` means for these params. None if that is all of them."""
     leaves, tree = jax.tree.flatten(params)
     tags = jax.tree.unflatten(tree, map(_Tag, range(len(leaves))))
-    fixed = {tag.leaf for part in parts.instances_in(tags, Quantized) for tag in (part.values, part.scales)}
+    fixed = {tag.leaf for tag in _quantized_weights(tags)}
     fixed |= {index for index, x in enumerate(leaves) if not jnp.issubdtype(x.dtype, jnp.inexact)}
     if trainable is None:
         return tuple(index not in fixed for index in range(len(leaves))) if fixed else None
@@ -62,6 +62,16 @@ def choose(params: Any, trainable: Any) -> Trainable | None:
         return True if None in rows or len(rows) == len(x) else tuple(sorted(rows))
 
     return tuple(map(of_leaf, leaves, rows_of_leaf))
+
+
+def _quantized_weights(tree: Any) -> list[Any]:
+    """The values and scales of each `Quantized`. In an NNX state, each is in a variable that says so."""
+
+    def is_marked(node: Any) -> bool:
+        return getattr(type(node), "is_quantized", False) is True
+
+    found = [(part.values, part.scales) for part in parts.instances_in(tree, Quantized)]
+    return jax.tree.leaves([found, *filter(is_marked, jax.tree.leaves(tree, is_leaf=is_marked))])
 
 
 def _entries(trainable: Any) -> Sequence[Any]:

@@ -111,6 +111,10 @@ def test_under_a_trace_a_full_cache_or_an_empty_prompt_gives_no_token():
     assert (tokens == -1).tolist() == [[True] * 3, [False, False, True]]
     tokens = generate(PARAMS, PROMPTS, CFG, cache=cache, mask=jf.Mask(np.arange(5) < np.array([[1], [0]])))
     assert (tokens == -1).tolist() == [[False] * 3, [True] * 3]
+    with_details = jax.jit(functools.partial(jf.generate, max_new_tokens=3, return_details=True))
+    found = with_details(PARAMS, PROMPTS[:, :2], CFG, cache=cache)  # The cache must take the last token too.
+    assert (found.tokens == -1).tolist() == [[False, False, True], [False] * 3] == (found.log_probs == 0).tolist()
+    assert found.lengths.tolist() == [2, 3] and found.cache.length.tolist() == [9, 8]
 
 
 COUNTING = bigram(np.roll(np.eye(8), 1, axis=1))  # Each token is followed by the next.

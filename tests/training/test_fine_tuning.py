@@ -117,6 +117,17 @@ def test_a_frozen_bfloat16_base_gets_no_gradient_state_or_float32_copy():
     assert "2000x2000xbf16" in text and "2000x2000xf32" not in text
 
 
+@slow
+def test_a_run_does_not_resume_with_other_layers_trained(tmp_path):
+    params, cfg = scanned(make(jf.init_transformer, CFG)), CFG.replace(scan_layers=True)
+    first, second = (training.init_state(params, optax.adam(0.1), KEY, trainable=f"stack.blocks.{n}") for n in (0, 1))
+    with training.Checkpoints(tmp_path, cfg, resume=True) as checkpoints:
+        checkpoints.save(first.replace(step=jnp.int32(3)))
+        assert checkpoints.restore(first).step == 3
+        with pytest.raises(ValueError, match="named other layers"):
+            checkpoints.restore(second)
+
+
 def test_refusals():
     params, optimizer = {"a": {"b": jnp.ones(2)}, "ids": jnp.arange(2)}, optax.sgd(0.1)
     for trainable, error, message in [

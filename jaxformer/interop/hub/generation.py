@@ -41,6 +41,8 @@ def _keywords(s: Settings, start_ids: tuple[int, ...], eos_ids: tuple[int, ...])
     keywords: dict[str, Any] = {"eos_id": eos_ids or None, "process": _rules(s, start_ids, eos_ids, forced)}
     if "max_new_tokens" in s:
         keywords["max_new_tokens"] = _count(s, "max_new_tokens") - forced
+    elif "max_length" in s and "max_target_positions" in s:  # Whisper's does not count its prompt.
+        keywords["max_new_tokens"] = min(_count(s, "max_length"), _count(s, "max_target_positions") - len(start_ids))
     elif "max_length" in s:
         keywords["max_new_tokens"] = _count(s, "max_length") - max(len(start_ids), 1)
     if s.get("repetition_penalty", 1) != 1:

@@ -61,7 +61,8 @@ def pretrained_info(name_or_folder: str | os.PathLike[str], *, revision: str | N
             info = PretrainedInfo(ends, _start(config, generation), names, *_pooling(repository))
         except (TypeError, AttributeError, KeyError) as error:
             raise ValueError(f"the settings of {repository.name} are not in Transformers' form: {error!r}") from error
-    info._published = repository.name, generation or config  # Older models keep those settings in config.json.
+    published = generation or config  # Older models keep those settings in config.json.
+    info._published = repository.name, published | {"max_target_positions": settings.get("max_target_positions")}
     return info
 
 

@@ -6,10 +6,10 @@ import pickle
 import jax
 import numpy as np
 import pytest
-from helpers import close, no_warnings
+from helpers import close, no_warnings, normal
 from interop.hub.small_gpt2 import GPT2
 from interop.hub.test_transformers import published, tokenized
-from interop.hub.tiny_models import BART, LLAMA, tiny
+from interop.hub.tiny_models import AUDIO, BART, LLAMA, SIDES, tiny
 
 import jaxformer as jf
 
@@ -96,6 +96,26 @@ def test_bans_that_look_into_the_prompt(beams, tmp_path):
     mask = jf.Mask(np.insert(np.ones((4, 9), bool), [1, 8], False, axis=1))
     padded, _ = generate(params, np.insert(prompt, [1, 8], 5, axis=1), cfg, mask=mask, **info.generation)
     np.testing.assert_array_equal(padded, tokens)
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("max_length", [14, 30])
+def test_whispers_length_and_suppressed_tokens(max_length, tmp_path):
+    import torch
+    import transformers
+
+    model = tiny("WhisperForConditionalGeneration", SIDES | AUDIO, tmp_path)
+    settings = {
+        "max_length": max_length, "suppress_tokens": [2, *range(41, 50)], "begin_suppress_tokens": list(range(20)),
+        "is_multilingual": True, "lang_to_id": {"<|en|>": 42}, "task_to_id": {"transcribe": 43},
+        "no_timestamps_token_id": 49, "decoder_start_token_id": 41, "eos_token_id": 2, "pad_token_id": 2,
+    }  # fmt: skip
+    (tmp_path / "generation_config.json").write_text(json.dumps(settings))
+    model.generation_config = transformers.GenerationConfig(**settings)
+    (params, cfg), info, features = jf.from_pretrained(tmp_path), jf.pretrained_info(tmp_path), normal(1, 12, 5)
+    context = jf.encode_source(params, features, cfg)
+    expected = model.generate(torch.tensor(features).mT, language="en", task="transcribe")
+    assert jf.generate(params, [info.start_ids], cfg, context=context, **info.generation).tolist() == expected.tolist()
 
 
 ARTICLE = (
