@@ -166,7 +166,8 @@ def test_examples_with_published_models(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("noise", [0.0, 0.2])
 def test_speculative_decoding_gives_the_large_models_greedy_tokens(noise):
-    params, prompt = make(jf.init_transformer, cfg := SMALL.replace(positions="rope")), [3, 1, 4]
+    cfg = SMALL.replace(positions="rope", norm_placement="pre")  # With post-norm, these weights repeat one token.
+    params, prompt = make(jf.init_transformer, cfg), [3, 1, 4]
     draft = jax.tree.map(lambda x, other: x + noise * other, params, make(jf.init_transformer, cfg, seed=1))
     tokens, passes = example("speculative").speculate((params, cfg), (draft, cfg), prompt, 30)
     assert tokens == reference.transformer(params, prompt + tokens, cfg)[2:-1].argmax(axis=-1).tolist()
