@@ -129,4 +129,4 @@ def _multiply_and_sum(params: Quantized, x: Array) -> Array:
         y = times_rows(params.values) * params.scales.astype(rows.dtype).T
     else:  # Fused with the unpacking, the sum would take five times as long.
         y = times_rows(lax.optimization_barrier(params.kernel.T.astype(x.dtype)))
-    return with_bias(y.reshape(*x.shape[:-1], y.shape[-1]), params.bias).astype(x.dtype)
+    return with_bias(y.reshape(*x.shape[:-1], y.shape[-1]).astype(x.dtype), params.bias)
