@@ -105,11 +105,8 @@ def read(mask: Mask | None, shape: tuple[int, ...], name: str = "mask") -> Mask:
         marked = checks.per_token(f"{name}.bidirectional", _booleans(name, "bidirectional", marked), shape)
     if pairs is not None:
         pairs = _booleans(name, "pairs", pairs)
-
-    def with_whole_rows(x: Array | None) -> Array | None:
-        return None if x is None else layouts.place(x, layouts.spec(x)[:-1])
-
-    return Mask(with_whole_rows(valid), with_whole_rows(segments), pairs, mask.rule, with_whole_rows(marked))
+    valid, segments, marked = jax.tree.map(layouts.whole_rows, (valid, segments, marked))
+    return Mask(valid, segments, pairs, mask.rule, marked)
 
 
 def per_pair(name: str, x: Array, shape: tuple[int, ...]) -> Array:
@@ -160,7 +157,7 @@ def last_seen(mask: Mask, slots: Array, end: Array | int) -> Array:
     `slots` [*batch, length] are those of the tokens, and `end` is the slot that follows them all.
     """
     is_real = True if mask.valid is None else mask.valid
-    slots = layouts.place(slots, layouts.spec(slots)[:-1])
+    slots = layouts.whole_rows(slots)
     breaks = jnp.where(is_real & ~mask.bidirectional, slots, end)
     next_break = lax.cummin(breaks, axis=breaks.ndim - 1, reverse=True)
     return jnp.where(is_real & mask.bidirectional, next_break - 1, slots)

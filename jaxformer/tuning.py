@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from jaxformer._core import checks, parts
 from jaxformer._core.dtypes import at_least_float32, is_narrow
 from jaxformer._core.printing import as_shapes
-from jaxformer.analysis.surgery import modify, one_or_several
+from jaxformer.analysis.surgery import modify
 from jaxformer.blocks import StackParams
 from jaxformer.layers.experts import KERNELS, Experts
 from jaxformer.layers.linear import Linear, is_linear, normal
@@ -160,13 +160,16 @@ def _map(fn: Callable[[Any], Any], tree: Any, is_wanted: Callable[[Any], bool]) 
 
 def _at_paths(fn: Callable[[Any], Any], params: Any, paths: str | Sequence[str]) -> Any:
     """`params` with `fn(part)` in place of each affine map and each `Experts` at or below these paths."""
+    paths = [paths] if isinstance(paths, str) else paths
+    if not (isinstance(paths, Sequence) and paths and all(isinstance(path, str) for path in paths)):
+        raise TypeError(f"path must be a path such as 'stack.blocks.*.attention', or a list of them; got {paths!r:.60}")
     found: list[Any] = []
 
     def below(node: Any) -> Any:
         found.append(node)
         return _map(fn, node, _has_kernels)
 
-    for path in one_or_several("path", paths):
+    for path in paths:
         found.clear()
         params = modify(params, path, below)
         _check_has_kernels(found, repr(path))

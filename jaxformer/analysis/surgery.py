@@ -1,6 +1,6 @@
 """`modify`: change the parts at a path."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
@@ -59,12 +59,3 @@ def modify(params: T, path: str, fn: Callable[[Any], Any]) -> T:
     if not matched:
         raise ValueError(f"nothing is at {path!r}: {max(dead_ends, key=lambda end: end[0])[1]}")
     return changed
-
-
-def one_or_several(name: str, paths: str | Sequence[str]) -> Sequence[str]:
-    paths = [paths] if isinstance(paths, str) else paths
-    if not (isinstance(paths, Sequence) and paths and all(isinstance(path, str) for path in paths)):
-        raise TypeError(
-            f"{name} must be a path such as 'stack.blocks.*.attention', or a list of them; got {paths!r:.60}"
-        )
-    return paths

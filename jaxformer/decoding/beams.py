@@ -14,6 +14,7 @@ from jaxformer.decoding import prompts
 from jaxformer.decoding.cache import Cache
 from jaxformer.decoding.choosing import Sampler
 from jaxformer.decoding.endings import NO_TOKEN, Endings
+from jaxformer.decoding.loop import with_column
 from jaxformer.decoding.published import Prompt
 from jaxformer.embedding import as_array
 from jaxformer.layers.experts import BEAMS
@@ -120,9 +121,7 @@ def _extend(state: _State, log_probs: Array, rules: _Rules, early_stopping: bool
     # So many that `beams` of them stay open, even if every beam offers every end token.
     scores, chosen = lax.top_k(totals, beams * min(1 + len(rules.endings.end_tokens), vocab))
     parents, token = chosen // vocab, chosen % vocab
-    tokens = layouts.take_by_row(state.open.tokens, parents)
-    here = layouts.like(jnp.arange(count, dtype=jnp.int32), tokens) == state.step
-    tokens = jnp.where(here, token[..., None] + 0 * tokens, tokens)
+    tokens = with_column(layouts.take_by_row(state.open.tokens, parents), state.step, token)
 
     length = state.step + 1
     ends = rules.endings.is_end_token(token) | (length == count)

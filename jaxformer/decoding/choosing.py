@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxformer._core import callables, checks
 from jaxformer.decoding.endings import NO_TOKEN
-from jaxformer.decoding.published import Prompt, PublishedRules
+from jaxformer.decoding.published import Prompt, PublishedRules, is_among
 from jaxformer.sharding import layouts
 
 
@@ -101,12 +101,9 @@ class Sampler(struct.PyTreeNode):
 
 def _occurrences(ids: Array, logits: Array) -> Array:
     """[*batch, vocab]: whether each token is among `ids` [*batch, n]."""
-    vocab, rows = logits.shape[-1], layouts.spec(logits)[:-1]
-
-    def in_one_row(ids: Array) -> Array:
-        return jnp.zeros(vocab, bool).at[ids].set(True, mode="drop", wrap_negative_indices=False)
-
-    return layouts.per_device(jnp.vectorize(in_one_row, signature="(n)->(v)"), (ids,), (rows,), rows)
+    in_each_row = jnp.vectorize(lambda ids: is_among(ids, logits.shape[-1]), signature="(n)->(v)")
+    rows = layouts.spec(logits)[:-1]
+    return layouts.per_device(in_each_row, (ids,), (rows,), rows)
 
 
 def _nucleus(shares: Array, mass: Array) -> Array:

@@ -101,12 +101,12 @@ def _with_next_token(request: Request, state: State, logits: Array) -> State:
     chosen = sampler.choose(adjusted, None if key is None else jax.random.fold_in(key, step))
     is_real = ~state.has_ended & (chosen != NO_TOKEN)
     token = jnp.where(state.has_ended, _filler(request, state), chosen)
-    tokens = _with_column(state.tokens, step, token)
+    tokens = with_column(state.tokens, step, token)
 
     log_probs = state.log_probs
     if log_probs is not None:
         of_token = jnp.where(_indices(logits) == token[..., None], jax.nn.log_softmax(logits), 0).sum(axis=-1)
-        log_probs = _with_column(log_probs, step, jnp.where(is_real, of_token, 0))
+        log_probs = with_column(log_probs, step, jnp.where(is_real, of_token, 0))
     made = step + 1
     is_last = (made == tokens.shape[-1]) | endings.is_end_token(token) | endings.ends_with_sequence(tokens, made)
     lengths, has_ended = state.lengths + is_real.astype(jnp.int32), ~is_real | is_last
@@ -118,7 +118,8 @@ def _filler(request: Request, state: State) -> Array:
     return jnp.where(state.token == NO_TOKEN, state.token, request.endings.filler)
 
 
-def _with_column(x: Array, index: Array, column: Array) -> Array:
+def with_column(x: Array, index: Array, column: Array) -> Array:
+    """`x` [..., n] with `column` [...] at `index`. An index past the end changes nothing."""
     return jnp.where(_indices(x) == index, column[..., None] + jnp.zeros_like(x), x)
 
 

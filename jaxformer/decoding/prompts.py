@@ -56,13 +56,14 @@ def make_room(
         lengths = None if lengths is None or filled is None else lengths + filled
     if lengths is None or not lengths.size:
         return cache
-    needed, rows = int(lengths.max()) + count, learned_length(params)
-    if rows is not None and needed - (count > 0 and not keeps_last) > rows:
+    longest, rows = int(lengths.max()), learned_length(params)
+    fed_back = count if keeps_last else max(count - 1, 0)
+    if rows is not None and longest + fed_back > rows:
         raise ValueError(
-            f"{'a prompt' if cache is None else 'a cache and a prompt'} of {lengths.max()} tokens and "
+            f"{'a prompt' if cache is None else 'a cache and a prompt'} of {longest} tokens and "
             f"max_new_tokens={count} pass the end of the learned position table, which has max_len={rows} rows"
         )
-    return None if cache is None else with_room(cache, needed)
+    return None if cache is None else with_room(cache, longest + count)
 
 
 def padded(prompt: Any, keywords: Keywords) -> tuple[Any, Keywords]:

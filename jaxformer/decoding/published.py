@@ -49,17 +49,14 @@ class PublishedRules(struct.PyTreeNode):
         return layouts.per_device(in_each_row, (logits, tokens, jnp.int32(step), prompt), (rows, rows, (), rows), rows)
 
     def _in_one_row(self, logits: Array, tokens: Array, step: Array, prompt: Prompt) -> Array:
-        def is_among(ids: Array | tuple[int, ...]) -> Array:
-            places = jnp.zeros(len(logits), bool).at[jnp.asarray(ids, jnp.int32)]
-            return places.set(True, mode="drop", wrap_negative_indices=False)
-
         def ban(logits: Array, ids: Array | tuple[int, ...], when: Array | bool = True) -> Array:
-            return jnp.where(is_among(ids) & when, -jnp.inf, logits) if len(ids) else logits
+            return jnp.where(is_among(ids, len(logits)) & when, -jnp.inf, logits) if len(ids) else logits
 
         def force(logits: Array, ids: tuple[int, ...], when: Array) -> Array:
-            return (
-                jnp.where(when, jnp.where(is_among(ids), jnp.zeros_like(logits), -jnp.inf), logits) if ids else logits
-            )
+            if not ids:
+                return logits
+            only_those = jnp.where(is_among(ids, len(logits)), jnp.zeros_like(logits), -jnp.inf)
+            return jnp.where(when, only_those, logits)
 
         history, length = _history(prompt.ids, tokens, step), prompt.length + step
         if 0 < self.no_repeat_ngram <= len(history):
@@ -75,6 +72,12 @@ class PublishedRules(struct.PyTreeNode):
         first_free_step = (prompt.length == 1).astype(jnp.int32) if self.forced_second else 0
         logits = ban(logits, self.banned_first, step == first_free_step)
         return jax.nn.log_softmax(logits) if self.renormalize else logits
+
+
+def is_among(ids: Array | tuple[int, ...], vocab: int) -> Array:
+    """[vocab]: whether each token is one of `ids` [n]. A -1 among them marks none."""
+    places = jnp.zeros(vocab, bool).at[jnp.asarray(ids, jnp.int32)]
+    return places.set(True, mode="drop", wrap_negative_indices=False)
 
 
 def _history(prompt: Array, tokens: Array, step: Array) -> Array:

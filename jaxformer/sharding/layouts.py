@@ -63,6 +63,11 @@ def like(x: Array, other: Array) -> Array:
     return place(x, spec(other), other)
 
 
+def whole_rows(x: Array) -> Array:
+    """`x` with its last axis whole, and the others split as they are."""
+    return place(x, spec(x)[:-1])
+
+
 def merge_leading(x: Array, count: int) -> Array:
     """`x` with its first `count` axes as one, which is split over all the mesh axes that they were."""
     parts = spec(x)

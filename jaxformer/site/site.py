@@ -121,7 +121,7 @@ class Site:
         if not is_from_plain:
             return out
         if not slot.stays_split:  # Plain JAX code cannot join arrays whose features are split in different ways.
-            out = layouts.place(out, layouts.spec(out)[:-1])
+            out = layouts.whole_rows(out)
         return record.clear(out)
 
     def project(self, attention: Any, h: ArrayLike) -> tuple[Array, Any, Any]:

@@ -74,15 +74,13 @@ def _check_targets(tokens: Any, shape: tuple[int, ...], mask: Mask | None, weigh
         )
 
 
-def _whole_rows(x: Array) -> Array:
-    return layouts.place(x, layouts.spec(x)[:-1])
-
-
 def _target_weights(tokens: Array, mask: Mask | None, weights: Any, dtype: Any) -> Array:
     """The weight of each token but the first."""
-    mask, weight = masks.read(mask, tokens.shape), jnp.ones_like(_whole_rows(tokens)[..., 1:], dtype)
+    mask, weight = masks.read(mask, tokens.shape), jnp.ones_like(layouts.whole_rows(tokens)[..., 1:], dtype)
     if weights is not None:
-        weight *= _whole_rows(checks.per_token("weights", jnp.asarray(weights), tokens.shape))[..., 1:].astype(dtype)
+        weight *= layouts.whole_rows(checks.per_token("weights", jnp.asarray(weights), tokens.shape))[..., 1:].astype(
+            dtype
+        )
     if mask.valid is not None:
         weight = jnp.where(mask.valid[..., :-1] & mask.valid[..., 1:], weight, 0)
     if mask.segments is not None:
@@ -97,7 +95,8 @@ def _shifted(tokens: Array, mask: Mask | None, weights: Any, like: Array) -> tup
     weight = _target_weights(tokens, mask, weights, at_least_float32(like.dtype))
     ends = [(0, 0)] * (tokens.ndim - 1) + [(0, 1)]
     targets, weight = (
-        layouts.place(jnp.pad(x, ends), layouts.spec(like)[:-1], like) for x in (_whole_rows(tokens)[..., 1:], weight)
+        layouts.place(jnp.pad(x, ends), layouts.spec(like)[:-1], like)
+        for x in (layouts.whole_rows(tokens)[..., 1:], weight)
     )
     return targets.astype(jnp.int32), weight
 
@@ -239,7 +238,7 @@ def _model_loss(
     if z_loss is not None:
         losses += z_loss * logsumexp**2
     losses = _weighted(losses, targets, weight, vocab)
-    return _whole_rows(losses)[..., :-1] if per_token else _mean(losses, weight)
+    return layouts.whole_rows(losses)[..., :-1] if per_token else _mean(losses, weight)
 
 
 def balance_loss(
