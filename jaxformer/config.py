@@ -14,7 +14,7 @@ from jaxformer._core import checks
 from jaxformer.rope_scaling import RopeScaling as RopeScaling  # Pickles look for it here.
 from jaxformer.rope_scaling import Scaling
 
-BACKENDS = ("auto", "dense", "tiled", "cudnn", "splash")
+BACKENDS = ("auto", "dense", "tiled", "cudnn", "mosaic", "splash")
 Backend = str | Callable[..., jax.Array]
 
 _CHOICES = {

@@ -27,6 +27,10 @@ NAMES = {
     "axis_env": "jax._src.core:get_axis_env",
     "check_vma": "jax._src.config:_check_vma",
     "splash": "jax.experimental.pallas.ops.tpu.splash_attention",
+    "pallas": "jax.experimental.pallas",
+    "mosaic": "jax.experimental.pallas.mosaic_gpu",
+    "mosaic_utils": "jax.experimental.mosaic.gpu.utils",
+    "llvm": "jaxlib.mlir.dialects.llvm",
 }
 
 

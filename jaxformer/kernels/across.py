@@ -102,7 +102,7 @@ IN_TURNS = Kernel("tiled", _forward_in_turns, lambda call, target, *results: _Tu
 def shapes_by_heads(call: Call) -> Call | None:
     """The call that each device would get if it traded heads for the whole length, if that can be done."""
     ways = _ways(call)
-    is_plain = not call.features() & {"pairs", "bias", "ALiBi"} and call.scoring.at is None
+    is_plain = not call.features() & {"pairs", "bias", "ALiBi", "attention dropout"} and call.scoring.at is None
     if not is_plain or call.k.shape[2] % ways or call.q.shape[1] == 1:
         return None
 

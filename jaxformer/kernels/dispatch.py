@@ -51,7 +51,7 @@ def attention(
         bias: added to the scores; [T, S] or [*batch, heads or 1, T, S].
         scale: a scalar, by default 1 / √head_dim.
         dropout: the share of attention weights dropped when `key` is given.
-        backend: "auto", "dense", "tiled", "cudnn", "splash", or a function with this signature up to `key`.
+        backend: "auto", "dense", "tiled", "cudnn", "mosaic", "splash", or a function with this signature up to `key`.
         score: `score(scores, at) -> scores`, applied element by element after the bias and before the mask.
         return_logsumexp: also give log Σ exp(score) over the keys that each query sees, [*batch, T, heads].
 

@@ -66,7 +66,7 @@ class Kernel(NamedTuple):
         supports: the features that it implements. None for a kernel that leaves them all to `Scoring`'s own methods.
         refusal: why else it cannot take a call, if it cannot.
         caution: why `auto` leaves a call alone that it could take.
-        platform: where `auto` tries it first. Such a kernel is opaque to the compiler, which cannot split it.
+        platform: what a fused kernel is written for. Such a kernel is opaque to the compiler, which cannot split it.
         needs: the names that it takes from `unstable`.
     """
 

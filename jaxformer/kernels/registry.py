@@ -1,17 +1,19 @@
 """The kernels, and the one place that chooses among them. docs/accelerators.md gives the rules in words."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from jaxformer._core import checks, unstable
 from jaxformer.kernels import across, prefill
-from jaxformer.kernels.backends import cudnn, dense, splash, tiled
+from jaxformer.kernels.backends import cudnn, dense, mosaic, splash, tiled
 from jaxformer.kernels.protocol import Call, Kernel, Target
 
-KERNELS = {kernel.name: kernel for kernel in (dense.KERNEL, tiled.KERNEL, cudnn.KERNEL, splash.KERNEL)}
+KERNELS = {kernel.name: kernel for kernel in (dense.KERNEL, tiled.KERNEL, cudnn.KERNEL, mosaic.KERNEL, splash.KERNEL)}
+# The fused kernels that `auto` tries, in order. "mosaic" is to follow "cudnn" once it has been measured on a GPU.
+PREFERRED = {"cuda": ["cudnn"], "tpu": ["splash"]}
 _NAMED = "asked for by name"
 
 
@@ -72,31 +74,43 @@ def _across_devices(backend: str, call: Call, target: Target) -> Choice:
     reason = "the keys go round the devices in turns"
     if (traded := across.shapes_by_heads(call)) is not None:
         kernel, why, _ = choose(backend, traded, target)
-        if kernel.name in ("cudnn", "splash"):
+        if kernel.platform is not None:
             return Choice(kernel, why, by_heads=True)
         reason = f"{why}. So {reason}"
-    elif backend in ("cudnn", "splash") and not call.backward:
+    elif backend != "auto" and KERNELS[backend].platform is not None and not call.backward:
         raise ValueError(
             f"backend={backend!r} takes a split length only if the key heads divide between its devices, and with no "
-            f"pairs, bias or function. backend='auto' falls back to another"
+            f"pairs, bias, dropout or function. backend='auto' falls back to another"
         )
     return Choice(across.IN_TURNS, reason)
 
 
 def _automatic(call: Call, target: Target) -> Choice:
-    fused = next((kernel for kernel in KERNELS.values() if kernel.platform == target.platform), None)
-    if fused is None:
+    preferred = [KERNELS[name] for name in PREFERRED.get(target.platform, [])]
+    if not preferred:
         return _portable(call, target, f"there is no fused kernel for {target.platform}")
-    if reason := _objection(fused, call, target):
-        choice = _portable(call, target, f"not {fused.name}, because {reason}")
-    else:
-        choice = Choice(fused, f"the fused kernel for {target.platform} takes this call")
-    if prefill.may_be(call) and not _objection(fused, prefill.shapes_if_empty(call), target):
-        reason = "a prompt into an empty cache needs no mask"
-        if not call.scoring.starts_empty:
-            reason += f". A cache that holds tokens gets {choice.kernel.name}"
-        return Choice(prefill.kernel(fused, otherwise=choice.kernel), reason)
-    return choice
+    choice = _first_that_takes(preferred, call, target)
+    if not prefill.may_be(call):
+        return choice
+    if_empty = _first_that_takes(preferred, prefill.shapes_if_empty(call), target).kernel
+    if if_empty not in preferred:
+        return choice
+    reason = "a prompt into an empty cache needs no mask"
+    if not call.scoring.starts_empty:
+        reason += f". A cache that holds tokens gets {choice.kernel.name}"
+    return Choice(prefill.kernel(if_empty, otherwise=choice.kernel), reason)
+
+
+def _first_that_takes(preferred: Sequence[Kernel], call: Call, target: Target) -> Choice:
+    passed_over: list[str] = []
+    for fused in preferred:
+        objection = _objection(fused, call, target)
+        if objection is None:
+            return Choice(
+                fused, ", and ".join(passed_over) or f"the fused kernel for {target.platform} takes this call"
+            )
+        passed_over.append(f"not {fused.name}, because {objection}")
+    return _portable(call, target, ", and ".join(passed_over))
 
 
 def _objection(fused: Kernel, call: Call, target: Target) -> str | None:

@@ -20,6 +20,8 @@ from jaxformer.kernels.scoring import Scoring
 from jaxformer.kernels.tiles import Tile
 from jaxformer.sharding import layouts
 
+COARSE_LOGSUMEXP = 256  # Beyond this size, its rounding shows in the weights that are made from it.
+
 
 def log_of_sum(peak: Array, total: Array) -> Array:
     """log(exp(peak) · total). It is -inf for a query that sees nothing, and its derivative there is 0."""
@@ -180,7 +182,7 @@ def settle(
     elif call.features() & {"bias", "score function"}:
         # Where a bias such as -1e9 covers a whole row, the logsumexp is too coarse to tell how many keys share it.
         saved = widened(out), peak, jnp.ones_like(peak)
-        is_coarse = jnp.abs(peak).max() > 256
+        is_coarse = jnp.abs(peak).max() > COARSE_LOGSUMEXP
         out, peak, share = lax.cond(is_coarse, summed_again, lambda: saved) if may_branch else summed_again()
     if d_logsumexp is not None:
         d_logsumexp = jnp.where(logsumexp == -jnp.inf, 0, d_logsumexp)[..., None]

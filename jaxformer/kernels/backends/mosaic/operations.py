@@ -1,0 +1,136 @@
+"""The elementwise operations that the kernel can apply to a block, by the names of JAX's primitives.
+
+Inside the kernel every value is a boolean or has 32 bits. A narrower one is held in 32, and rounded after each step.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+
+class UnsupportedError(Exception):
+    """Why the kernel cannot run a function. The text follows "a score function or a rule"."""
+
+
+def held_as(dtype: Any) -> np.dtype:
+    """The dtype in which the kernel holds a value of this one."""
+    if dtype in (jnp.float32, jnp.bfloat16, jnp.float16):
+        return np.dtype(np.float32)
+    if dtype in (jnp.int32, jnp.int16, jnp.int8):
+        return np.dtype(np.int32)
+    if dtype in (jnp.uint32, jnp.uint16, jnp.uint8):
+        return np.dtype(np.uint32)
+    if dtype == jnp.bool:
+        return np.dtype(bool)
+    raise UnsupportedError(f"computes in {dtype}")
+
+
+def rounded(dtype: Any, x: Array) -> Array:
+    """`x` as the narrower `dtype` would hold it."""
+    if jnp.issubdtype(dtype, jnp.floating):
+        return x.astype(dtype).astype(x.dtype)
+    spare_bits = x.dtype.type(32 - jnp.iinfo(dtype).bits)
+    return (x << spare_bits) >> spare_bits
+
+
+# Mosaic GPU lowers these itself, for these kinds of operand: f(loat), i(nteger), u(nsigned) and b(oolean).
+NATIVE = {
+    **dict.fromkeys(["add", "sub", "mul", "div", "max", "min", "square"], "fiu"),
+    **dict.fromkeys(["eq", "ne", "lt", "le", "gt", "ge"], "fiu"),
+    **dict.fromkeys(["neg", "abs", "sign"], "fi"),
+    **dict.fromkeys(["and", "or", "xor"], "iub"),
+    **dict.fromkeys(["rem", "shift_left", "shift_right_logical", "shift_right_arithmetic"], "iu"),
+    **dict.fromkeys(["exp", "exp2", "log", "log2", "tanh", "logistic", "erf", "sqrt", "rsqrt"], "f"),
+    **dict.fromkeys(["sin", "cos", "atan2", "round", "one_minus_square"], "f"),
+}
+
+
+def _convert(x: Array, new_dtype: Any, **_: Any) -> Array:
+    if new_dtype == jnp.bool:  # Mosaic GPU would keep only the lowest bit.
+        return x if x.dtype == jnp.bool else x != 0
+    if x.dtype == jnp.bool:
+        return jnp.where(x, new_dtype.type(1), new_dtype.type(0))
+    return x.astype(new_dtype)
+
+
+def _select(which: Array, *cases: Array) -> Array:
+    if which.dtype == jnp.bool:
+        return lax.select_n(which, *cases)
+    chosen = cases[0]
+    for number, case in enumerate(cases[1:], 1):
+        chosen = lax.select(which >= number, case, chosen)
+    return chosen
+
+
+def _not(x: Array) -> Array:
+    return x ^ ~x.dtype.type(0)
+
+
+def _floor(x: Array) -> Array:
+    nearest = lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
+    return jnp.where(nearest > x, nearest - 1, nearest)
+
+
+def _log1p(x: Array, **_: Any) -> Array:
+    """Near 0 by the series of 2 atanh(x / (2 + x)), since 1 + x has lost the last digits of x."""
+    z = x / (2 + x)
+    series = 2 * z * (1 + z * z * (1 / 3 + z * z * (1 / 5 + z * z / 7)))
+    return jnp.where(abs(x) < 0.25, series, jnp.log(1 + x))
+
+
+def _expm1(x: Array, **_: Any) -> Array:
+    half = jnp.tanh(x / 2)
+    return jnp.where(abs(x) < 0.5, 2 * half / (1 - half), jnp.exp(x) - 1)
+
+
+def _integer_power(x: Array, y: int) -> Array:
+    if y < 0:
+        return 1 / _integer_power(x, -y)
+    if y < 2:
+        return x if y else jnp.ones_like(x)
+    return lax.integer_pow(x, y)
+
+
+def _power(x: Array, y: Array) -> Array:
+    y = y.astype(x.dtype)
+    size = jnp.where((y == 0) | (x == 1), 1, jnp.exp(y * jnp.log(abs(x))))
+    is_whole, is_even = _floor(y) == y, _floor(y / 2) == y / 2
+    if_negative = jnp.where(is_whole, jnp.where(is_even, size, -size), np.float32(np.nan))
+    return jnp.where(x < 0, if_negative, size)
+
+
+# These it lacks, or lowers only in part. Each takes its primitive's operands and parameters.
+REWRITTEN: dict[str, Callable[..., Array]] = {
+    "add_any": lax.add,
+    "stop_gradient": lambda x: x,
+    "convert_element_type": _convert,
+    "select_n": _select,
+    "not": _not,
+    "clamp": lambda least, x, most: lax.min(lax.max(x, least), most),
+    "is_finite": lambda x: abs(x) < np.inf,
+    "floor": _floor,
+    "ceil": lambda x: -_floor(-x),
+    "log1p": _log1p,
+    "expm1": _expm1,
+    "erfc": lambda x: 1 - lax.erf(x),
+    "atan": lambda x: lax.atan2(x, jnp.ones_like(x)),
+    "integer_pow": _integer_power,
+    "pow": _power,
+}
+
+
+def in_kernel(primitive: Any, params: dict[str, Any], operand_dtype: np.dtype) -> Callable[..., Array]:
+    """The primitive as a function of blocks that Mosaic GPU can lower."""
+    if primitive.name in REWRITTEN:
+        return functools.partial(REWRITTEN[primitive.name], **params)
+    if primitive.name in ("eq", "ne") and operand_dtype == jnp.bool:
+        return lax.bitwise_xor if primitive.name == "ne" else lambda x, y: _not(x ^ y)
+    if operand_dtype.kind not in NATIVE[primitive.name]:
+        raise UnsupportedError(f"uses {primitive.name} on {operand_dtype}")
+    if asked := [name for name in ("accuracy", "out_dtype") if params.get(name) is not None]:
+        raise UnsupportedError(f"uses {primitive.name} with {asked[0]}=")
+    return functools.partial(primitive.bind, **params)

@@ -1,0 +1,79 @@
+"""JAX's operations that only move elements, for NumPy arrays of steps."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxformer.kernels.backends.mosaic.operations import UnsupportedError
+
+
+def _broadcast(x: np.ndarray, shape: Sequence[int], broadcast_dimensions: Sequence[int], **_: Any) -> np.ndarray:
+    new_axes = [axis for axis in range(len(shape)) if axis not in broadcast_dimensions]
+    return np.broadcast_to(np.expand_dims(x, new_axes), shape)
+
+
+def _reshape(x: np.ndarray, new_sizes: Sequence[int], dimensions: Sequence[int] | None, **_: Any) -> np.ndarray:
+    return (x if dimensions is None else x.transpose(dimensions)).reshape(new_sizes)
+
+
+def _slice(x: np.ndarray, start_indices: Any, limit_indices: Any, strides: Any) -> np.ndarray:
+    return x[(*map(slice, start_indices, limit_indices, strides or [1] * x.ndim), ...)]
+
+
+# Each takes its primitive's operands and parameters.
+REARRANGEMENTS: dict[str, Callable[..., Any]] = {
+    "broadcast_in_dim": _broadcast,
+    "reshape": _reshape,
+    "slice": _slice,
+    "squeeze": lambda x, dimensions: x.squeeze(dimensions),
+    "transpose": lambda x, permutation: x.transpose(permutation),
+    "concatenate": lambda *xs, dimension: np.concatenate(xs, dimension),
+    "stack": lambda *xs, axis: np.stack(xs, axis),
+    "split": lambda x, sizes, axis: np.split(x, np.cumsum(sizes)[:-1], axis),
+    "unstack": lambda x, axis: [part.squeeze(axis) for part in np.split(x, x.shape[axis], axis)],
+}
+
+
+def rearranged(name: str, arrays: Sequence[np.ndarray], params: dict[str, Any]) -> list[np.ndarray]:
+    results = REARRANGEMENTS[name](*arrays, **params)
+    return results if isinstance(results, list) else [results]
+
+
+class Window(NamedTuple):
+    """Where a `gather` or a `dynamic_slice` reads in a flattened table: at a start, plus an offset for each element."""
+
+    starts: list[np.ndarray]  # For each indexed axis, steps that broadcast against the result.
+    last_starts: list[int]  # For each of those axes, the last start from which the window fits.
+    strides: list[int]
+    offsets: np.ndarray  # They broadcast against the result too.
+    fill: Any  # What a window that does not fit gives, or None if it is moved until it does.
+
+    @classmethod
+    def of(cls, equation: Any, indices: Sequence[np.ndarray]) -> Self:
+        shape, params = equation.invars[0].aval.shape, equation.params
+        sizes, strides = params["slice_sizes"], [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        offsets = np.tensordot(strides, np.indices(sizes), axes=1).astype(np.int32)
+        axes, starts, fill = range(len(shape)), list(indices), None
+        if equation.primitive.name == "gather":
+            numbers, rank = params["dimension_numbers"], equation.outvars[0].aval.ndim
+            if numbers.operand_batching_dims:
+                raise UnsupportedError("uses a batched gather")
+            axes = numbers.start_index_map
+            starts = [np.expand_dims(indices[0][..., i], numbers.offset_dims) for i in range(len(axes))]
+            other_axes = [axis for axis in range(rank) if axis not in numbers.offset_dims]
+            offsets = np.expand_dims(offsets.squeeze(numbers.collapsed_slice_dims), other_axes)
+            fill = params["fill_value"] if params["mode"] == lax.GatherScatterMode.FILL_OR_DROP else None
+        return cls(starts, [shape[i] - sizes[i] for i in axes], [strides[i] for i in axes], offsets, fill)
+
+    def flat_start(self, *starts: Array) -> Array:
+        terms = zip(starts, self.last_starts, self.strides, strict=True)
+        first, *others = (jnp.clip(start, 0, last).astype(jnp.int32) * stride for start, last, stride in terms)
+        return sum(others, first)
+
+    def is_inside(self, *starts: Array) -> Array:
+        pairs = zip(starts, self.last_starts, strict=True)
+        return jnp.stack([(start >= 0) & (start <= last) for start, last in pairs]).all()

@@ -1,0 +1,299 @@
+"""Turns a JAX function of one pair into steps, by reading its jaxpr.
+
+Each value in the jaxpr is one of two things. It may be `Shared` by all pairs, as a table is. XLA then computes it before
+the kernel starts, with any operation at all. Or it differs between pairs, and is a small NumPy array of `Step`s.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxformer.kernels.backends.mosaic import operations, shapes, steps
+from jaxformer.kernels.backends.mosaic.operations import UnsupportedError, held_as
+from jaxformer.kernels.backends.mosaic.steps import Apply, Constant, LookUp, Read, Step
+
+MOST_ELEMENTS = 64  # In an array that each pair has for itself, such as the difference of two tokens' coordinates.
+MOST_STEPS = 2000
+
+_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr", "closed_call": "call_jaxpr"}
+_CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+_ANNOTATIONS = ("copy", "name", "pvary", "reshard", "sharding_constraint")
+_REDUCTIONS = {
+    "reduce_sum": lax.add,
+    "reduce_prod": lax.mul,
+    "reduce_max": lax.max,
+    "reduce_min": lax.min,
+    "reduce_and": lax.bitwise_and,
+    "reduce_or": lax.bitwise_or,
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Shared:
+    """An array that all pairs share. It is NumPy's if it is known while tracing."""
+
+    array: Any
+    needs_gradient: bool = False
+    by_row: bool = False  # `vmap` has mapped over it, so its first axis holds an array for each row of the batch.
+
+
+Value = Shared | np.ndarray
+
+
+class Tracer:
+    """Makes the steps of one call. A step that is asked for twice is made once."""
+
+    def __init__(self) -> None:
+        self._made: dict[Any, Step] = {}
+
+    def call(self, fn: Callable[..., Any], types: Sequence[Any], args: Sequence[Value]) -> list[Step]:
+        """A step for each result of `fn`, which are single numbers."""
+        traced = jax.make_jaxpr(fn)(*types)
+        return [self._elements(x).item() for x in self._run(traced, args)]
+
+    def apply(self, fn: Callable[..., Array], *operands: Step) -> Step:
+        """The step for a JAX function of scalars."""
+        types = [jax.ShapeDtypeStruct((), x.dtype) for x in operands]
+        args = [Shared(np.asarray(x.value)) if isinstance(x, Constant) else np.array(x) for x in operands]
+        return self.call(fn, types, args)[0]
+
+    def pull_back(self, result: Step, cotangent: Step) -> dict[Step, Step]:
+        """Reverse mode, a step at a time: the cotangent of each step that needs a gradient and affects `result`."""
+        cotangents = {result: cotangent}
+        for step in reversed(steps.in_order([result])):
+            if not isinstance(step, Apply) or step not in cotangents:
+                continue
+            for position, operand in enumerate(step.operands):
+                if not operand.needs_gradient:
+                    continue
+                pull = functools.partial(_cotangent_of_operand, step.definition, position)
+                share = self.apply(pull, cotangents[step], *step.operands)
+                if isinstance(share, Constant):  # It is zero, as behind stop_gradient.
+                    continue
+                cotangents[operand] = (
+                    self.apply(lax.add, cotangents[operand], share) if operand in cotangents else share
+                )
+        return cotangents
+
+    # Reading a jaxpr
+
+    def _run(self, traced: Any, args: Sequence[Value]) -> list[Value]:
+        jaxpr, constants = getattr(traced, "jaxpr", traced), getattr(traced, "consts", ())
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(_shared_constant, constants), *args], strict=True))
+
+        def read(variable: Any) -> Value:
+            is_literal = hasattr(variable, "val")
+            return Shared(np.asarray(variable.val, variable.aval.dtype)) if is_literal else values[variable]
+
+        for equation in jaxpr.eqns:
+            results = self._equation(equation, [read(x) for x in equation.invars])
+            values.update(zip(equation.outvars, results, strict=True))
+        return [read(x) for x in jaxpr.outvars]
+
+    def _equation(self, equation: Any, args: list[Value]) -> Sequence[Value]:
+        name, params = equation.primitive.name, equation.params
+        if shared := _if_all_shared(equation, args):
+            return shared
+        if name in _CALLS:
+            return self._run(params[_CALLS[name]], args)
+        if name in _CUSTOM_DERIVATIVES:
+            return self._with_custom_derivative(equation, args)
+        if name == "cond" and params.get("branches_platforms"):  # lax.platform_dependent
+            return self._run(params["branches"][_branch_for_cuda(params["branches_platforms"])], args[1:])
+        if name in _ANNOTATIONS:
+            return args
+        if name in ("gather", "dynamic_slice"):
+            return [self._index(equation, *args)]
+        if name in shapes.REARRANGEMENTS:
+            return shapes.rearranged(name, [self._elements(x) for x in args], params)
+        if name in _REDUCTIONS:
+            return [self._reduce(_REDUCTIONS[name], self._elements(args[0]), params["axes"])]
+        if name in operations.NATIVE or name in operations.REWRITTEN:
+            return [_for_each(functools.partial(self._elementwise, equation), *map(self._elements, args))]
+        raise UnsupportedError(f"uses {name}")
+
+    def _elements(self, value: Value) -> np.ndarray:
+        """A step for each element of a value."""
+        if not isinstance(value, Shared):
+            return value
+        shape = value.array.shape[1:] if value.by_row else value.array.shape
+        _check_size(shape)
+        if isinstance(value.array, np.ndarray):
+            return _for_each(self._constant, value.array)
+        places = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
+        return _for_each(lambda place: self._look_up(value, self._constant(place)), places)
+
+    def _reduce(self, combine: Callable[..., Array], elements: np.ndarray, axes: Sequence[int]) -> np.ndarray:
+        terms = np.moveaxis(elements, axes, range(len(axes)))
+        terms = terms.reshape(-1, *terms.shape[len(axes) :])
+        return functools.reduce(functools.partial(_for_each, functools.partial(self.apply, combine)), terms[:, None])[
+            0, ...
+        ]
+
+    def _index(self, equation: Any, table: Value, *indices: Value) -> np.ndarray:
+        """Indexing, with each index clamped as XLA clamps it, since nothing checks the kernel's loads."""
+        if not isinstance(table, Shared):
+            raise UnsupportedError(f"uses {equation.primitive.name} on an array that differs between pairs")
+        _check_size(equation.outvars[0].aval.shape)
+        window = shapes.Window.of(equation, [self._elements(x) for x in indices])
+
+        def element(offset: np.int32, *starts: Step) -> Step:
+            found = self._look_up(table, self.apply(lambda *at: window.flat_start(*at) + offset, *starts))
+            if window.fill is None:
+                return found
+            return self.apply(lambda x, *at: jnp.where(window.is_inside(*at), x, window.fill), found, *starts)
+
+        return _for_each(element, window.offsets, *window.starts)
+
+    def _with_custom_derivative(self, equation: Any, args: list[Value]) -> Sequence[Value]:
+        """The function's own steps give the value. One more step stands for it when a derivative is taken."""
+        results = self._run(equation.params["call_jaxpr"], args)
+        if not any(map(_needs_gradient, args)):
+            return results
+        if any(x.aval.size != 1 for x in (*equation.invars, *equation.outvars)):
+            raise UnsupportedError(f"uses {equation.primitive.name} on more than single numbers")
+        operands = [self._elements(x).item() for x in args]
+
+        def standing_for(number: int, result: Step) -> Step:
+            def definition(_: Array, *scalars: Array) -> Array:
+                pairs = zip(scalars, equation.invars, strict=True)
+                arrays = [x.astype(variable.aval.dtype).reshape(variable.aval.shape) for x, variable in pairs]
+                return _bind(equation, *arrays)[number].reshape(()).astype(result.dtype)
+
+            return self._apply(definition, definition, lambda value, *_: value, result.dtype, result, *operands)
+
+        return [_for_each(functools.partial(standing_for, i), self._elements(x)) for i, x in enumerate(results)]
+
+    # Making steps
+
+    def _once(self, key: Any, make: Callable[[], Step]) -> Step:
+        if key not in self._made:
+            if len(self._made) == MOST_STEPS:
+                raise UnsupportedError(f"takes over {MOST_STEPS} steps for each pair")
+            self._made[key] = make()
+        return self._made[key]
+
+    def _constant(self, value: Any) -> Step:
+        held = held_as(value.dtype).type(value)
+        return self._once((held.dtype, held.tobytes()), lambda: Constant(value=held, dtype=held.dtype))
+
+    def _apply(self, key: Any, definition: Any, in_kernel: Any, dtype: np.dtype, *operands: Step) -> Step:
+        step = Apply(
+            definition=definition,
+            in_kernel=in_kernel,
+            dtype=dtype,
+            operands=operands,
+            varies_along=frozenset[int]().union(*(x.varies_along for x in operands)),
+            needs_gradient=dtype.kind == "f" and any(x.needs_gradient for x in operands),
+        )
+        return self._once((key, operands), lambda: step)
+
+    def _elementwise(self, equation: Any, *operands: Step) -> Step:
+        primitive, params, dtype = equation.primitive, equation.params, equation.outvars[0].aval.dtype
+        held = held_as(dtype)
+        if held != dtype and held.kind != "f" and (primitive.name.startswith("shift") or operands[0].dtype.kind == "f"):
+            raise UnsupportedError(f"uses {primitive.name} to make {dtype}")  # It would not wrap as a wider one does.
+        if primitive.name == "convert_element_type":
+            params = {**params, "new_dtype": held, "weak_type": False, "sharding": None}
+        if primitive.name == "convert_element_type" and operands[0].dtype == held:
+            step = operands[0]
+        else:
+            definition = functools.partial(primitive.bind, **params)
+            in_kernel = operations.in_kernel(primitive, params, operands[0].dtype)
+            step = self._apply((primitive, repr(params)), definition, in_kernel, held, *operands)
+        if held == dtype:
+            return step
+        rounded = functools.partial(operations.rounded, dtype)
+        return self._apply(dtype.name, rounded, rounded, held, step)
+
+    def _look_up(self, table: Shared, index: Step) -> Step:
+        def make() -> Step:
+            flat, flat_index = jnp.ravel(table.array).astype(held_as(table.array.dtype)), index
+            if flat.size >= 2**31:
+                raise UnsupportedError("reads a table of 2^31 entries or more")
+            if table.by_row:
+                row_starts = jnp.arange(0, flat.size, flat.size // len(table.array), dtype=jnp.int32)
+                flat_index = self.apply(lax.add, index, Read.of(row_starts.reshape(-1, 1, 1, 1)))
+            if index.varies_along != steps.BOTH:  # As in rates[at.head]. XLA looks up each token's entry beforehand.
+                return Read.of(flat[steps.for_all_pairs(flat_index)], table.needs_gradient)
+            return LookUp(
+                array=flat,
+                dtype=flat.dtype,
+                operands=(flat_index,),
+                varies_along=steps.BOTH,
+                needs_gradient=table.needs_gradient,
+            )
+
+        return self._once((table, index), make)
+
+
+def _for_each(make: Callable[..., Step], *arrays: Any) -> np.ndarray:
+    """A step for each element of arrays that broadcast against each other."""
+    arrays = tuple(np.broadcast_arrays(*arrays))
+    _check_size(arrays[0].shape)
+    made = [make(*elements) for elements in zip(*(x.flat for x in arrays), strict=True)]
+    return np.array(made, object).reshape(arrays[0].shape)
+
+
+def _check_size(shape: tuple[int, ...]) -> None:
+    if not 0 < math.prod(shape) <= MOST_ELEMENTS:
+        raise UnsupportedError(f"makes {math.prod(shape)} numbers at once for each pair (the limit is {MOST_ELEMENTS})")
+
+
+def _needs_gradient(value: Value) -> bool:
+    return value.needs_gradient if isinstance(value, Shared) else any(x.needs_gradient for x in value.flat)
+
+
+def _cotangent_of_operand(definition: Callable[..., Array], position: int, cotangent: Array, *operands: Array) -> Array:
+    def of_operand(x: Array) -> Array:
+        return definition(*operands[:position], x, *operands[position + 1 :])
+
+    return jax.vjp(of_operand, operands[position])[1](cotangent)[0]
+
+
+def _branch_for_cuda(platforms: Sequence[Sequence[str] | None]) -> int:
+    for number, names in enumerate(platforms):
+        if names is None or "cuda" in names:
+            return number
+    raise UnsupportedError("has no branch for CUDA")
+
+
+# Shared values
+
+
+def _bind(equation: Any, *arrays: Any) -> Sequence[Array]:
+    primitive = equation.primitive
+    results = primitive.bind(*arrays, **primitive.get_bind_params(equation.params))
+    return results if primitive.multiple_results else [results]
+
+
+def _is_small(x: Any) -> bool:
+    return x.size <= MOST_ELEMENTS and not jnp.issubdtype(x.dtype, jax.dtypes.extended)
+
+
+def _shared_constant(x: Any) -> Shared:
+    is_known = _is_small(x) and not isinstance(x, jax.core.Tracer)
+    return Shared(np.asarray(x) if is_known else jnp.asarray(x))
+
+
+def _if_all_shared(equation: Any, args: Sequence[Value]) -> list[Shared] | None:
+    """The results of an equation, if no operand differs between pairs."""
+    shared = [x for x in args if isinstance(x, Shared)]
+    if len(shared) < len(args):
+        return None
+    arrays, types = [x.array for x in shared], [x.aval for x in equation.outvars]
+    if all(isinstance(x, np.ndarray) for x in arrays) and all(map(_is_small, types)):
+        with jax.ensure_compile_time_eval():  # So that the kernel gets a constant, and need not load one.
+            return [Shared(np.asarray(x)) for x in _bind(equation, *arrays)]
+    run, by_row = functools.partial(_bind, equation), any(x.by_row for x in shared)
+    if by_row:
+        run = jax.vmap(run, [0 if x.by_row else None for x in shared])
+    needs_gradient = any(x.needs_gradient for x in shared)
+    return [Shared(x, needs_gradient and jnp.issubdtype(x.dtype, jnp.floating), by_row) for x in run(*arrays)]
