@@ -236,12 +236,17 @@ def _lower(name: str, platform: str, ctx: Any, *operands: Any, static: _Static) 
 def _on_each_device(name: str, static: _Static, *args: Array) -> Sequence[Array]:
     """The same primitive on each device's share, where it is lowered again with nothing left to split."""
     (q, k, v, scoring), saved = static.split(args)
+    shards = Shards.over_every_axis(q, k)
+    like_tokens, learned = (3, [args[i] for i in static.moving[3:]]) if name == "pullback" else (2, [])
 
     def on_share(*arrays: Any) -> list[Array]:
         q, k, v, *saved, scoring = layouts.varying(arrays)
-        return _bind(name, *jax.tree.leaves((q, k, v, scoring)), *saved, static=static)
+        results = _bind(name, *jax.tree.leaves((q, k, v, scoring)), *saved, static=static)
+        d_learned = zip(results[like_tokens:], learned, strict=True)
+        return [*results[:like_tokens], *(jax.lax.psum(d, shards.sharing(x)) for d, x in d_learned)]
 
-    return Shards.over_every_axis(q, k).run(on_share, (q, k, v, *saved), scoring)
+    out = [*[shards.tokens] * like_tokens, *map(shards.like_scores, learned)]
+    return shards.run(on_share, (q, k, v, *saved), scoring, out=out)
 
 
 def _pruned(fn: Callable[..., Sequence[Array]], *args: Array) -> Sequence[Array]:

@@ -106,9 +106,8 @@ def _first_that_takes(preferred: Sequence[Kernel], call: Call, target: Target) -
     for fused in preferred:
         objection = _objection(fused, call, target)
         if objection is None:
-            return Choice(
-                fused, ", and ".join(passed_over) or f"the fused kernel for {target.platform} takes this call"
-            )
+            reason = ", and ".join(passed_over) or f"the fused kernel for {target.platform} takes this call"
+            return Choice(fused, reason)
         passed_over.append(f"not {fused.name}, because {objection}")
     return _portable(call, target, ", and ".join(passed_over))
 

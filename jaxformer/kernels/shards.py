@@ -54,6 +54,15 @@ class Shards:
         """How arrays that start [*batch, heads, T] are split."""
         return (*self.batch, self.heads, self.length)
 
+    def like_scores(self, x: Array) -> tuple[Any, ...]:
+        """How an array that broadcasts against the scores is split."""
+        return tuple(None if size == 1 else part for part, size in zip(self.scores, x.shape, strict=False))
+
+    def sharing(self, x: Array) -> tuple[str, ...]:
+        """The mesh axes that split the scores, and along which every device holds all of such an array."""
+        unsplit = [part for part, size in zip(self.scores, x.shape, strict=False) if size == 1]
+        return tuple(name for part in unsplit for name in layouts.names(part))
+
     def run(
         self, fn: Callable[..., Any], tokens: tuple[Array, ...], scores: Any, *, whole: int = 0, out: Any = None
     ) -> Any:

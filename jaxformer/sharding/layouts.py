@@ -166,7 +166,8 @@ def per_device(
 ) -> Any:
     """`fn` on each device's share of `args`, split over the mesh's Explicit axes, or with `every_axis` over all.
 
-    `parts` says how to split each argument, a whole pytree alike, and `out` how the results are split.
+    `parts` says how to split each argument, a whole pytree alike, and `out` how the results are split. A list as `out`
+    says so for each result.
     """
     mesh = mesh_of(args)
     axes = {*mesh.explicit_axes, *(mesh.auto_axes if every_axis else ())}
@@ -186,7 +187,8 @@ def per_device(
         jax.shard_map(lambda: (), mesh=mesh, in_specs=(), out_specs=(), axis_names=manual)()
     except ValueError:  # That vmap has taken them all.
         return fn(*args)
-    return jax.shard_map(fn, mesh=mesh, in_specs=specs, out_specs=PartitionSpec(*out), axis_names=manual)(*args)
+    out_specs = [PartitionSpec(*x) for x in out] if isinstance(out, list) else PartitionSpec(*out)
+    return jax.shard_map(fn, mesh=mesh, in_specs=specs, out_specs=out_specs, axis_names=manual)(*args)
 
 
 def varying(tree: Any, *others: Any) -> Any:

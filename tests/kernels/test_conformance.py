@@ -1,4 +1,4 @@
-"""One suite for every back end. Off their hardware, splash runs interpreted and cuDNN is a stand-in."""
+"""One suite for every back end. Off their hardware, splash and mosaic run interpreted and cuDNN is a stand-in."""
 
 import functools
 import itertools
@@ -12,6 +12,7 @@ import reference
 from cudnn_stand_in import cudnn_or_stand_in
 from helpers import SMALL, close, make, normal, run_jitted, slow, slow_except, strict, token_ids
 from jax.sharding import PartitionSpec as P
+from mosaic_interpreter import mosaic_or_interpreter, needs_mosaic
 
 import jaxformer as jf
 
@@ -34,15 +35,20 @@ class Backend(NamedTuple):
 
 DENSE = Backend("dense")
 KERNELS = [Backend("tiled"), Backend("splash"), Backend("cudnn", np.float16, 4e-3)]
-everywhere = pytest.mark.parametrize("backend", [DENSE, *KERNELS], ids=lambda b: b.name)
-kernels = pytest.mark.parametrize("backend", KERNELS, ids=lambda b: b.name)
-portable_first = pytest.mark.parametrize("backend", [DENSE, KERNELS[0], *map(slow, KERNELS[1:])], ids=lambda b: b.name)
-tiled_first = pytest.mark.parametrize("backend", [KERNELS[0], *map(slow, KERNELS[1:])], ids=lambda b: b.name)
+MOSAIC = pytest.param(Backend("mosaic"), marks=[pytest.mark.slow, needs_mosaic])
+
+
+def on(*backends):
+    return pytest.mark.parametrize("backend", [*backends, MOSAIC], ids=lambda b: b.name)
+
+
+everywhere, kernels = on(DENSE, *KERNELS), on(*KERNELS)
+portable_first, tiled_first = on(DENSE, KERNELS[0], *map(slow, KERNELS[1:])), on(KERNELS[0], *map(slow, KERNELS[1:]))
 
 
 @pytest.fixture(autouse=True)
-def cudnn():
-    with cudnn_or_stand_in():
+def hardware_or_stand_ins():
+    with cudnn_or_stand_in(), mosaic_or_interpreter():
         yield
 
 
@@ -273,6 +279,10 @@ def test_export_and_eval_shape(backend):
         with pytest.raises(ValueError, match="custom calls whose targets have no compatibility guarantees"):
             jax.export.export(f)(*qkv)
         return
+    if backend.name == "mosaic":
+        with pytest.raises(ValueError, match="an exported program might be compiled for any card"):
+            jax.export.export(f)(*qkv)
+        return
     exported = jax.export.export(f)(*qkv)
     close(with_gradients(exported.call, *qkv), with_gradients(f, *qkv), backend.tolerance)
 
@@ -282,8 +292,8 @@ def test_export_and_eval_shape(backend):
 def test_sharded_over_batch_and_heads(backend, kind):
     types = (jax.sharding.AxisType.Auto if kind == "Auto" else jax.sharding.AxisType.Explicit,) * 2
     mesh, spec = jax.make_mesh((2, 2), ("b", "h"), types, devices=jax.devices("cpu")[:4]), P("b", None, "h")
-    if backend.name == "cudnn" and jax.default_backend() == "gpu":
-        pytest.skip("cuDNN cannot run on the CPU mesh")
+    if backend.name in ("cudnn", "mosaic") and jax.default_backend() == "gpu":
+        pytest.skip("a GPU's kernel cannot run on the CPU mesh")
     args = backend.qkv(12) + (() if backend.name == "splash" else (normal(12, 12),))
     specs = (spec, spec, spec, P())[: len(args)]
 

@@ -10,10 +10,12 @@ tracing     how a jaxpr becomes steps, with `shapes` and `operations`
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from jaxformer.kernels.backends.mosaic import pairs, passes, steps
 from jaxformer.kernels.backends.mosaic.operations import UnsupportedError
 from jaxformer.kernels.protocol import Call, Kernel, Target
+from jaxformer.kernels.scoring import Scoring
 
 OLDEST_JAX = (0, 11, 2)
 WIDEST_HEAD = 128
@@ -49,15 +51,15 @@ def _shape_refusal(call: Call) -> str | None:
 
 
 def _function_refusal(call: Call) -> str | None:
-    def trace(*arrays: object) -> None:
-        for step in pairs.trace(Call(*arrays, *call[4:])).gradients:  # type: ignore[arg-type]
+    def trace(q: Array, k: Array, v: Array, scoring: Scoring) -> None:
+        for step in pairs.trace(call._replace(q=q, k=k, v=v, scoring=scoring)).gradients:
             if isinstance(step, steps.Read) and step.varies_along == steps.BOTH:
                 raise UnsupportedError("has a learned bias for each pair")
 
     try:
         jax.eval_shape(trace, *jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), call[:4]))
     except UnsupportedError as error:
-        return f"the scoring or the mask {error}"
+        return f"the score or the rule {error}"
     return None
 
 

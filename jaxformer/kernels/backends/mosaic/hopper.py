@@ -165,9 +165,8 @@ def scatter_add(table: Ref, index: Array, x: Array) -> None:
         index.foreach(lambda place, _: places.append(place))
         x.foreach(lambda value, _: values.append(value))
         for place, value in zip(places, values, strict=True):
-            unstable.llvm.inline_asm(
-                None, [_address(table, place), value], add_unless_zero, "l,f", has_side_effects=True
-            )
+            operands = [_address(table, place), value]
+            unstable.llvm.inline_asm(None, operands, add_unless_zero, "l,f", has_side_effects=True)
 
     in_mlir(table, index, x)
 

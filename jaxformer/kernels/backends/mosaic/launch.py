@@ -70,7 +70,7 @@ class _Scratch(NamedTuple):
 
 
 def launch(body: Callable[..., None], plan: Plan, outputs: Sequence[Any]) -> Any:
-    """Runs `body(warpgroup, *outputs)` on the grid, with a reference to each array of `outputs`. Returns what they then hold."""
+    """Runs `body(warpgroup, *outputs)` on the grid, with references in place of arrays. Returns what they then hold."""
     with_arrays = [step for step in steps.in_order(plan.steps) if isinstance(step, Read | LookUp)]
     needed = plan.needed if plan.held_axis == QUERIES else plan.needed.mT
     inputs = _Inputs(
@@ -121,7 +121,7 @@ def _in_shared_memory(x: Array, *leading: int) -> Any:
 
 
 def _for_loading(step: Read | LookUp, plan: Plan) -> Array:
-    """A step's array with no booleans. That of a `Read` is [batch or 1, heads or 1] and the axes that it varies along."""
+    """A step's array, with no booleans. A `Read`'s keeps only those of a block's axes that it varies along."""
     array = step.array.astype(jnp.int32) if step.dtype == jnp.bool else step.array
     if isinstance(step, LookUp):
         return array
@@ -165,9 +165,7 @@ class Warpgroup:
 
         def stage_of(turn: Array) -> tuple[Any, Ref]:
             stage = lax.rem(turn, jnp.int32(stages))
-            return jax.tree.map(lambda ref: ref.at[stage], scratch.stages, is_leaf=_is_ref), scratch.stage_arrived.at[
-                stage
-            ]
+            return [[ref.at[stage] for ref in pieces] for pieces in scratch.stages], scratch.stage_arrived.at[stage]
 
         def fetch(turn: Array) -> None:
             @unstable.pallas.when(turn < count)
@@ -195,7 +193,7 @@ class Warpgroup:
 
     def _read(self, query_head: Array, streamed_block: Array) -> dict[Step, Array]:
         """The value of each `Read`."""
-        values = {}
+        values: dict[Step, Array] = {}
         for step, ref in self._inputs.arrays.items():
             if isinstance(step, Read):
                 axes = [i for i, axis in enumerate(self._plan.axes) if axis in step.varies_along]
@@ -203,10 +201,6 @@ class Warpgroup:
                 row, head = self.row if ref.shape[0] > 1 else 0, query_head if ref.shape[1] > 1 else 0
                 values[step] = _as_dtype(hopper.load(ref.at[row, head, *tokens], axes), step)
         return values
-
-
-def _is_ref(node: Any) -> bool:
-    return not isinstance(node, list | tuple)
 
 
 def _as_dtype(loaded: Array, step: Step) -> Array:

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 
 class UnsupportedError(Exception):
-    """Why the kernel cannot run a function. The text follows "a score function or a rule"."""
+    """Why the kernel cannot run a function. The text follows "the score or the rule"."""
 
 
 def held_as(dtype: Any) -> np.dtype:

@@ -69,11 +69,12 @@ def _prepared(call: Call) -> Scoring:
     scoring = tiles.pad_scoring(call.scoring.replace(rule_sparsity=None), padded_queries, tiles.round_up(keys, BLOCK))
     if not scoring.score_functions:
         return scoring
+    # `where_allowed` takes the place of the guard in `apply_scores`, which has to search a whole tile.
+    scoring = scoring.replace(score_functions=tuple(f.replace(is_finite=True) for f in scoring.score_functions))
     if queries < padded_queries:
         is_real = (jnp.arange(padded_queries, dtype=jnp.int32) < queries).reshape(1, 1, -1, 1)
         scoring = scoring.replace(query_valid=is_real if scoring.query_valid is None else is_real & scoring.query_valid)
-    # `where_allowed` takes the place of the guard in `apply_scores`, which has to search a whole tile.
-    return scoring.replace(score_functions=tuple(f.replace(is_finite=True) for f in scoring.score_functions))
+    return scoring
 
 
 def _learned_paths(call: Call) -> list[Any]:
@@ -83,7 +84,7 @@ def _learned_paths(call: Call) -> list[Any]:
 
 
 def _arguments(scoring: Scoring, learned: Sequence[Any]) -> tuple[list[Any], list[Value]]:
-    """The type and the value of each leaf, as one pair sees it: a function's array whole, and one entry of any other."""
+    """Each leaf's type and value for one pair, which sees a function's array whole and one entry of any other."""
 
     def mark(node: Any) -> Any:
         return jax.tree.map(lambda _: isinstance(node, UserFunction), node)

@@ -21,7 +21,7 @@ def _reshape(x: np.ndarray, new_sizes: Sequence[int], dimensions: Sequence[int] 
 
 
 def _slice(x: np.ndarray, start_indices: Any, limit_indices: Any, strides: Any) -> np.ndarray:
-    return x[(*map(slice, start_indices, limit_indices, strides or [1] * x.ndim), ...)]
+    return np.asarray(x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))])
 
 
 # Each takes its primitive's operands and parameters.

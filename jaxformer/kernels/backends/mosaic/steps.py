@@ -24,7 +24,7 @@ class Step:
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Constant(Step):
-    value: np.generic
+    value: Any  # A NumPy scalar.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)

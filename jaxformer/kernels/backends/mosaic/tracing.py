@@ -1,7 +1,7 @@
 """Turns a JAX function of one pair into steps, by reading its jaxpr.
 
-Each value in the jaxpr is one of two things. It may be `Shared` by all pairs, as a table is. XLA then computes it before
-the kernel starts, with any operation at all. Or it differs between pairs, and is a small NumPy array of `Step`s.
+Each value in the jaxpr is one of two things. It may be `Shared` by all pairs, as a table is. XLA then computes it
+before the kernel starts, with any operation at all. Or it differs between pairs, and is a small NumPy array of `Step`s.
 """
 
 import dataclasses
@@ -77,9 +77,9 @@ class Tracer:
                 share = self.apply(pull, cotangents[step], *step.operands)
                 if isinstance(share, Constant):  # It is zero, as behind stop_gradient.
                     continue
-                cotangents[operand] = (
-                    self.apply(lax.add, cotangents[operand], share) if operand in cotangents else share
-                )
+                if operand in cotangents:
+                    share = self.apply(lax.add, cotangents[operand], share)
+                cotangents[operand] = share
         return cotangents
 
     # Reading a jaxpr
@@ -131,11 +131,11 @@ class Tracer:
         return _for_each(lambda place: self._look_up(value, self._constant(place)), places)
 
     def _reduce(self, combine: Callable[..., Array], elements: np.ndarray, axes: Sequence[int]) -> np.ndarray:
-        terms = np.moveaxis(elements, axes, range(len(axes)))
-        terms = terms.reshape(-1, *terms.shape[len(axes) :])
-        return functools.reduce(functools.partial(_for_each, functools.partial(self.apply, combine)), terms[:, None])[
-            0, ...
-        ]
+        def reduced(*terms: Step) -> Step:
+            return functools.reduce(functools.partial(self.apply, combine), terms)
+
+        elements = np.moveaxis(elements, axes, range(len(axes)))
+        return _for_each(reduced, *elements.reshape(-1, *elements.shape[len(axes) :]))
 
     def _index(self, equation: Any, table: Value, *indices: Value) -> np.ndarray:
         """Indexing, with each index clamped as XLA clamps it, since nothing checks the kernel's loads."""
