@@ -76,7 +76,7 @@ def build(fn, *args, chip=None):
     return Program(compiled.as_text(), scratch, jf.which_backend(fn, *args))
 
 
-def attention(shape, dtype, features="causal"):
+def attention(shape, dtype, features="causal", backend="auto"):
     """Attention's output and gradients as a function, followed by its arguments. `features` names the options."""
     (batch, length, heads, width), features = shape, features.split()
     q = jax.ShapeDtypeStruct(shape, dtype)
@@ -95,6 +95,7 @@ def attention(shape, dtype, features="causal"):
         mask = mask.replace(rule=lambda at: (at.query - at.key < 256) | (at.key < 64)) if "rule" in features else mask
         options = {"causal": "causal" in features, "window": 256 if "window" in features else None}
         options |= {"mask": mask, "bias": given.get("bias"), "dropout": 0.1, "key": given.get("dropout")}
+        options |= {"backend": backend}
 
         def attend(q, k, v, table):
             if table is None:

@@ -29,6 +29,15 @@ def held_as(dtype: Any) -> np.dtype:
     raise UnsupportedError(f"computes in {dtype}")
 
 
+def check_widths(name: str, operand_dtype: np.dtype, dtype: np.dtype) -> None:
+    """Refuses the few operations on narrow values that give another result in 32 bits."""
+    makes_narrow_integer = dtype.kind in "iu" and dtype.itemsize < 4
+    if makes_narrow_integer and (name.startswith("shift") or jnp.issubdtype(operand_dtype, jnp.floating)):
+        raise UnsupportedError(f"uses {name} to make {dtype}")
+    if name == "bitcast_convert_type" and not operand_dtype.itemsize == dtype.itemsize == 4:
+        raise UnsupportedError(f"uses {name} to make {dtype} of {operand_dtype}")
+
+
 def rounded(dtype: Any, x: Array) -> Array:
     """`x` as the narrower `dtype` would hold it."""
     if jnp.issubdtype(dtype, jnp.floating):
@@ -40,7 +49,7 @@ def rounded(dtype: Any, x: Array) -> Array:
 # Mosaic GPU lowers these itself, for these kinds of operand: f(loat), i(nteger), u(nsigned) and b(oolean).
 NATIVE = {
     **dict.fromkeys(["add", "sub", "mul", "div", "max", "min", "square"], "fiu"),
-    **dict.fromkeys(["eq", "ne", "lt", "le", "gt", "ge"], "fiu"),
+    **dict.fromkeys(["eq", "ne", "lt", "le", "gt", "ge", "bitcast_convert_type"], "fiu"),
     **dict.fromkeys(["neg", "abs", "sign"], "fi"),
     **dict.fromkeys(["and", "or", "xor"], "iub"),
     **dict.fromkeys(["rem", "shift_left", "shift_right_logical", "shift_right_arithmetic"], "iu"),
@@ -98,9 +107,10 @@ def _integer_power(x: Array, y: int) -> Array:
 def _power(x: Array, y: Array) -> Array:
     y = y.astype(x.dtype)
     size = jnp.where((y == 0) | (x == 1), 1, jnp.exp(y * jnp.log(abs(x))))
-    is_whole, is_even = _floor(y) == y, _floor(y / 2) == y / 2
-    if_negative = jnp.where(is_whole, jnp.where(is_even, size, -size), np.float32(np.nan))
-    return jnp.where(x < 0, if_negative, size)
+    is_whole = _floor(y) == y
+    is_odd = is_whole & (_floor(y / 2) != y / 2)
+    is_negative = (x < 0) | (1 / x < 0)  # -0.0 too.
+    return jnp.where((x < 0) & _not(is_whole), np.float32(np.nan), jnp.where(is_negative & is_odd, -size, size))
 
 
 # These it lacks, or lowers only in part. Each takes its primitive's operands and parameters.
@@ -131,6 +141,8 @@ def in_kernel(primitive: Any, params: dict[str, Any], operand_dtype: np.dtype) -
         return lax.bitwise_xor if primitive.name == "ne" else lambda x, y: _not(x ^ y)
     if operand_dtype.kind not in NATIVE[primitive.name]:
         raise UnsupportedError(f"uses {primitive.name} on {operand_dtype}")
-    if asked := [name for name in ("accuracy", "out_dtype") if params.get(name) is not None]:
-        raise UnsupportedError(f"uses {primitive.name} with {asked[0]}=")
+    if "accuracy" in params:  # It takes no such request, and its functions are CUDA's most accurate anyway.
+        params = {**params, "accuracy": None}
+    if params.get("out_dtype") is not None:
+        raise UnsupportedError(f"uses {primitive.name} with out_dtype=")
     return functools.partial(primitive.bind, **params)

@@ -50,14 +50,15 @@ class Window(NamedTuple):
     last_starts: list[int]  # For each of those axes, the last start from which the window fits.
     strides: list[int]
     offsets: np.ndarray  # They broadcast against the result too.
-    fill: Any  # What a window that does not fit gives, or None if it is moved until it does.
+    mode: lax.GatherScatterMode  # For a window that does not fit.
+    fill: Any
 
     @classmethod
     def of(cls, equation: Any, indices: Sequence[np.ndarray]) -> Self:
         shape, params = equation.invars[0].aval.shape, equation.params
         sizes, strides = params["slice_sizes"], [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
         offsets = np.tensordot(strides, np.indices(sizes), axes=1).astype(np.int32)
-        axes, starts, fill = range(len(shape)), list(indices), None
+        axes, starts = range(len(shape)), list(indices)
         if equation.primitive.name == "gather":
             numbers, rank = params["dimension_numbers"], equation.outvars[0].aval.ndim
             if numbers.operand_batching_dims:
@@ -66,14 +67,17 @@ class Window(NamedTuple):
             starts = [np.expand_dims(indices[0][..., i], numbers.offset_dims) for i in range(len(axes))]
             other_axes = [axis for axis in range(rank) if axis not in numbers.offset_dims]
             offsets = np.expand_dims(offsets.squeeze(numbers.collapsed_slice_dims), other_axes)
-            fill = params["fill_value"] if params["mode"] == lax.GatherScatterMode.FILL_OR_DROP else None
-        return cls(starts, [shape[i] - sizes[i] for i in axes], [strides[i] for i in axes], offsets, fill)
+        mode, fill = params.get("mode", lax.GatherScatterMode.CLIP), params.get("fill_value")
+        return cls(starts, [shape[i] - sizes[i] for i in axes], [strides[i] for i in axes], offsets, mode, fill)
 
     def flat_start(self, *starts: Array) -> Array:
         terms = zip(starts, self.last_starts, self.strides, strict=True)
         first, *others = (jnp.clip(start, 0, last).astype(jnp.int32) * stride for start, last, stride in terms)
         return sum(others, first)
 
-    def is_inside(self, *starts: Array) -> Array:
+    def unless_outside(self, entry: Array, *starts: Array) -> Array:
+        """As in JAX, an index out of bounds gives the fill value, or else the nearest entry but no gradient."""
         pairs = zip(starts, self.last_starts, strict=True)
-        return jnp.stack([(start >= 0) & (start <= last) for start, last in pairs]).all()
+        is_inside = jnp.stack([(start >= 0) & (start <= last) for start, last in pairs]).all()
+        is_filled = self.mode == lax.GatherScatterMode.FILL_OR_DROP
+        return jnp.where(is_inside, entry, self.fill if is_filled else lax.stop_gradient(entry))

@@ -146,9 +146,9 @@ class Tracer:
 
         def element(offset: np.int32, *starts: Step) -> Step:
             found = self._look_up(table, self.apply(lambda *at: window.flat_start(*at) + offset, *starts))
-            if window.fill is None:
+            if window.mode == lax.GatherScatterMode.CLIP:
                 return found
-            return self.apply(lambda x, *at: jnp.where(window.is_inside(*at), x, window.fill), found, *starts)
+            return self.apply(window.unless_outside, found, *starts)
 
         return _for_each(element, window.offsets, *window.starts)
 
@@ -198,8 +198,7 @@ class Tracer:
     def _elementwise(self, equation: Any, *operands: Step) -> Step:
         primitive, params, dtype = equation.primitive, equation.params, equation.outvars[0].aval.dtype
         held = held_as(dtype)
-        if held != dtype and held.kind != "f" and (primitive.name.startswith("shift") or operands[0].dtype.kind == "f"):
-            raise UnsupportedError(f"uses {primitive.name} to make {dtype}")  # It would not wrap as a wider one does.
+        operations.check_widths(primitive.name, equation.invars[0].aval.dtype, dtype)
         if primitive.name == "convert_element_type":
             params = {**params, "new_dtype": held, "weak_type": False, "sharding": None}
         if primitive.name == "convert_element_type" and operands[0].dtype == held:
