@@ -1,8 +1,6 @@
-"""Running each token through its chosen experts, at the cost of those alone."""
+"""Running each token through its chosen experts on a CPU or TPU: a block at a time, in a loop that skips empty ones."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,32 +8,17 @@ from jax import Array, lax
 
 from jaxformer._core import cpu_tuning
 from jaxformer._core.dtypes import widened
-from jaxformer.layers.quantized import Quantized
+from jaxformer.layers.expert_weights import HiddenUnits, Weights, feed_forward, in_floats
 from jaxformer.sharding import layouts
 
 
-class Weights(NamedTuple):
-    """Those of all the experts, or of one. All but `up` and `down` may be None."""
-
-    up: Array
-    gate: Any
-    down: Array
-    up_bias: Any
-    gate_bias: Any
-    down_bias: Any
-
-
-def each_by_its_experts(
-    x: Array, chosen: Array, weights: Weights, hidden_units: Callable[[Array, Any], Array], among: int
-) -> Array:
+def block_by_block(x: Array, chosen: Array, weights: Weights, hidden_units: HiddenUnits, among: int) -> Array:
     """[tokens, active, d_model], from x [tokens, d_model] and the `chosen` [tokens, active] of `among` experts.
 
-    `hidden_units(up, gate)` is the activation. The result has zeros where an expert is not among `weights`. The pairs
-    of token and expert are sorted by expert, and cut into blocks that each belong to one.
+    The result has zeros where an expert is not among `weights`. The pairs of token and expert are sorted by expert,
+    and cut into blocks that each belong to one.
     """
     count, pairs = weights.up.shape[0], chosen.size
-    if not isinstance(pairs, int):
-        raise ValueError("Experts cannot take a symbolic number of tokens")
     size = min(512, 2 ** max(0, (pairs // among).bit_length() - 2))  # About half of an expert's fair share.
     blocks = min(pairs, (pairs + count * (size - 1)) // size)  # Enough however the tokens are routed.
 
@@ -56,30 +39,12 @@ def each_by_its_experts(
     @functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.dots_saveable, prevent_cse=False)
     def one_block(inputs: tuple[Array, Array]) -> Array:
         rows, index = inputs
-        expert = jax.tree.map(lambda stacked: _of_expert(stacked, index), weights)
-        expert = Weights(*(_in_floats(weight, x.dtype) for weight in expert))
-
-        def feed_forward() -> Array:
-            gate = None if expert.gate is None else _affine(rows, expert.gate, expert.gate_bias)
-            return _affine(hidden_units(_affine(rows, expert.up, expert.up_bias), gate), expert.down, expert.down_bias)
-
-        return lax.cond(index < count, feed_forward, lambda: rows * 0)
+        expert = in_floats(jax.tree.map(lambda stacked: _of_expert(stacked, index), weights), x.dtype)
+        return lax.cond(index < count, lambda: feed_forward(rows, expert, hidden_units), lambda: rows * 0)
 
     rows = x.at[token_of_row].get(mode="fill", fill_value=0).reshape(blocks, size, x.shape[1])
     outputs = lax.map(one_block, (rows, expert_of_block)).reshape(blocks * size, x.shape[1])
     return outputs.at[row_of_pair].get(mode="fill", fill_value=0).reshape(*chosen.shape, x.shape[1])
-
-
-def _in_floats(weight: Any, dtype: Any) -> Any:
-    if weight is None:
-        return None
-    return (weight.kernel if isinstance(weight, Quantized) else weight).astype(dtype)
-
-
-def _affine(rows: Array, kernel: Array, bias: Array | None) -> Array:
-    if bias is None:
-        return rows @ kernel
-    return (widened(rows @ kernel) + widened(bias)[None]).astype(rows.dtype)  # Its gradient is a sum over tokens.
 
 
 def _of_expert(kernel: Array, index: Array) -> Array:

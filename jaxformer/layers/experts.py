@@ -10,11 +10,13 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
-from jaxformer._core import checks, parts
+from jaxformer._core import checks, gpu_tuning, parts
 from jaxformer._core.activations import ACTIVATIONS
 from jaxformer._core.dtypes import widened
 from jaxformer.config import Config
-from jaxformer.layers.expert_blocks import Weights, each_by_its_experts
+from jaxformer.layers.expert_batches import in_batches
+from jaxformer.layers.expert_blocks import block_by_block
+from jaxformer.layers.expert_weights import Weights
 from jaxformer.layers.linear import Linear, init_linear, normal
 from jaxformer.layers.norms import Norm
 from jaxformer.layers.quantized import Quantized
@@ -156,9 +158,13 @@ def _of_all_beams(x: Array) -> Array:
 
 
 def _mixture(params: Experts, x: Array, logits: Array, chosen: Array, cfg: Config) -> Array:
+    if not isinstance(chosen.size, int):
+        raise ValueError("Experts cannot take a symbolic number of tokens")
     count, active = params.up.shape[0], chosen.shape[-1]
     renormalize = active > 1 if params.renormalize is None else params.renormalize
     hidden_units = functools.partial(_hidden_units, params, ACTIVATIONS[cfg.activation])
+    batched = functools.partial(in_batches, hidden_units=hidden_units)
+    looped = functools.partial(block_by_block, hidden_units=hidden_units, among=count)
 
     # On a mesh, each device takes its own tokens through its own experts or hidden units, and the results are summed.
     tokens = layouts.spec(x)[:-1]
@@ -173,7 +179,7 @@ def _mixture(params: Experts, x: Array, logits: Array, chosen: Array, cfg: Confi
             chosen = chosen - lax.axis_index(by_expert) * arrays[0].shape[0]
         rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
         rows, chosen, weights = layouts.varying((rows, chosen.reshape(len(rows), active), Weights(*arrays)))
-        outputs = each_by_its_experts(rows, chosen, weights, hidden_units, count)
+        outputs = gpu_tuning.on_gpu(batched, looped, rows, chosen, weights)
         total = (widened(outputs) * shares.reshape(chosen.shape)[..., None]).sum(axis=1).reshape(x.shape)
         axes = layouts.names((by_expert, by_unit))
         return (lax.psum(total, axes) if axes else total).astype(x.dtype)
