@@ -11,6 +11,7 @@ pair, however the tokens are routed. A few tokens need few of the experts, and h
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ from jax import Array, lax
 
 from jaxformer._core import gpu_tuning
 from jaxformer._core.dtypes import is_narrow, widened
-from jaxformer.layers.expert_weights import HiddenUnits, Weights, feed_forward, in_floats
+from jaxformer.layers.expert_weights import HiddenUnits, Weights, affine, feed_forward, in_floats
 from jaxformer.layers.quantized import Quantized
 from jaxformer.sharding import layouts
 
@@ -39,18 +40,19 @@ def _in_batches(x: Array, chosen: Array, weights: Weights, hidden_units: HiddenU
     is_here = (expert_of_pair >= 0) & (expert_of_pair < count)
     token_of_pair = jnp.arange(pairs, dtype=jnp.int32) // chosen.shape[1]
 
-    def through_blocks(of_blocks: Weights, size: int, row_of_pair: Array, is_in_them: Array) -> Array:
-        """[pairs, d_model], with zeros for the pairs that are not in these blocks."""
-        blocks = of_blocks.up.shape[0]
+    def through_blocks(experts: Array | None, size: int, row_of_pair: Array, is_in_them: Array) -> Array:
+        """[pairs, d_model], with zeros for the pairs that are not in these blocks. `experts` is as for `_affine`."""
+        blocks = count if experts is None else len(experts)
         # Those pairs get a row past the end, and an unused row gets a token past the end.
         row_of_pair = jnp.where(is_in_them, row_of_pair, blocks * size)
         token_of_row = jnp.full(blocks * size, len(x), jnp.int32).at[row_of_pair].set(token_of_pair, mode="drop")
         rows = widened(x).at[token_of_row].get(mode="fill", fill_value=0).astype(x.dtype)
-        outputs = feed_forward(rows.reshape(blocks, size, x.shape[1]), in_floats(of_blocks, x.dtype), hidden_units)
+        in_blocks = rows.reshape(blocks, size, x.shape[1])
+        outputs = feed_forward(in_blocks, weights, hidden_units, functools.partial(_affine, experts))
         return outputs.reshape(rows.shape).at[row_of_pair].get(mode="fill", fill_value=0)
 
     if 2 * pairs <= count:
-        outputs = through_blocks(_of_experts(weights, expert_of_pair), 1, jnp.arange(pairs, dtype=jnp.int32), is_here)
+        outputs = through_blocks(expert_of_pair, 1, jnp.arange(pairs, dtype=jnp.int32), is_here)
         return outputs.reshape(*chosen.shape, x.shape[1])
 
     size = gpu_tuning.aligned(math.ceil(pairs / count))
@@ -61,20 +63,35 @@ def _in_batches(x: Array, chosen: Array, weights: Weights, hidden_units: HiddenU
 
     earlier_pairs = at_own_expert(is_chosen.cumsum(axis=0, dtype=jnp.int32) - 1)
     is_at_home = earlier_pairs < size
-    outputs = through_blocks(weights, size, expert_of_pair * size + earlier_pairs, is_here & is_at_home)
+    outputs = through_blocks(None, size, expert_of_pair * size + earlier_pairs, is_here & is_at_home)
 
     if spares := (pairs - 1) // size:  # Enough even if all the pairs have one expert.
         spares_of_expert = jnp.maximum(is_chosen.sum(axis=0, dtype=jnp.int32) - 1, 0) // size
         end_spare = spares_of_expert.cumsum(dtype=jnp.int32)
         expert_of_spare = (jnp.arange(spares, dtype=jnp.int32)[:, None] >= end_spare[None]).sum(axis=1, dtype=jnp.int32)
         spare_row = at_own_expert((end_spare - spares_of_expert)[None]) * size + earlier_pairs - size
-        outputs += through_blocks(_of_experts(weights, expert_of_spare), size, spare_row, ~is_at_home)
+        outputs += through_blocks(expert_of_spare, size, spare_row, ~is_at_home)
     return outputs.reshape(*chosen.shape, x.shape[1])
 
 
-def _of_experts(weights: Weights, experts: Array) -> Weights:
-    """A copy of the weights of each of `experts`."""
-    return jax.tree.map(lambda stack: (_take_narrow if is_narrow(stack.dtype) else _take)(stack, experts), weights)
+@jax.checkpoint
+def _affine(experts: Array | None, blocks: Array, kernels: Any, biases: Array | None) -> Array:
+    """`blocks` [n, size, in] through the maps of their `experts` [n]. None stands for every expert, in order.
+
+    A copy of the kernels is made when its product is due, and again in the backward pass. Without the barriers, XLA
+    would copy `up`, `gate` and `down` at once, and keep a `Quantized` in floats throughout a decoding loop.
+    """
+    if isinstance(kernels, Quantized):
+        blocks, values = lax.optimization_barrier((blocks, kernels.values))
+        kernels = kernels.replace(values=values)
+    if experts is not None:
+        blocks, experts = lax.optimization_barrier((blocks, experts))
+        kernels, biases = jax.tree.map(lambda stack: _of_experts(stack, experts), (kernels, biases))
+    return affine(blocks, in_floats(kernels, blocks.dtype), in_floats(biases, blocks.dtype))
+
+
+def _of_experts(stack: Array, experts: Array) -> Array:
+    return _take_narrow(stack, experts) if is_narrow(stack.dtype) else _take(stack, experts)
 
 
 def _take(stack: Array, experts: Array) -> Array:

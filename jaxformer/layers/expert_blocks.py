@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxformer._core import cpu_tuning
 from jaxformer._core.dtypes import widened
-from jaxformer.layers.expert_weights import HiddenUnits, Weights, feed_forward, in_floats
+from jaxformer.layers.expert_weights import HiddenUnits, Weights, affine, feed_forward, in_floats
 from jaxformer.sharding import layouts
 
 
@@ -39,8 +39,9 @@ def block_by_block(x: Array, chosen: Array, weights: Weights, hidden_units: Hidd
     @functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.dots_saveable, prevent_cse=False)
     def one_block(inputs: tuple[Array, Array]) -> Array:
         rows, index = inputs
-        expert = in_floats(jax.tree.map(lambda stacked: _of_expert(stacked, index), weights), x.dtype)
-        return lax.cond(index < count, lambda: feed_forward(rows, expert, hidden_units), lambda: rows * 0)
+        expert = jax.tree.map(lambda stacked: _of_expert(stacked, index), weights)
+        expert = Weights(*(in_floats(weight, x.dtype) for weight in expert))
+        return lax.cond(index < count, lambda: feed_forward(rows, expert, hidden_units, affine), lambda: rows * 0)
 
     rows = x.at[token_of_row].get(mode="fill", fill_value=0).reshape(blocks, size, x.shape[1])
     outputs = lax.map(one_block, (rows, expert_of_block)).reshape(blocks * size, x.shape[1])

@@ -13,7 +13,7 @@ HiddenUnits = Callable[[Array, Any], Array]  # The activation, from the products
 
 
 class Weights(NamedTuple):
-    """Those of one expert, or of several along a leading axis. All but `up` and `down` may be None."""
+    """Those of all the experts, or of one. All but `up` and `down` may be None."""
 
     up: Array
     gate: Any
@@ -23,23 +23,22 @@ class Weights(NamedTuple):
     down_bias: Any
 
 
-def in_floats(weights: Weights, dtype: Any) -> Weights:
-    def convert(weight: Any) -> Any:
-        if weight is None:
-            return None
-        return (weight.kernel if isinstance(weight, Quantized) else weight).astype(dtype)
-
-    return Weights(*map(convert, weights))
+def feed_forward(rows: Array, weights: Weights, hidden_units: HiddenUnits, affine: Callable[..., Array]) -> Array:
+    """The FFN, with each of its maps computed as `affine(rows, kernel, bias)`."""
+    gate = None if weights.gate is None else affine(rows, weights.gate, weights.gate_bias)
+    hidden = hidden_units(affine(rows, weights.up, weights.up_bias), gate)
+    return affine(hidden, weights.down, weights.down_bias)
 
 
-def feed_forward(rows: Array, weights: Weights, hidden_units: HiddenUnits) -> Array:
-    """`rows` [n, d_model] through one expert, or [experts, n, d_model] through several."""
-    gate = None if weights.gate is None else _affine(rows, weights.gate, weights.gate_bias)
-    hidden = hidden_units(_affine(rows, weights.up, weights.up_bias), gate)
-    return _affine(hidden, weights.down, weights.down_bias)
+def in_floats(weight: Any, dtype: Any) -> Any:
+    """A kernel, a `Quantized` or a bias as an array of `dtype`. None stays None."""
+    if weight is None:
+        return None
+    return (weight.kernel if isinstance(weight, Quantized) else weight).astype(dtype)
 
 
-def _affine(rows: Array, kernel: Array, bias: Array | None) -> Array:
+def affine(rows: Array, kernel: Array, bias: Array | None) -> Array:
+    """`rows` [n, in] through one expert's map, or [experts, n, in] through the maps of several."""
     if bias is None:
         return rows @ kernel
     wide = widened(rows @ kernel)  # The bias's gradient is a sum over tokens.
