@@ -12,7 +12,7 @@ from jax import lax
 MOST_LOGITS = 2**26
 LEAST_CLASSES = 8192
 # Tensor cores want each side of a product to be a multiple of this.
-ALIGNMENT = 8
+ALIGNMENT = 16
 # `top_p` finds this many bits of its threshold in each pass over the vocabulary. It must divide 30.
 BITS_PER_PASS = 5
 

@@ -5,8 +5,10 @@ The pairs of token and expert are laid out in blocks of equal size, and each blo
 - Each expert has a *home block* for its first pairs. These blocks are multiplied by the kernels as they are stored.
 - Its further pairs go to *spare blocks*, each of which gets a copy of its expert's kernels.
 
-A block holds an even share of the pairs. So there are fewer spare blocks than experts, and about two rows for each
-pair, however the tokens are routed. A few tokens need few of the experts, and have only a spare block for each pair.
+A block holds an even share of the pairs, rounded up to suit tensor cores. So there are fewer spare blocks than experts,
+and about two rows for each pair, however the tokens are routed.
+
+With no more pairs than experts, as in a step of decoding, each pair is a block of one row, and reads only its expert.
 """
 
 import functools
@@ -51,7 +53,7 @@ def _in_batches(x: Array, chosen: Array, weights: Weights, hidden_units: HiddenU
         outputs = feed_forward(in_blocks, weights, hidden_units, functools.partial(_affine, experts))
         return outputs.reshape(rows.shape).at[row_of_pair].get(mode="fill", fill_value=0)
 
-    if 2 * pairs <= count:
+    if pairs <= count:
         outputs = through_blocks(expert_of_pair, 1, jnp.arange(pairs, dtype=jnp.int32), is_here)
         return outputs.reshape(*chosen.shape, x.shape[1])
 

@@ -5,11 +5,14 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxformer._core import cpu_tuning
 from jaxformer._core.dtypes import widened
 from jaxformer.layers.expert_weights import HiddenUnits, Weights, affine, feed_forward, in_floats
 from jaxformer.sharding import layouts
+
+SORTED = "jaxformer's tokens, sorted by expert"  # The `checkpoint_name` of the blocks and their indices.
 
 
 def block_by_block(x: Array, chosen: Array, weights: Weights, hidden_units: HiddenUnits, among: int) -> Array:
@@ -32,6 +35,9 @@ def block_by_block(x: Array, chosen: Array, weights: Weights, hidden_units: Hidd
     token_of_pair = jnp.arange(pairs, dtype=jnp.int32) // chosen.shape[1]
     token_of_row = jnp.full(blocks * size, len(x), jnp.int32).at[row_of_pair].set(token_of_pair, mode="drop")
     expert_of_block = (jnp.arange(blocks, dtype=jnp.int32)[:, None] >= end_block[None]).sum(axis=1, dtype=jnp.int32)
+    row_of_pair, token_of_row, expert_of_block = (
+        checkpoint_name(indices, SORTED) for indices in (row_of_pair, token_of_row, expert_of_block)
+    )
     if size > 1:  # Their gradients are summed over blocks.
         weights = jax.tree.map(widened, weights)
 
@@ -44,7 +50,7 @@ def block_by_block(x: Array, chosen: Array, weights: Weights, hidden_units: Hidd
         return lax.cond(index < count, lambda: feed_forward(rows, expert, hidden_units, affine), lambda: rows * 0)
 
     rows = x.at[token_of_row].get(mode="fill", fill_value=0).reshape(blocks, size, x.shape[1])
-    outputs = lax.map(one_block, (rows, expert_of_block)).reshape(blocks * size, x.shape[1])
+    outputs = lax.map(one_block, (checkpoint_name(rows, SORTED), expert_of_block)).reshape(blocks * size, x.shape[1])
     return outputs.at[row_of_pair].get(mode="fill", fill_value=0).reshape(*chosen.shape, x.shape[1])
 
 

@@ -15,8 +15,8 @@ from jaxformer._core.activations import ACTIVATIONS
 from jaxformer._core.dtypes import widened
 from jaxformer.config import Config
 from jaxformer.layers.expert_batches import in_batches
-from jaxformer.layers.expert_blocks import block_by_block
-from jaxformer.layers.expert_weights import Weights
+from jaxformer.layers.expert_blocks import SORTED, block_by_block
+from jaxformer.layers.expert_weights import HiddenUnits, Weights
 from jaxformer.layers.linear import Linear, init_linear, normal
 from jaxformer.layers.norms import Norm
 from jaxformer.layers.quantized import Quantized
@@ -163,8 +163,6 @@ def _mixture(params: Experts, x: Array, logits: Array, chosen: Array, cfg: Confi
     count, active = params.up.shape[0], chosen.shape[-1]
     renormalize = active > 1 if params.renormalize is None else params.renormalize
     hidden_units = functools.partial(_hidden_units, params, ACTIVATIONS[cfg.activation])
-    batched = functools.partial(in_batches, hidden_units=hidden_units)
-    looped = functools.partial(block_by_block, hidden_units=hidden_units, among=count)
 
     # On a mesh, each device takes its own tokens through its own experts or hidden units, and the results are summed.
     tokens = layouts.spec(x)[:-1]
@@ -179,7 +177,7 @@ def _mixture(params: Experts, x: Array, logits: Array, chosen: Array, cfg: Confi
             chosen = chosen - lax.axis_index(by_expert) * arrays[0].shape[0]
         rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
         rows, chosen, weights = layouts.varying((rows, chosen.reshape(len(rows), active), Weights(*arrays)))
-        outputs = gpu_tuning.on_gpu(batched, looped, rows, chosen, weights)
+        outputs = _each_by_its_experts(rows, chosen, weights, hidden_units, count)
         total = (widened(outputs) * shares.reshape(chosen.shape)[..., None]).sum(axis=1).reshape(x.shape)
         axes = layouts.names((by_expert, by_unit))
         return (lax.psum(total, axes) if axes else total).astype(x.dtype)
@@ -191,6 +189,18 @@ def _mixture(params: Experts, x: Array, logits: Array, chosen: Array, cfg: Confi
     splits = up, gate, down, of_units, of_units, (by_expert,)
     arrays = x, logits, chosen, params.routing or Routing(), *weights
     return layouts.per_device(on_device, arrays, (tokens, tokens, tokens, (), *splits), tokens)
+
+
+def _each_by_its_experts(x: Array, chosen: Array, weights: Weights, hidden_units: HiddenUnits, among: int) -> Array:
+    """[tokens, active, d_model], in the form that suits the device."""
+    batched = functools.partial(in_batches, hidden_units=hidden_units)
+    looped = functools.partial(block_by_block, hidden_units=hidden_units, among=among)
+    on_any_device = functools.partial(gpu_tuning.on_gpu, batched, looped)
+    # The policy keeps what each form would keep by itself. Without a checkpoint, JAX 0.10 and 0.11 pass the weights
+    # through the choice of platform as new arrays, and a scan over layers stores them all for the backward pass.
+    policies = jax.checkpoint_policies
+    policy = policies.save_from_both_policies(policies.dots_saveable, policies.save_only_these_names(SORTED))
+    return jax.checkpoint(on_any_device, policy=policy, prevent_cse=False)(x, chosen, weights)
 
 
 def _how_split(params: Experts) -> tuple[Any, Any]:
