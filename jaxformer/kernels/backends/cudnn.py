@@ -6,6 +6,12 @@ leaves rubbish in rows that see nothing. A call goes to it in one of three forms
 - as it is, when cuDNN's own causal flag and window say everything;
 - compacted, when padding is all that is left: real tokens are moved to the front of each row;
 - with a dense mask or bias. The causal flag stays on beside it where it can, since only the flag skips tiles.
+
+cuDNN takes no cotangent for the logsumexp, which sinks need. But its backward pass computes
+
+    d_scores = weights · (d_out Vᵀ - d_out · out)
+
+from the `out` that it is given, and that cotangent only adds to the bracket. So it is given another `out`.
 """
 
 import math
@@ -15,6 +21,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxformer._core.dtypes import widened
 from jaxformer.kernels.backends import fused
 from jaxformer.kernels.protocol import SCORE_BUDGET, Call, Kernel, Target
 from jaxformer.kernels.scoring import Scoring
@@ -25,11 +32,17 @@ def _flag_says_causality(call: Call) -> bool:
     return call.scoring.causal and call.q.shape[1] == call.k.shape[1] and not call.scoring.cached
 
 
+def _window_hides_keys(call: Call) -> bool:
+    """Whether there is a window, and a query may be as far from a key as that. A cache's slots may be any."""
+    window = call.scoring.window
+    return window is not None and (call.scoring.cached or window < max(call.q.shape[1], call.k.shape[1]))
+
+
 def _needs_dense_mask(call: Call) -> bool:
     scoring = call.scoring
     if scoring.features() - {"causality", "window", "padding"}:
         return True
-    if scoring.window is not None and (not scoring.causal or scoring.valid is not None):
+    if _window_hides_keys(call) and (not scoring.causal or scoring.valid is not None):
         return True
     keeps_padded_queries = scoring.valid is not None and not scoring.ignores_padded_queries
     return scoring.causal and (keeps_padded_queries or not _flag_says_causality(call))
@@ -48,9 +61,18 @@ def refusal(call: Call, target: Target) -> str | None:
     try:  # JAX checks that cuDNN is installed, and has limits of its own.
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), call[:4])
         jax.eval_shape(lambda *arrays: forward(Call(*arrays), target), *shapes)
+        if call.through_logsumexp:
+            jax.eval_shape(lambda *arrays: _check_out_can_be_replaced(Call(*arrays)), *shapes)
     except (RuntimeError, NotImplementedError) as error:
         return str(error).rstrip(".")
     return None
+
+
+def _check_out_can_be_replaced(call: Call) -> None:
+    form = _Form(call)
+    out, pullback = jax.vjp(form.kernel, *form.arrange(*call[:3]))
+    if not any(leaf is out for leaf in jax.tree.leaves(pullback)):
+        raise NotImplementedError(f"JAX {jax.__version__} keeps its output in an unknown form")
 
 
 def caution(call: Call, target: Target) -> str | None:
@@ -153,16 +175,49 @@ def forward(call: Call, target: Target) -> tuple[Array, Array]:
     return form.restore_queries(out, 0), form.restore_queries(logsumexp.mT[..., None], -jnp.inf)[..., 0] + form.shift
 
 
-def backward(call: Call, target: Target, out: Array, logsumexp: Array, d_out: Array) -> tuple[Array, ...]:
-    form, gain = _Form(call), _gain(call, d_out)
+def backward(
+    call: Call, target: Target, out: Array, logsumexp: Array, d_out: Array, d_logsumexp: Array | None = None
+) -> tuple[Array, ...]:
+    form = _Form(call)
     qkv, restore = jax.vjp(form.arrange, *call[:3])
-    d_out = form.arrange_queries(_times(d_out, gain))
     if call.scoring.has_offsets:  # A large shift has swallowed the logsumexp's last digits, so cuDNN makes it again.
-        grads = jax.vjp(form.kernel, *qkv)[1](d_out)
+        out, logsumexp = fused.run(form.kernel, qkv, (len(out), out.shape[2], form.queries))
     else:
-        logsumexp = form.arrange_queries(logsumexp[..., None])[..., 0].mT
-        grads = fused.pull_back(form.kernel, qkv, form.arrange_queries(out), logsumexp, d_out)
-    return tuple(_times(x, None if gain is None else 1 / gain) for x in restore(grads))
+        out, logsumexp = form.arrange_queries(out), form.arrange_queries(logsumexp[..., None])[..., 0].mT
+
+    def pull_back(v: Array, out: Array, d_out: Array) -> tuple[Array, ...]:
+        gain = _gain(call, d_out)
+        grads = fused.pull_back(form.kernel, (*qkv[:2], v), out, logsumexp, _times(d_out, gain).astype(v.dtype))
+        return tuple(_times(x, None if gain is None else 1 / gain) for x in grads)
+
+    v, d_out = qkv[2], form.arrange_queries(d_out)
+    if d_logsumexp is None:
+        return restore(pull_back(v, out, d_out))
+    d_logsumexp = form.arrange_queries(d_logsumexp[..., None])
+    if out.dtype == jnp.bfloat16:
+        dq, dk, dv = pull_back(v, *_folded_in(d_logsumexp, out, d_out))
+        reaches_v = d_out.any(axis=(1, 2, 3), keepdims=True)  # A loss on the logsumexp alone does not.
+        return restore((dq, dk, jnp.where(reaches_v, dv, 0)))
+
+    # float16 lacks the range for that. So there is a second pass, in which the bracket is just the cotangent.
+    dq, dk, dv = pull_back(v, out, d_out)
+    more_dq, more_dk, _ = pull_back(jnp.zeros_like(v), jnp.full_like(out, -1), pad_axis(d_logsumexp, 3, out.shape[3]))
+    return restore((dq + more_dq, dk + more_dk, dv))
+
+
+def _folded_in(d_logsumexp: Array, out: Array, d_out: Array) -> tuple[Array, Array]:
+    """An `out` and a `d_out` whose product is less by `d_logsumexp` [batch, T, heads, 1].
+
+    `out` moves along `d_out`. Where that is next to nothing, it first becomes 2⁻⁴⁰ of `d_logsumexp`.
+    """
+    least = (jnp.abs(d_logsumexp) * 2.0**-40).astype(d_out.dtype)
+    peak = jnp.abs(d_out).max(axis=-1, keepdims=True)
+    d_out = jnp.where(peak < least, least, d_out)
+    peak = widened(jnp.maximum(peak, least))
+    peak = jnp.where(peak == 0, 1, peak)
+    direction = widened(d_out) / peak  # Its square can neither overflow nor vanish.
+    length_squared = jnp.maximum(jnp.square(direction).sum(axis=-1, keepdims=True), 1)
+    return (widened(out) - direction * (d_logsumexp / peak / length_squared)).astype(out.dtype), d_out
 
 
 def _gain(call: Call, d_out: Array) -> Array | None:
@@ -171,7 +226,7 @@ def _gain(call: Call, d_out: Array) -> Array | None:
     cuDNN rounds weight · cotangent to float16, where it would vanish. The lift stops short of what the sum over all
     queries could overflow.
     """
-    if d_out.dtype != jnp.float16:
+    if call.q.dtype != jnp.float16:
         return None
     _, queries, heads, _ = call.q.shape
     ceiling = min(1.0, 2**14 / (queries * heads // call.k.shape[2]))
@@ -187,7 +242,9 @@ KERNEL = Kernel(
     "cudnn",
     forward,
     backward,
-    supports=frozenset({"causality", "window", "padding", "packing", "pairs", "cache", "bias", "ALiBi"}),
+    supports=frozenset(
+        {"causality", "window", "padding", "packing", "pairs", "cache", "bias", "ALiBi", "gradient for the logsumexp"}
+    ),
     refusal=refusal,
     caution=caution,
     platform="cuda",
