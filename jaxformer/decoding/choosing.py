@@ -9,7 +9,7 @@ import numpy as np
 from flax import struct
 from jax import Array, lax
 
-from jaxformer._core import callables, checks
+from jaxformer._core import callables, checks, gpu_tuning
 from jaxformer.decoding.endings import NO_TOKEN
 from jaxformer.decoding.published import Prompt, PublishedRules, is_among
 from jaxformer.sharding import layouts
@@ -110,19 +110,39 @@ def _nucleus(shares: Array, mass: Array) -> Array:
     """The fewest likeliest tokens whose shares reach `mass`.
 
     Sorting a large vocabulary would take longer than the model does. Positive floats are ordered like their bits, so
-    the least share that is kept is found a bit at a time.
+    the least share that is kept is found from its highest bit down. That of a share up to 1 has 30 bits.
     """
     shares, mass = shares.astype(jnp.float32), mass.astype(jnp.float32)
     bits = lax.bitcast_convert_type(shares, jnp.int32)
+    least = gpu_tuning.on_gpu(_least_digit_by_digit, _least_bit_by_bit, shares, bits, mass)
+    is_tied = bits == least  # Of these, the first that are needed.
+    earlier = (jnp.cumsum(is_tied, axis=-1, dtype=jnp.int32) - 1).astype(jnp.float32) * shares
+    return (bits > least) | (is_tied & (_sum_from(least + 1, shares, bits) + earlier < mass))
 
-    def sum_from(least: Array) -> Array:
-        return jnp.where(bits >= least, shares, 0).sum(axis=-1, keepdims=True)
+
+def _sum_from(least: Array, shares: Array, bits: Array) -> Array:
+    return jnp.where(bits >= least, shares, 0).sum(axis=-1, keepdims=True)
+
+
+def _least_bit_by_bit(shares: Array, bits: Array, mass: Array) -> Array:
+    """[*batch, 1]: the bits of the greatest share from which on the shares reach `mass`."""
 
     def refine(turn: Array, least: Array) -> Array:
         trial = least | (jnp.int32(2**29) >> turn)
-        return jnp.where(sum_from(trial) >= mass, trial, least)
+        return jnp.where(_sum_from(trial, shares, bits) >= mass, trial, least)
 
-    least = lax.fori_loop(jnp.int32(0), jnp.int32(30), refine, 0 * bits[..., :1])
-    is_tied = bits == least  # Of these, the first that are needed.
-    earlier = (jnp.cumsum(is_tied, axis=-1, dtype=jnp.int32) - 1).astype(jnp.float32) * shares
-    return (bits > least) | (is_tied & (sum_from(least + 1) + earlier < mass))
+    return lax.fori_loop(jnp.int32(0), jnp.int32(30), refine, 0 * bits[..., :1])
+
+
+def _least_digit_by_digit(shares: Array, bits: Array, mass: Array) -> Array:
+    """The same in a few passes, each of which tries every value of several bits."""
+    width = gpu_tuning.BITS_PER_PASS
+    digits = jnp.arange(1, 2**width, dtype=jnp.int32).reshape(*[1] * (bits.ndim - 1), -1)
+
+    def refine(least: Array, shift: Array) -> tuple[Array, None]:
+        trials = least | (digits << shift)
+        sums = _sum_from(trials[..., None], shares[..., None, :], bits[..., None, :])[..., 0]
+        return jnp.where(sums >= mass, trials, least).max(axis=-1, keepdims=True), None
+
+    shifts = np.arange(30 - width, -1, -width, dtype=np.int32)
+    return lax.scan(refine, 0 * bits[..., :1], shifts, unroll=True)[0]

@@ -9,7 +9,7 @@ import numpy as np
 from flax import struct
 from jax import Array, lax
 
-from jaxformer._core import checks, parts
+from jaxformer._core import checks, cpu_tuning, parts
 from jaxformer.kernels.functions import At
 
 _MOST_LISTED = 4096  # Up to this `max_distance`, each distance has an entry of its own, which is quicker to find.
@@ -54,9 +54,15 @@ class RelativeBias(struct.PyTreeNode):
                 index = head * len(starts) + run_of(distance)
                 return scores + by_run.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
-            # Most tiles of a long sequence lie wholly in a last bucket, and need one number for each head.
-            least, most = key.min() - query.max(), key.max() - query.min()
-            return lax.cond((most <= -reach) | (least >= reach), lambda: bias(most), lambda: bias(key - query))
+            def pair_by_pair() -> Array:
+                return bias(key - query)
+
+            def whole_tile_if_far() -> Array:
+                """Most tiles of a long sequence lie wholly in a last bucket, and need one number for each head."""
+                least, most = key.min() - query.max(), key.max() - query.min()
+                return lax.cond((most <= -reach) | (least >= reach), lambda: bias(most), pair_by_pair)
+
+            return cpu_tuning.on_cpu(whole_tile_if_far, pair_by_pair)  # A GPU would wait for the host at the branch.
 
         return add(scores, by_run, at.head, query, key)
 

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxtyping import ArrayLike, Float, Integer
 
 from jaxformer import masks
-from jaxformer._core import checks
+from jaxformer._core import checks, gpu_tuning
 from jaxformer._core.dtypes import at_least_float32, widened
 from jaxformer.config import Config, period
 from jaxformer.embedding import as_array, read_tokens
@@ -24,7 +24,7 @@ from jaxformer.sharding import layouts
 from jaxformer.site.keywords import Keywords, checked
 from jaxformer.site.taps import compiled, traceable
 
-_MOST_LOGITS, _LEAST_CLASSES = 2**22, 1024  # In one slice of `model_loss`.
+_MOST_LOGITS, _LEAST_CLASSES = 2**22, 1024  # In one slice of `model_loss`. A GPU's are in `gpu_tuning`.
 
 
 def next_token_loss(
@@ -211,15 +211,39 @@ def _model_loss(
     dtype, vocab = x.dtype, last.kernel.shape[1]
     x = widened(masks.zero_padding(x, weight != 0))  # Its gradient is a sum over the slices.
     on_one_device = math.prod(x.shape[:-1]) // layouts.ways(layouts.spec(x)[:-1], x)
-    slices = math.ceil(vocab / max(_LEAST_CLASSES, _MOST_LOGITS // max(on_one_device, 1)))
-    size = math.ceil(vocab / slices)
+    size = _slice_size(vocab, on_one_device, _MOST_LOGITS, _LEAST_CLASSES)
+    gpu_size = _slice_size(vocab, on_one_device, gpu_tuning.MOST_LOGITS, gpu_tuning.LEAST_CLASSES)
+    gpu_size = min(gpu_tuning.aligned(gpu_size), vocab)
+    in_slices = functools.partial(_in_slices, cfg=cfg, dtype=dtype, size=size)
+    arrays = last, x, targets, smoothing
+    if gpu_size == size:
+        logsumexp, of_target = in_slices(*arrays)
+    else:
+        logsumexp, of_target = gpu_tuning.on_gpu(functools.partial(in_slices, size=gpu_size), in_slices, *arrays)
+    losses = logsumexp - of_target
+    if z_loss is not None:
+        losses += z_loss * logsumexp**2
+    losses = _weighted(losses, targets, weight, vocab)
+    return layouts.whole_rows(losses)[..., :-1] if per_token else _mean(losses, weight)
+
+
+def _slice_size(vocab: int, tokens: int, most_logits: int, least_classes: int) -> int:
+    slices = math.ceil(vocab / max(least_classes, most_logits // max(tokens, 1)))
+    return math.ceil(vocab / slices)
+
+
+def _in_slices(
+    last: Any, x: Array, targets: Array, smoothing: Any, *, cfg: Config, dtype: Any, size: int
+) -> tuple[Array, Array]:
+    """Each token's log Σ exp(logit) and Σ target's share · logit. The map `last` runs in `dtype`, on `size` classes."""
+    vocab = last.kernel.shape[1]
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def of_slice(first: Array) -> tuple[Array, Array, Array]:
         """These classes' greatest logit, their Σ exp(logit - greatest), and their Σ target's share · logit."""
         start = jnp.minimum(first, vocab - size)  # The last slice may reach back into the one before.
         head = jax.tree.map(lambda w: lax.dynamic_slice_in_dim(layouts.gathered(w), start, size, w.ndim - 1), last)
-        logits = scaled_and_capped(affine(head, x.astype(dtype)), cfg).astype(weight.dtype)
+        logits = scaled_and_capped(affine(head, x.astype(dtype)), cfg).astype(x.dtype)
         classes = layouts.like(start + lax.iota(jnp.int32, size), logits)
         is_new = classes >= first
         of_target = jnp.where(is_new & (classes == targets[..., None]), logits, 0).sum(axis=-1)
@@ -234,11 +258,7 @@ def _model_loss(
     peaks, sums, of_targets = lax.map(of_slice, size * jnp.arange(math.ceil(vocab / size), dtype=jnp.int32))
     peak = peaks.max(axis=0)
     logsumexp = peak + jnp.log((sums * jnp.exp(peaks - peak[None])).sum(axis=0))
-    losses = logsumexp - of_targets.sum(axis=0)
-    if z_loss is not None:
-        losses += z_loss * logsumexp**2
-    losses = _weighted(losses, targets, weight, vocab)
-    return layouts.whole_rows(losses)[..., :-1] if per_token else _mean(losses, weight)
+    return logsumexp, of_targets.sum(axis=0)
 
 
 def balance_loss(

@@ -1,6 +1,7 @@
 """A `max_distance` far beyond the input's length."""
 
 import math
+import re
 import tracemalloc
 
 import jax
@@ -9,6 +10,7 @@ import pytest
 from helpers import compile_fully, normal
 
 import jaxformer as jf
+from jaxformer._core import cpu_tuning
 from jaxformer.kernels.functions import At
 
 
@@ -29,6 +31,22 @@ def test_the_bucket_of_each_distance(reach, bidirectional):
     bias = jf.RelativeBias(np.arange(32.0)[:, None], reach, bidirectional)
     found = jax.jit(lambda keys: bias.replace(table=bias.table + 0 * keys[0])(0.0 * keys, At(0, 0, 0, keys)))(distances)
     assert found.tolist() == [bucket(distance, 32, reach, bidirectional) for distance in distances.tolist()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reach", [127, 4099])
+def test_the_form_that_an_accelerator_gets(reach, monkeypatch):
+    distances = np.arange(-5000, 5000)
+
+    def biased(table):
+        return jf.RelativeBias(table, reach)(np.zeros(10000, np.float32), At(0, 0, 0, distances))
+
+    table = np.arange(32, dtype=np.float32)[:, None]
+    text = jax.jit(biased).trace(table).lower(lowering_platforms=("cuda",)).as_text()
+    assert "stablehlo.gather" in text and not re.search(r"stablehlo\.(minimum|maximum) across", text)
+    monkeypatch.setattr(cpu_tuning, "on_cpu", lambda quick, plain, *args: plain(*args))
+    found = jax.jit(lambda table: biased(table))(table)
+    assert found.tolist() == [bucket(distance, 32, reach, True) for distance in distances.tolist()]
 
 
 def test_the_cost_follows_the_input():

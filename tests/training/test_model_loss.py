@@ -4,10 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import reference
+import scipy.special
+from gpu_forms import gpu_forms
 from helpers import SMALL, close, compile_fully, make, normal, token_ids
 
 import jaxformer as jf
 from jaxformer import training
+from jaxformer._core import gpu_tuning
 from jaxformer.training import loss
 
 
@@ -44,6 +48,20 @@ def test_the_gradients_scratch_with_4096_tokens_and_128000_classes():
     )
     program = compile_fully(jax.jit(jax.grad(training.model_loss, has_aux=True)).lower(params, tokens, cfg))
     assert program.memory_analysis().temp_size_in_bytes < 0.7e9
+
+
+@pytest.mark.slow
+def test_a_gpus_slices_give_the_same_loss_and_gradients(monkeypatch):
+    monkeypatch.setattr(gpu_tuning, "MOST_LOGITS", 1)
+    monkeypatch.setattr(gpu_tuning, "LEAST_CLASSES", 20)  # Three slices of 32 for 70 classes, so the last overlaps.
+    cfg, tokens = SMALL.replace(num_layers=1, vocab_size=70), np.random.default_rng(0).integers(0, 70, 20)
+    params = make(jf.init_transformer, cfg)
+    with gpu_forms():
+        (value, _), gradients = jax.jit(jax.value_and_grad(training.model_loss, has_aux=True))(params, tokens, cfg)
+    log_shares = scipy.special.log_softmax(reference.transformer(params, tokens, cfg), axis=-1)
+    close(value, -log_shares[np.arange(19), tokens[1:]].mean())
+    whole = jax.jit(jax.grad(lambda params: training.next_token_loss(jf.transformer(params, tokens, cfg), tokens)[0]))
+    close(gradients, whole(params), 1e-4)
 
 
 def test_a_head_that_bans_whole_slices_of_classes():
