@@ -30,11 +30,12 @@ else
   chosen=(-k "not splash" -n auto --maxprocesses 8)
 fi
 stage tests 200 python -m pytest -q -m "not compile" "${chosen[@]}" \
-  tests/kernels/test_conformance.py tests/kernels/test_protocol.py tests/test_half_precision.py
-stage "copy task" 70 python -c "$toy" "$out"
-stage "attention alone" 50 python benchmarks/attention.py
-stage "block in bfloat16" 130 python benchmarks/block.py --dtype bfloat16 --rounds 3 "$@"
-stage "block in float32" 130 python benchmarks/block.py --dtype float32 --rounds 3 "$@"
+  tests/kernels/test_{conformance,protocol,mosaic,cudnn}.py tests/test_half_precision.py
+stage "copy task" 50 python -c "$toy" "$out"
+stage "attention alone" 40 python benchmarks/attention.py
+stage "mosaic beside its peers" 130 python benchmarks/fused.py --rounds 3
+stage "block in bfloat16" 85 python benchmarks/block.py --dtype bfloat16 --rounds 3 "$@"
+stage "block in float32" 85 python benchmarks/block.py --dtype float32 --rounds 3 "$@"
 
 for name in "${failed[@]}"; do echo "FAILED: $name"; done
 exit $((${#failed[@]} > 0))

@@ -8,47 +8,25 @@ import argparse
 import functools
 import statistics
 
+import function_cases
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from function_cases import OURS
 from timing import check, describe, print_header, race, ratio, timer
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-from transformers.models.t5.modeling_t5 import T5Attention
 
 import jaxformer as jf
 
 LENGTH, HEADS, WIDTH = 4096, 4, 64
 
 
-def window(query, key):
-    return (query - key < 256) | (key < 64)
-
-
-OURS = {
-    "plain": lambda table: {},
-    "soft cap": lambda table: {"score": lambda scores, at: 30 * jnp.tanh(scores / 30)},
-    "T5 buckets": lambda table: {"score": jf.RelativeBias(table, bidirectional=False)},
-    "window and global keys": lambda table: {"mask": jf.Mask(rule=lambda at: window(at.query, at.key))},
-}
-
-
 def flex(case, q, k, v, table):
-    """Compiled FlexAttention, as a call that gives our layout."""
-    buckets = T5Attention._relative_position_bucket(-torch.arange(LENGTH), False, 32, 128)
-    by_distance = torch.tensor(np.asarray(table))[buckets].T.contiguous()
-    score = {
-        "soft cap": lambda s, b, h, i, j: 30 * torch.tanh(s / 30),
-        "T5 buckets": lambda s, b, h, i, j: s + by_distance[h, (i - j).clamp(min=0)],
-    }.get(case)
-
-    def rule(b, h, i, j):
-        return (j <= i) & window(i, j) if "window" in case else j <= i
-
-    blocks = create_block_mask(rule, None, None, LENGTH, LENGTH, device="cpu")
+    """FlexAttention, as a call that gives our layout."""
     arrays = [torch.tensor(np.asarray(x)).transpose(1, 2).contiguous() for x in (q, k, v)]
-    compiled = torch.compile(flex_attention, dynamic=False)
-    return lambda: compiled(*arrays, score_mod=score, block_mask=blocks).transpose(1, 2)
+    biases = function_cases.by_distance(torch.tensor(np.asarray(table)), LENGTH)
+    attend = function_cases.flex(case, LENGTH, "cpu")
+    return lambda: attend(*arrays, biases).transpose(1, 2)
 
 
 def forward(case, q, k, v, table):
