@@ -42,7 +42,7 @@ def out_of_bounds(table, s, at):
 
 def floats(table, s, at):
     smooth = jnp.sin(s) * jnp.cos(s) + jax.nn.gelu(s, approximate=False) + lax.erf(s) + jax.nn.softplus(s)
-    smooth += jax.nn.sigmoid(s) + jax.nn.elu(s) + jnp.arctan(s) + jnp.arctan2(s, 2.0) + jnp.exp2(-abs(s))
+    smooth += jax.nn.sigmoid(s) + jax.nn.elu(s) + jnp.exp2(-abs(s))
     powers = (1 + s**2) ** -2 + lax.rsqrt(1 + s * s) + jnp.log2(2 + jnp.square(s)) + (1 + abs(s)) ** table[0, 0]
     steps = jnp.floor(s) + jnp.ceil(s) + jnp.round(s) + lax.round(s) + jnp.sign(s) + lax.clamp(-0.5, s, 0.5)
     return (smooth + powers + steps + jnp.sqrt(1 + s**4) + jnp.where(jnp.isfinite(s) & ~jnp.isnan(s), s, 0)) / 8
@@ -78,7 +78,7 @@ def _straight_through(x, gain):
     return jnp.round(x) * gain
 
 
-_straight_through.defjvp(lambda x, dx: (_straight_through(*x), dx[0] * x[1] + 3 * dx[1]))
+_straight_through.defjvp(lambda x, dx: (_straight_through(*x), dx[0] * x[1] + 3 * x[0] * dx[1]))
 
 
 def own_derivatives(table, s, at):

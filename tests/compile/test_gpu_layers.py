@@ -73,7 +73,7 @@ def test_quantized_experts_stay_quantized_while_decoding():
 
 
 def test_scanned_experts_on_eight_cards():
-    cfg = SPARSE.replace(num_layers=4, scan_layers=True)
+    cfg = SPARSE.replace(num_layers=4, scan_layers=True, param_dtype=F32)
     program = sharded_step(cfg, mesh_on("h100", (2, 4), AxisType.Explicit), 2, 256)
     assert not program.count(COND) and turns(program) == [4, 4] and program.count(WHILE) == 2
 

@@ -46,7 +46,7 @@ def test_every_operation_that_it_accepts(name):
         def total(q, table):
             return jf.attention(q, q, q, score=Partial(SCORES[name], table), backend="mosaic").astype(F32).sum()
 
-        return jax.grad(total, (0, 1))(q, table)
+        return jax.value_and_grad(total, (0, 1))(q, table)
 
     shapes = jax.ShapeDtypeStruct((2, 128, 2, 32), BF16), jax.ShapeDtypeStruct((TABLE_ROWS, 2), F32)
     assert is_fused(build(gradients, *shapes, chip="h100"), launches=4)

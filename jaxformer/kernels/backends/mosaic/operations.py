@@ -54,7 +54,7 @@ NATIVE = {
     **dict.fromkeys(["and", "or", "xor"], "iub"),
     **dict.fromkeys(["rem", "shift_left", "shift_right_logical", "shift_right_arithmetic"], "iu"),
     **dict.fromkeys(["exp", "exp2", "log", "log2", "tanh", "logistic", "erf", "sqrt", "rsqrt"], "f"),
-    **dict.fromkeys(["sin", "cos", "atan2", "round", "one_minus_square"], "f"),
+    **dict.fromkeys(["sin", "cos", "round", "one_minus_square"], "f"),
 }
 
 
@@ -96,6 +96,10 @@ def _expm1(x: Array, **_: Any) -> Array:
     return jnp.where(abs(x) < 0.5, 2 * half / (1 - half), jnp.exp(x) - 1)
 
 
+def _polynomial(x: Array, *coefficients: Array, **_: Any) -> Array:
+    return functools.reduce(lambda total, coefficient: total * x + coefficient, reversed(coefficients))
+
+
 def _integer_power(x: Array, y: int) -> Array:
     if y < 0:
         return 1 / _integer_power(x, -y)
@@ -127,7 +131,7 @@ REWRITTEN: dict[str, Callable[..., Array]] = {
     "log1p": _log1p,
     "expm1": _expm1,
     "erfc": lambda x: 1 - lax.erf(x),
-    "atan": lambda x: lax.atan2(x, jnp.ones_like(x)),
+    "polynomial": _polynomial,
     "integer_pow": _integer_power,
     "pow": _power,
 }

@@ -10,6 +10,13 @@ from jax import Array, lax
 
 from jaxformer.kernels.backends.mosaic.operations import UnsupportedError
 
+MOST_ELEMENTS = 64  # In an array that each pair has for itself, such as the difference of two tokens' coordinates.
+
+
+def check_size(shape: tuple[int, ...]) -> None:
+    if not 0 < math.prod(shape) <= MOST_ELEMENTS:
+        raise UnsupportedError(f"makes {math.prod(shape)} numbers at once for each pair (the limit is {MOST_ELEMENTS})")
+
 
 def _broadcast(x: np.ndarray, shape: Sequence[int], broadcast_dimensions: Sequence[int], **_: Any) -> np.ndarray:
     new_axes = [axis for axis in range(len(shape)) if axis not in broadcast_dimensions]

@@ -4,7 +4,6 @@ Each value in the jaxpr is one of two things. It may be `Shared` by all pairs, a
 before the kernel starts, with any operation at all. Or it differs between pairs, and is a small NumPy array of `Step`s.
 """
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -15,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxformer.kernels.backends.mosaic import operations, shapes, steps
+from jaxformer.kernels.backends.mosaic import operations, shapes, shared, steps
 from jaxformer.kernels.backends.mosaic.operations import UnsupportedError, held_as
+from jaxformer.kernels.backends.mosaic.shared import Shared
 from jaxformer.kernels.backends.mosaic.steps import Apply, Constant, LookUp, Read, Step
 
-MOST_ELEMENTS = 64  # In an array that each pair has for itself, such as the difference of two tokens' coordinates.
 MOST_STEPS = 2000
 
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr", "closed_call": "call_jaxpr"}
@@ -33,15 +32,6 @@ _REDUCTIONS = {
     "reduce_and": lax.bitwise_and,
     "reduce_or": lax.bitwise_or,
 }
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Shared:
-    """An array that all pairs share. It is NumPy's if it is known while tracing."""
-
-    array: Any
-    needs_gradient: bool = False
-    by_row: bool = False  # `vmap` has mapped over it, so its first axis holds an array for each row of the batch.
 
 
 Value = Shared | np.ndarray
@@ -86,7 +76,7 @@ class Tracer:
 
     def _run(self, traced: Any, args: Sequence[Value]) -> list[Value]:
         jaxpr, constants = getattr(traced, "jaxpr", traced), getattr(traced, "consts", ())
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(_shared_constant, constants), *args], strict=True))
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(shared.constant, constants), *args], strict=True))
 
         def read(variable: Any) -> Value:
             is_literal = hasattr(variable, "val")
@@ -99,16 +89,17 @@ class Tracer:
 
     def _equation(self, equation: Any, args: list[Value]) -> Sequence[Value]:
         name, params = equation.primitive.name, equation.params
-        if shared := _if_all_shared(equation, args):
-            return shared
         if name in _CALLS:
             return self._run(params[_CALLS[name]], args)
+        if name in _ANNOTATIONS:
+            return args
+        shared_args = [x for x in args if isinstance(x, Shared)]
+        if len(shared_args) == len(args):
+            return shared.results(equation, shared_args)
         if name in _CUSTOM_DERIVATIVES:
             return self._with_custom_derivative(equation, args)
         if name == "cond" and params.get("branches_platforms"):  # lax.platform_dependent
             return self._run(params["branches"][_branch_for_cuda(params["branches_platforms"])], args[1:])
-        if name in _ANNOTATIONS:
-            return args
         if name in ("gather", "dynamic_slice"):
             return [self._index(equation, *args)]
         if name in shapes.REARRANGEMENTS:
@@ -124,8 +115,8 @@ class Tracer:
         if not isinstance(value, Shared):
             return value
         shape = value.array.shape[1:] if value.by_row else value.array.shape
-        _check_size(shape)
-        if isinstance(value.array, np.ndarray):
+        shapes.check_size(shape)
+        if value.is_known:
             return _for_each(self._constant, value.array)
         places = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
         return _for_each(lambda place: self._look_up(value, self._constant(place)), places)
@@ -141,7 +132,7 @@ class Tracer:
         """Indexing, with each index clamped as XLA clamps it, since nothing checks the kernel's loads."""
         if not isinstance(table, Shared):
             raise UnsupportedError(f"uses {equation.primitive.name} on an array that differs between pairs")
-        _check_size(equation.outvars[0].aval.shape)
+        shapes.check_size(equation.outvars[0].aval.shape)
         window = shapes.Window.of(equation, [self._elements(x) for x in indices])
 
         def element(offset: np.int32, *starts: Step) -> Step:
@@ -165,7 +156,7 @@ class Tracer:
             def definition(_: Array, *scalars: Array) -> Array:
                 pairs = zip(scalars, equation.invars, strict=True)
                 arrays = [x.astype(variable.aval.dtype).reshape(variable.aval.shape) for x, variable in pairs]
-                return _bind(equation, *arrays)[number].reshape(()).astype(result.dtype)
+                return shared.bind(equation, *arrays)[number].reshape(()).astype(result.dtype)
 
             return self._apply(definition, definition, lambda value, *_: value, result.dtype, result, *operands)
 
@@ -236,14 +227,9 @@ class Tracer:
 def _for_each(make: Callable[..., Step], *arrays: Any) -> np.ndarray:
     """A step for each element of arrays that broadcast against each other."""
     arrays = tuple(np.broadcast_arrays(*arrays))
-    _check_size(arrays[0].shape)
+    shapes.check_size(arrays[0].shape)
     made = [make(*elements) for elements in zip(*(x.flat for x in arrays), strict=True)]
     return np.array(made, object).reshape(arrays[0].shape)
-
-
-def _check_size(shape: tuple[int, ...]) -> None:
-    if not 0 < math.prod(shape) <= MOST_ELEMENTS:
-        raise UnsupportedError(f"makes {math.prod(shape)} numbers at once for each pair (the limit is {MOST_ELEMENTS})")
 
 
 def _needs_gradient(value: Value) -> bool:
@@ -262,37 +248,3 @@ def _branch_for_cuda(platforms: Sequence[Sequence[str] | None]) -> int:
         if names is None or "cuda" in names:
             return number
     raise UnsupportedError("has no branch for CUDA")
-
-
-# Shared values
-
-
-def _bind(equation: Any, *arrays: Any) -> Sequence[Array]:
-    primitive = equation.primitive
-    results = primitive.bind(*arrays, **primitive.get_bind_params(equation.params))
-    return results if primitive.multiple_results else [results]
-
-
-def _is_small(x: Any) -> bool:
-    return x.size <= MOST_ELEMENTS and not jnp.issubdtype(x.dtype, jax.dtypes.extended)
-
-
-def _shared_constant(x: Any) -> Shared:
-    is_known = _is_small(x) and not isinstance(x, jax.core.Tracer)
-    return Shared(np.asarray(x) if is_known else jnp.asarray(x))
-
-
-def _if_all_shared(equation: Any, args: Sequence[Value]) -> list[Shared] | None:
-    """The results of an equation, if no operand differs between pairs."""
-    shared = [x for x in args if isinstance(x, Shared)]
-    if len(shared) < len(args):
-        return None
-    arrays, types = [x.array for x in shared], [x.aval for x in equation.outvars]
-    if all(isinstance(x, np.ndarray) for x in arrays) and all(map(_is_small, types)):
-        with jax.ensure_compile_time_eval():  # So that the kernel gets a constant, and need not load one.
-            return [Shared(np.asarray(x)) for x in _bind(equation, *arrays)]
-    run, by_row = functools.partial(_bind, equation), any(x.by_row for x in shared)
-    if by_row:
-        run = jax.vmap(run, [0 if x.by_row else None for x in shared])
-    needs_gradient = any(x.needs_gradient for x in shared)
-    return [Shared(x, needs_gradient and jnp.issubdtype(x.dtype, jnp.floating), by_row) for x in run(*arrays)]
