@@ -81,9 +81,8 @@ def main() -> None:
             check("FlexAttention", [x.float().cpu() for x in contenders["FlexAttention"]()], expected, 0.02)
         times = race({name: timer(call) for name, call in contenders.items()}, args.rounds)
         ratios = [f"{ratio(times, [peer], 'mosaic'):.2f}" if peer in times else "" for peer in PEERS]
-        print(
-            "|", " | ".join([case, dtype, f"{statistics.median(times['mosaic']) * 1e3:.2f}", *ratios]), "|", flush=True
-        )
+        milliseconds = f"{statistics.median(times['mosaic']) * 1e3:.2f}"
+        print("|", " | ".join([case, dtype, milliseconds, *ratios]), "|", flush=True)
 
 
 if __name__ == "__main__":

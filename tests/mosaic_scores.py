@@ -41,7 +41,7 @@ def out_of_bounds(table, s, at):
 
 
 def floats(table, s, at):
-    smooth = jnp.sin(s) * jnp.cos(s) + jax.nn.gelu(s, approximate=False) + lax.erf(s) + jax.nn.softplus(s)
+    smooth = jnp.sin(s) * jnp.cos(s) + jax.nn.gelu(s) + jax.nn.softplus(s)
     smooth += jax.nn.sigmoid(s) + jax.nn.elu(s) + jnp.exp2(-abs(s))
     powers = (1 + s**2) ** -2 + lax.rsqrt(1 + s * s) + jnp.log2(2 + jnp.square(s)) + (1 + abs(s)) ** table[0, 0]
     steps = jnp.floor(s) + jnp.ceil(s) + jnp.round(s) + lax.round(s) + jnp.sign(s) + lax.clamp(-0.5, s, 0.5)

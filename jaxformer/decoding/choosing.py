@@ -144,5 +144,5 @@ def _least_digit_by_digit(shares: Array, bits: Array, mass: Array) -> Array:
         sums = _sum_from(trials[..., None], shares[..., None, :], bits[..., None, :])[..., 0]
         return jnp.where(sums >= mass, trials, least).max(axis=-1, keepdims=True), None
 
-    shifts = np.arange(30 - width, -1, -width, dtype=np.int32)
+    shifts = jnp.arange(30 - width, -1, -width, dtype=jnp.int32)
     return lax.scan(refine, 0 * bits[..., :1], shifts, unroll=True)[0]

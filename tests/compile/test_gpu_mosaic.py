@@ -17,9 +17,9 @@ LAUNCHES = r'custom_call_target="mosaic_gpu'
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 
 
-def is_fused(program, launches):
-    has_control_flow = program.count(r" (while|conditional)\(")
-    return program.kernels == {"mosaic"} and program.count(LAUNCHES) == launches and not has_control_flow
+def check_fused(program, launches, loops=0):
+    assert program.kernels == {"mosaic"} and program.count(LAUNCHES) == launches
+    assert program.count(r" while\(") == loops and not program.count(r" conditional\(")
 
 
 @pytest.mark.parametrize("width", [32, 64, 96, 128])  # Any other is padded to one of these.
@@ -27,17 +27,18 @@ def is_fused(program, launches):
 def test_each_dtype_and_width_both_ways(dtype, precision, width):
     with jax.default_matmul_precision(precision):
         program = build(*attention((2, 1000, 8, width), dtype, "causal grouped", "mosaic"), chip="h100")
-    assert is_fused(program, launches=3)
+    check_fused(program, launches=3)
 
 
 @pytest.mark.parametrize(
-    ("features", "launches"),
-    [("causal", 3), ("causal window padded packed dropout rule score", 4), ("pairs bias", 4)],
+    ("features", "launches", "loops"),
+    [("causal", 3, 0), ("causal window padded packed dropout rule score", 4, 1), ("pairs bias", 4, 0)],
 )
-def test_the_scratch_of_a_training_batch(features, launches):
-    """A bias or a score takes a fourth launch, which makes the forward pass's sums again."""
+def test_the_scratch_of_a_training_batch(features, launches, loops):
+    """A bias or a score takes a fourth launch, which makes the forward pass's sums again. A loop asks the rule."""
     program = build(*attention((8, 2048, 16, 64), BF16, features, "mosaic"), chip="h100")
-    assert is_fused(program, launches) and program.scratch < 300  # The scores alone would take 2,147 MB.
+    check_fused(program, launches, loops)
+    assert program.scratch < 300  # The scores alone would take 2,147 MB.
 
 
 @pytest.mark.parametrize("name", SCORES)
@@ -49,13 +50,13 @@ def test_every_operation_that_it_accepts(name):
         return jax.value_and_grad(total, (0, 1))(q, table)
 
     shapes = jax.ShapeDtypeStruct((2, 128, 2, 32), BF16), jax.ShapeDtypeStruct((TABLE_ROWS, 2), F32)
-    assert is_fused(build(gradients, *shapes, chip="h100"), launches=4)
+    check_fused(build(gradients, *shapes, chip="h100"), launches=4)
 
 
 def test_under_x64():
     with jax.enable_x64():
         program = build(*attention((1, 100, 4, 16), BF16, "causal padded dropout score", "mosaic"), chip="h100")
-    assert is_fused(program, launches=4)
+    check_fused(program, launches=4)
 
 
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "auto"])

@@ -1,4 +1,4 @@
-"""Two things that cuDNN lacks: a cotangent for the logsumexp, and a window beside padding. Off a GPU it is a stand-in."""
+"""What cuDNN lacks: a cotangent for the logsumexp, and a window beside padding. Off a GPU it is a stand-in."""
 
 import functools
 from unittest import mock

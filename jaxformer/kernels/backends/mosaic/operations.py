@@ -53,7 +53,7 @@ NATIVE = {
     **dict.fromkeys(["neg", "abs", "sign"], "fi"),
     **dict.fromkeys(["and", "or", "xor"], "iub"),
     **dict.fromkeys(["rem", "shift_left", "shift_right_logical", "shift_right_arithmetic"], "iu"),
-    **dict.fromkeys(["exp", "exp2", "log", "log2", "tanh", "logistic", "erf", "sqrt", "rsqrt"], "f"),
+    **dict.fromkeys(["exp", "exp2", "log", "log2", "tanh", "logistic", "sqrt", "rsqrt"], "f"),
     **dict.fromkeys(["sin", "cos", "round", "one_minus_square"], "f"),
 }
 
@@ -96,10 +96,6 @@ def _expm1(x: Array, **_: Any) -> Array:
     return jnp.where(abs(x) < 0.5, 2 * half / (1 - half), jnp.exp(x) - 1)
 
 
-def _polynomial(x: Array, *coefficients: Array, **_: Any) -> Array:
-    return functools.reduce(lambda total, coefficient: total * x + coefficient, reversed(coefficients))
-
-
 def _integer_power(x: Array, y: int) -> Array:
     if y < 0:
         return 1 / _integer_power(x, -y)
@@ -130,8 +126,6 @@ REWRITTEN: dict[str, Callable[..., Array]] = {
     "ceil": lambda x: -_floor(-x),
     "log1p": _log1p,
     "expm1": _expm1,
-    "erfc": lambda x: 1 - lax.erf(x),
-    "polynomial": _polynomial,
     "integer_pow": _integer_power,
     "pow": _power,
 }
