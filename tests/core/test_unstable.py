@@ -15,7 +15,7 @@ from helpers import ROOT, apart, close, normal, python
 import jaxformer as jf
 from jaxformer._core import unstable
 from jaxformer.kernels import primitive
-from jaxformer.kernels.registry import KERNELS
+from jaxformer.kernels.registry import KERNELS, PREFERRED
 
 Q = jax.ShapeDtypeStruct((1, 512, 2, 64), jnp.bfloat16)
 
@@ -44,7 +44,11 @@ def test_a_name_is_there_and_its_loss_disables_only_a_back_end(name):
     users = [kernel for kernel in KERNELS.values() if name in kernel.needs]
     assert users or name in primitive.NEEDS
     kernel = (users or [KERNELS["splash"]])[0]
-    with mock.patch.dict(unstable.NAMES, {name: "jax:gone"}), cudnn_or_stand_in():
+    with (
+        mock.patch.dict(unstable.NAMES, {name: "jax:gone"}),
+        mock.patch.dict(PREFERRED, {kernel.platform: [kernel.name]}),
+        cudnn_or_stand_in(),
+    ):
         (choice,) = jf.which_backend(jf.attention, Q, Q, Q, platform=kernel.platform)
         assert re.match(r"(dense|tiled): .*has no jax\.gone", choice)
         with pytest.raises(ValueError, match=r"has no jax\.gone"):

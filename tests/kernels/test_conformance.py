@@ -100,6 +100,13 @@ def test_masks_alone_and_in_pairs(backend, names):
     conforms(backend, backend.qkv(12), **{name: features(12, 12)[name] for name in names})
 
 
+@needs_mosaic
+def test_mosaic_with_every_mask():
+    """Its one case in the default run, since the interpreter takes seconds for each."""
+    (backend,) = MOSAIC.values
+    conforms(backend, backend.qkv(12), **features(12, 12))
+
+
 @tiled_first
 @pytest.mark.parametrize("length", [slow(2), slow(63), slow(65), slow(100), 257, slow(513)])
 def test_awkward_lengths(backend, length):
