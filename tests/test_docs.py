@@ -9,12 +9,14 @@ import io
 import itertools
 import re
 
+import jax
 import numpy as np
 import pytest
 from helpers import ROOT
 
 import jaxformer as jf
 from jaxformer import plot, training
+from jaxformer.kernels.backends.mosaic import OLDEST_JAX
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # From the bottom up. A module imports only from its own level or below.
@@ -32,6 +34,8 @@ def snippets(page):
 def marks_for(page, extra):
     if extra:
         return [getattr(pytest.mark, extra)]
+    if page.stem == "mosaic":
+        return [pytest.mark.slow, pytest.mark.skipif(jax.__version_info__ < OLDEST_JAX, reason="this JAX is too old")]
     return [] if page.stem in ("README", "accelerators") else [pytest.mark.slow]
 
 
