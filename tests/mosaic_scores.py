@@ -90,6 +90,20 @@ def relative(table, s, at):
     return far(near(s, at), at)
 
 
+def by_token(table, s, at):
+    """Operations that the kernel lacks, each on one side alone."""
+    document = jnp.searchsorted(jnp.array([5, 11, 40]), at.query) - jnp.searchsorted(jnp.array([5, 11, 40]), at.key)
+    gates = jax.nn.relu(table[at.key % TABLE_ROWS]).cumsum(axis=-1)[..., -1] * lax.erf(table[0, at.head])
+    is_near = at.query - at.key < 10.0 ** (at.head % 2)
+    return s * jnp.arctan(jax.nn.softplus(table[at.query % TABLE_ROWS, 1])) + gates + (document == 0) + is_near
+
+
+def ties(table, s, at):
+    zeros = table[:3, 0] - lax.stop_gradient(table[:3, 0])
+    gaps = zeros * ((at.query - at.key)[..., None] % jnp.array([2, 3, 5]))
+    return s + gaps.max(axis=-1) + 2 * gaps[..., ::-1].min(axis=-1)
+
+
 def without_the_product(table, s, at):
     return jnp.zeros_like(s) + table[at.key % TABLE_ROWS, at.head]
 
@@ -98,6 +112,6 @@ SCORES = {
     f.__name__: f
     for f in (
         *(buckets_and_cap, fade, graph, coordinates, out_of_bounds),
-        *(floats, integers, halves, own_derivatives, relative, without_the_product),
+        *(floats, integers, halves, own_derivatives, relative, by_token, ties, without_the_product),
     )
 }

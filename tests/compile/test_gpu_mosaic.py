@@ -50,7 +50,8 @@ def test_every_operation_that_it_accepts(name):
         return jax.value_and_grad(total, (0, 1))(q, table)
 
     shapes = jax.ShapeDtypeStruct((2, 128, 2, 32), BF16), jax.ShapeDtypeStruct((TABLE_ROWS, 2), F32)
-    check_fused(build(gradients, *shapes, chip="h100"), launches=4)
+    loops = 1 if name == "by_token" else 0  # searchsorted's, before the kernel.
+    check_fused(build(gradients, *shapes, chip="h100"), launches=4, loops=loops)
 
 
 def test_under_x64():

@@ -70,6 +70,12 @@ def test_a_cotangent_for_the_logsumexp(form, dtype):
         close(ours(*qkv(dtype), *cotangents), by_hand(*qkv(dtype), *cotangents, **options), TOLERANCES[dtype])
 
 
+def test_a_scaled_loss_on_the_logsumexp_may_pass_float16s_range():
+    q, k, v = qkv(jnp.float16)
+    args = q / 64, k / 64, v, np.zeros((2, LENGTH, 4, 8), np.float16), np.full((2, LENGTH, 4), 2.0**17, np.float32)
+    close(jax.jit(pull_back)(*args), by_hand(*args), TOLERANCES[jnp.float16])
+
+
 def test_sinks():
     def by_cudnn(q, k, v, sinks):
         out, logsumexp = jf.attention(q, k, v, causal=True, backend="cudnn", return_logsumexp=True)

@@ -100,6 +100,20 @@ def test_rewritten_functions_are_accurate_at_every_size(name):
 
 
 @pytest.mark.slow
+def test_whole_powers_and_roots_are_exact():
+    x, y = np.float32([10, 2, 169, -3, 7, 1.5]), np.float32([2, 15, 0.5, 5, 1, 2])
+    assert jax.jit(operations.REWRITTEN["pow"])(x, y).tolist() == [100, 32768, 13, -243, 7, 2.25]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_waves_are_accurate_to_200000_and_bounded_beyond(name):
+    x, wave = np.float32(np.geomspace(1e-9, 2e5, 50_000)) * np.resize([1, -1], 50_000), operations.REWRITTEN[name]
+    np.testing.assert_allclose(jax.jit(wave)(np.float32(x)), getattr(np, name)(x), rtol=0, atol=4e-7)
+    assert np.abs(jax.jit(wave)(np.float32(np.geomspace(2e5, 1e38, 1000)))).max() <= 1 + 1e-6
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "error"), [(None, 2**-16), ("tensorfloat32", 2**-16), ("highest", 2**-24)])
 def test_the_pieces_of_float32_follow_the_precision(precision, error):
     x = normal(1000)

@@ -224,14 +224,14 @@ def _gain(call: Call, d_out: Array) -> Array | None:
     """A power of two for each example that lifts a small float16 cotangent.
 
     cuDNN rounds weight · cotangent to float16, where it would vanish. The lift stops short of what the sum over all
-    queries could overflow.
+    queries could overflow. The logsumexp's cotangent comes in float32, and may have to be lowered too.
     """
     if call.q.dtype != jnp.float16:
         return None
     _, queries, heads, _ = call.q.shape
     ceiling = min(1.0, 2**14 / (queries * heads // call.k.shape[2]))
     _, exponent = jnp.frexp(jnp.abs(d_out).max(axis=(1, 2, 3), keepdims=True).astype(jnp.float32) / ceiling)
-    return jnp.ldexp(jnp.float32(1), jnp.maximum(-exponent, 0))
+    return jnp.ldexp(jnp.float32(1), jnp.maximum(-exponent, 0) if d_out.dtype == jnp.float16 else -exponent)
 
 
 def _times(x: Array, gain: Array | None) -> Array:

@@ -5,7 +5,7 @@ launch      the grid, and how blocks stream through shared memory
 hopper      products, loads and look-ups on one block
 pairs       a call's scoring as the steps for one pair of a query and a key
 steps       what a step is
-tracing     how a jaxpr becomes steps, with `shared`, `shapes` and `operations`
+tracing     how a jaxpr becomes steps, with `shared`, `per_token`, `shapes` and `operations`
 """
 
 import jax

@@ -4,12 +4,15 @@ Inside the kernel every value is a boolean or has 32 bits. A narrower one is hel
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+
+_PI_IN_PIECES = (201 / 2**6, 253 / 2**18, math.pi - 201 / 2**6 - 253 / 2**18)  # Two have 8 bits, so products are exact.
 
 
 class UnsupportedError(Exception):
@@ -54,7 +57,7 @@ NATIVE = {
     **dict.fromkeys(["and", "or", "xor"], "iub"),
     **dict.fromkeys(["rem", "shift_left", "shift_right_logical", "shift_right_arithmetic"], "iu"),
     **dict.fromkeys(["exp", "exp2", "log", "log2", "tanh", "logistic", "sqrt", "rsqrt"], "f"),
-    **dict.fromkeys(["sin", "cos", "round", "one_minus_square"], "f"),
+    **dict.fromkeys(["round", "one_minus_square"], "f"),
 }
 
 
@@ -79,8 +82,16 @@ def _not(x: Array) -> Array:
     return x ^ ~x.dtype.type(0)
 
 
+def _nearest(x: Array) -> Array:
+    return lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
+
+
+def _is_whole(x: Array) -> Array:
+    return _nearest(x) == x
+
+
 def _floor(x: Array) -> Array:
-    nearest = lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
+    nearest = _nearest(x)
     return jnp.where(nearest > x, nearest - 1, nearest)
 
 
@@ -96,6 +107,19 @@ def _expm1(x: Array, **_: Any) -> Array:
     return jnp.where(abs(x) < 0.5, 2 * half / (1 - half), jnp.exp(x) - 1)
 
 
+def _wave(first_power: int, x: Array, **_: Any) -> Array:
+    """The sine (1) or the cosine (0), by its series. CUDA's own are so long that 32 of them take minutes to compile."""
+    half_turns = _nearest(x / math.pi)
+    for piece in _PI_IN_PIECES:
+        x -= half_turns * piece
+    x = lax.clamp(np.float32(-2), x, np.float32(2))  # It is beyond π / 2 only if x was too large to have a phase.
+    series = jnp.ones_like(x)
+    for power in range(12 + first_power, 1, -2):
+        series = 1 - series * x * x * (1 / (power * (power - 1)))
+    series = series * x if first_power else series
+    return jnp.where(_is_whole(half_turns / 2), series, -series)
+
+
 def _integer_power(x: Array, y: int) -> Array:
     if y < 0:
         return 1 / _integer_power(x, -y)
@@ -105,12 +129,14 @@ def _integer_power(x: Array, y: int) -> Array:
 
 
 def _power(x: Array, y: Array) -> Array:
+    """exp(y log x), with exact results where a function is likely to compare or truncate them."""
     y = y.astype(x.dtype)
     size = jnp.where((y == 0) | (x == 1), 1, jnp.exp(y * jnp.log(abs(x))))
-    is_whole = _floor(y) == y
-    is_odd = is_whole & (_floor(y / 2) != y / 2)
+    size = jnp.where(_is_whole(x) & _is_whole(y) & (y > 0), _nearest(size), size)
+    size = jnp.where(y == 2, x * x, jnp.where(y == 0.5, jnp.sqrt(abs(x)), size))
+    is_odd = _is_whole(y) & _not(_is_whole(y / 2))
     is_negative = (x < 0) | (1 / x < 0)  # -0.0 too.
-    return jnp.where((x < 0) & _not(is_whole), np.float32(np.nan), jnp.where(is_negative & is_odd, -size, size))
+    return jnp.where((x < 0) & _not(_is_whole(y)), np.float32(np.nan), jnp.where(is_negative & is_odd, -size, size))
 
 
 # These it lacks, or lowers only in part. Each takes its primitive's operands and parameters.
@@ -126,6 +152,8 @@ REWRITTEN: dict[str, Callable[..., Array]] = {
     "ceil": lambda x: -_floor(-x),
     "log1p": _log1p,
     "expm1": _expm1,
+    "sin": functools.partial(_wave, 1),
+    "cos": functools.partial(_wave, 0),
     "integer_pow": _integer_power,
     "pow": _power,
 }

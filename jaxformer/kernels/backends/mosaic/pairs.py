@@ -12,9 +12,9 @@ from jaxformer.kernels import tiles
 from jaxformer.kernels.backends.mosaic import steps
 from jaxformer.kernels.backends.mosaic.hopper import BLOCK
 from jaxformer.kernels.backends.mosaic.operations import held_as
-from jaxformer.kernels.backends.mosaic.shared import Shared
+from jaxformer.kernels.backends.mosaic.shared import Shared, Value
 from jaxformer.kernels.backends.mosaic.steps import LookUp, Read, Step
-from jaxformer.kernels.backends.mosaic.tracing import Tracer, Value
+from jaxformer.kernels.backends.mosaic.tracing import Tracer
 from jaxformer.kernels.functions import UserFunction
 from jaxformer.kernels.protocol import Call
 from jaxformer.kernels.scoring import Scoring

@@ -36,6 +36,7 @@ REARRANGEMENTS: dict[str, Callable[..., Any]] = {
     "broadcast_in_dim": _broadcast,
     "reshape": _reshape,
     "slice": _slice,
+    "rev": lambda x, dimensions: np.flip(x, dimensions),
     "squeeze": lambda x, dimensions: x.squeeze(dimensions),
     "transpose": lambda x, permutation: x.transpose(permutation),
     "concatenate": lambda *xs, dimension: np.concatenate(xs, dimension),

@@ -40,6 +40,13 @@ class Shared:
         return isinstance(self.array, np.ndarray)
 
 
+Value = Shared | np.ndarray  # The NumPy array holds steps.
+
+
+def needs_gradient(value: Value) -> bool:
+    return value.needs_gradient if isinstance(value, Shared) else any(x.needs_gradient for x in value.flat)
+
+
 def constant(x: Any) -> Shared:
     """One of a jaxpr's constants."""
     is_known = _is_small(x) and not isinstance(x, jax.core.Tracer)
@@ -68,7 +75,5 @@ def results(equation: Any, args: Sequence[Shared]) -> list[Shared]:
     run, by_row = functools.partial(bind, equation), any(x.by_row for x in args)
     if by_row:
         run = jax.vmap(run, [0 if x.by_row else None for x in args])
-    needs_gradient = any(x.needs_gradient for x in args)
-    return [
-        Shared(jnp.asarray(x), needs_gradient and jnp.issubdtype(x.dtype, jnp.floating), by_row) for x in run(*arrays)
-    ]
+    is_learned = any(x.needs_gradient for x in args)
+    return [Shared(jnp.asarray(x), is_learned and jnp.issubdtype(x.dtype, jnp.floating), by_row) for x in run(*arrays)]

@@ -72,7 +72,7 @@ def for_all_pairs(result: Step) -> Array:
     values: dict[Step, Any] = {}
     for step in in_order([result]):
         if isinstance(step, Apply):
-            values[step] = step.definition(*jnp.broadcast_arrays(*(values[x] for x in step.operands)))
+            values[step] = jnp.vectorize(step.definition)(*(values[x] for x in step.operands))
         elif isinstance(step, Constant):
             values[step] = jnp.full((1, 1, 1, 1), step.value)
         else:

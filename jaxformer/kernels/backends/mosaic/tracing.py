@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxformer.kernels.backends.mosaic import operations, shapes, shared, steps
+from jaxformer.kernels.backends.mosaic import operations, per_token, shapes, shared, steps
 from jaxformer.kernels.backends.mosaic.operations import UnsupportedError, held_as
-from jaxformer.kernels.backends.mosaic.shared import Shared
+from jaxformer.kernels.backends.mosaic.shared import Shared, Value
 from jaxformer.kernels.backends.mosaic.steps import Apply, Constant, LookUp, Read, Step
 
 MOST_STEPS = 2000
@@ -32,9 +32,11 @@ _REDUCTIONS = {
     "reduce_and": lax.bitwise_and,
     "reduce_or": lax.bitwise_or,
 }
-
-
-Value = Shared | np.ndarray
+# JAX shares the gradient evenly between tied elements, which a chain of comparisons would not.
+_EXTREMES: dict[Any, Callable[..., Array]] = {
+    lax.max: lambda *terms: jnp.stack(terms).max(),
+    lax.min: lambda *terms: jnp.stack(terms).min(),
+}
 
 
 class Tracer:
@@ -88,6 +90,14 @@ class Tracer:
         return [read(x) for x in jaxpr.outvars]
 
     def _equation(self, equation: Any, args: list[Value]) -> Sequence[Value]:
+        try:
+            return self._for_each_pair(equation, args)
+        except UnsupportedError:
+            if not per_token.is_enough(args):
+                raise
+            return per_token.results(equation, args)
+
+    def _for_each_pair(self, equation: Any, args: list[Value]) -> Sequence[Value]:
         name, params = equation.primitive.name, equation.params
         if name in _CALLS:
             return self._run(params[_CALLS[name]], args)
@@ -96,6 +106,8 @@ class Tracer:
         shared_args = [x for x in args if isinstance(x, Shared)]
         if len(shared_args) == len(args):
             return shared.results(equation, shared_args)
+        if name == "pow" and per_token.is_enough(args):  # XLA's is more accurate than the kernel's.
+            return per_token.results(equation, args)
         if name in _CUSTOM_DERIVATIVES:
             return self._with_custom_derivative(equation, args)
         if name == "cond" and params.get("branches_platforms"):  # lax.platform_dependent
@@ -123,7 +135,10 @@ class Tracer:
 
     def _reduce(self, combine: Callable[..., Array], elements: np.ndarray, axes: Sequence[int]) -> np.ndarray:
         def reduced(*terms: Step) -> Step:
-            return functools.reduce(functools.partial(self.apply, combine), terms)
+            result = functools.reduce(functools.partial(self.apply, combine), terms)
+            if combine in _EXTREMES and result.needs_gradient:
+                return self._with_derivative_of(_EXTREMES[combine], result, terms)
+            return result
 
         elements = np.moveaxis(elements, axes, range(len(axes)))
         return _for_each(reduced, *elements.reshape(-1, *elements.shape[len(axes) :]))
@@ -146,19 +161,19 @@ class Tracer:
     def _with_custom_derivative(self, equation: Any, args: list[Value]) -> Sequence[Value]:
         """The function's own steps give the value. One more step stands for it when a derivative is taken."""
         results = self._run(equation.params["call_jaxpr"], args)
-        if not any(map(_needs_gradient, args)):
+        if not any(map(shared.needs_gradient, args)):
             return results
         if any(x.aval.size != 1 for x in (*equation.invars, *equation.outvars)):
-            raise UnsupportedError(f"uses {equation.primitive.name} on more than single numbers")
+            raise UnsupportedError("uses a custom derivative, as relu and softplus do, on more than single numbers")
         operands = [self._elements(x).item() for x in args]
 
         def standing_for(number: int, result: Step) -> Step:
-            def definition(_: Array, *scalars: Array) -> Array:
+            def definition(*scalars: Array) -> Array:
                 pairs = zip(scalars, equation.invars, strict=True)
                 arrays = [x.astype(variable.aval.dtype).reshape(variable.aval.shape) for x, variable in pairs]
                 return shared.bind(equation, *arrays)[number].reshape(()).astype(result.dtype)
 
-            return self._apply(definition, definition, lambda value, *_: value, result.dtype, result, *operands)
+            return self._with_derivative_of(definition, result, operands)
 
         return [_for_each(functools.partial(standing_for, i), self._elements(x)) for i, x in enumerate(results)]
 
@@ -185,6 +200,10 @@ class Tracer:
             needs_gradient=dtype.kind == "f" and any(x.needs_gradient for x in operands),
         )
         return self._once((key, operands), lambda: step)
+
+    def _with_derivative_of(self, fn: Callable[..., Array], result: Step, operands: Sequence[Step]) -> Step:
+        """A step with the value of `result`, and the derivative of `fn(*operands)`."""
+        return self._apply(fn, lambda _, *xs: fn(*xs), lambda value, *_: value, result.dtype, result, *operands)
 
     def _elementwise(self, equation: Any, *operands: Step) -> Step:
         primitive, params, dtype = equation.primitive, equation.params, equation.outvars[0].aval.dtype
@@ -230,10 +249,6 @@ def _for_each(make: Callable[..., Step], *arrays: Any) -> np.ndarray:
     shapes.check_size(arrays[0].shape)
     made = [make(*elements) for elements in zip(*(x.flat for x in arrays), strict=True)]
     return np.array(made, object).reshape(arrays[0].shape)
-
-
-def _needs_gradient(value: Value) -> bool:
-    return value.needs_gradient if isinstance(value, Shared) else any(x.needs_gradient for x in value.flat)
 
 
 def _cotangent_of_operand(definition: Callable[..., Array], position: int, cotangent: Array, *operands: Array) -> Array:
