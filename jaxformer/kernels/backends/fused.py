@@ -1,4 +1,4 @@
-"""What the two fused kernels share: running a `custom_vjp` function's backward pass from saved results.
+"""What the cuDNN and splash kernels share: running a `custom_vjp` function's backward pass from saved results.
 
 Such a kernel keeps its inputs, its output and one float32 logsumexp per query for the backward pass. The last two
 are found among the leaves of its pullback.
