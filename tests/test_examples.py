@@ -195,7 +195,7 @@ def test_the_chat_with_a_kept_cache_is_that_of_transformers():
     for question in ("What is the capital of France?", "Which river flows through it?", "And the capital of Italy?"):
         turns.append(question)
         turns.append(reply_of_transformers(model, tokenizer, "You are a helpful assistant.", *turns, limit=12))
-    printed = python(EXAMPLES / "generate_text.py", *turns[::2], "--max-new-tokens", 12).stdout
+    printed = python(EXAMPLES / "generate_text.py", *turns[::2], "--max-new-tokens", 12, **QUICK).stdout
     assert printed == "".join(f"{answer}\n\n" for answer in turns[1::2]) and "Paris" in printed
 
 
@@ -233,19 +233,18 @@ def test_the_classifier_goes_back_to_transformers(tmp_path):
 
 @pytest.mark.torch
 def test_the_block_benchmark_finds_its_peers_equal():
-    printed = python(
-        ROOT / "benchmarks/block.py", "--shapes", "toy", "--rounds", 1, "--passes", "forward+backward", "jvp", "hvp"
-    ).stdout
+    flags = ["--shapes", "toy", "--rounds", 1, "--passes", "forward+backward", "jvp", "hvp"]
+    printed = python(ROOT / "benchmarks/block.py", *flags, **QUICK).stdout
     assert "| toy | forward+backward |" in printed and "| toy | hvp |" in printed
 
 
 @pytest.mark.slow
 def test_the_attention_benchmark_finds_jaxs_own_equal():
-    printed = python(ROOT / "benchmarks/attention.py", "--shapes", "1,256,2,8", "--rounds", 1).stdout
+    printed = python(ROOT / "benchmarks/attention.py", "--shapes", "1,256,2,8", "--rounds", 1, **QUICK).stdout
     assert "| 1,256,2,8 | forward+backward | tiled |" in printed
 
 
 @pytest.mark.torch
 def test_the_linear_attention_benchmark_finds_transformers_equal():
-    printed = python(ROOT / "benchmarks/linear_attention.py", "--shapes", "1,100,2,8", "--rounds", 1).stdout
+    printed = python(ROOT / "benchmarks/linear_attention.py", "--shapes", "1,100,2,8", "--rounds", 1, **QUICK).stdout
     assert "| 1, 100, 2, 8 |" in printed

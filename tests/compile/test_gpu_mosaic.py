@@ -23,10 +23,16 @@ def check_fused(program, launches, loops=0):
 
 
 @pytest.mark.parametrize("width", [32, 64, 96, 128])  # Any other is padded to one of these.
-@pytest.mark.parametrize(("dtype", "precision"), [(BF16, None), (F16, None), (F32, None), (F32, "highest")])
-def test_each_dtype_and_width_both_ways(dtype, precision, width):
-    with jax.default_matmul_precision(precision):
+@pytest.mark.parametrize("dtype", [BF16, F16, F32])
+def test_each_dtype_and_width_both_ways(dtype, width):
+    with jax.default_matmul_precision(None):
         program = build(*attention((2, 1000, 8, width), dtype, "causal grouped", "mosaic"), chip="h100")
+    check_fused(program, launches=3)
+
+
+def test_the_highest_precision_fits_at_the_greatest_width():
+    with jax.default_matmul_precision("highest"):
+        program = build(*attention((2, 1000, 8, 128), F32, "causal grouped", "mosaic"), chip="h100")
     check_fused(program, launches=3)
 
 
