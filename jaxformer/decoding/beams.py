@@ -45,27 +45,56 @@ def beam_search(
     length_offset: int = 0,
     cache: Cache | None = None,
 ) -> tuple[Integer[Array, "*batch beams new"], Float[Array, "*batch beams"]]:
-    """The likeliest continuations that a search of this width finds, best first, and their scores.
+    r"""Find the likeliest continuations of each prompt by beam search.
 
-    A score is the log-probability ÷ (new tokens, with the end token) ^ `length_penalty`. Where there are fewer
-    continuations than beams, or the logits are NaN, the tokens are -1 and the score is -inf.
+    A continuation with probability $p$ and $n$ new tokens, including its end token, has this score:
+
+    $$
+    \text{score} = \frac{\log p}{(n + n_0)^\alpha}
+    $$
 
     Args:
-        repetition_penalty, process: as in `generate`, for each beam by itself. They act on the log-probabilities, and
-            the scores are sums of what they give.
-        early_stopping: when a row's search ends, once it has `beams` finished continuations. With True it ends at
-            once. With False it ends when its best open beam, scored at its present length, beats none of them. With
-            "never" it ends only when that beam could not beat one at any length.
-        length_offset: this many tokens of the prompt count in a beam's length too, as a forced first token does in
-            Transformers.
+        params: The model.
+        prompt: The token ids, `[*batch, length]`.
+        cfg: The model's config, with `causal=True`.
+        beams: The beam width, which is also the number of continuations returned. It can be at most 4,096.
+        max_new_tokens: The most tokens in a continuation, at least 1. Each step reorders caches of this size, so keep
+            it close to what you need.
+        eos_id: The id of the end token, or several ids. A continuation is finished when it generates any of them, and
+            the rest of it is filled with the first.
+        length_penalty: The exponent α in the score, in `[-10, 10)`. Larger values favour longer continuations.
+        mask: Its `valid`, `[*batch, length]`, marks the real tokens of the prompt, as in `generate`.
+        context: What an encoder-decoder attends to, `[*batch, S, d_context]`.
+        context_mask: Its `valid`, `[*batch, S]`, marks the real tokens of the context.
+        cond: A conditioning input for parts of your own.
+        process: As in `generate`, and with the same shapes, but it gets one beam's log-probabilities in place of
+            logits. The scores add up what it returns.
+        repetition_penalty: As in `generate`, but it acts on each beam's log-probabilities, and so on the scores.
+        early_stopping: When a row's search ends, once it has `beams` finished continuations. With `True`, it ends at
+            once. With `False`, it ends when the best unfinished beam, scored at its current length, beats no finished
+            beam. With `"never"`, it ends only when that beam could not beat a finished beam at any length.
+        length_offset: The number n₀ of prompt tokens that count in the length. Hugging Face Transformers counts a
+            forced first token in this way.
+        cache: A KV cache to continue from, as in `generate`. It is not modified.
 
-    The other arguments are those of `generate`.
+    Returns:
+        The new tokens, `[*batch, beams, max_new_tokens]`, and their scores, `[*batch, beams]`, best first. Where there
+        are fewer continuations than beams, or the logits are NaN, the tokens are -1 and the score is `-inf`.
 
-    >>> import jaxformer as jf
-    >>> cfg = jf.Config(d_model=8, num_heads=2, vocab_size=11, causal=True)
-    >>> tokens, scores = beam_search(jf.init_transformer(jax.random.key(0), cfg), [[3]], cfg, beams=2, max_new_tokens=4)
-    >>> tokens.shape, scores.shape
-    ((1, 2, 4), (1, 2))
+    Raises:
+        ValueError: If a setting is out of range, a prompt is empty, an id is outside the vocabulary, the model is not
+            causal, or the tokens would not fit in a learned position table.
+
+    Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import jaxformer as jf
+        >>> cfg = jf.Config(d_model=16, num_heads=2, vocab_size=10, causal=True)
+        >>> params = jf.init_transformer(jax.random.key(0), cfg)
+        >>> tokens = jnp.array([[1, 2, 3]])
+        >>> beams, scores = jf.beam_search(params, tokens, cfg, beams=2, max_new_tokens=4)
+        >>> beams.shape, scores.shape
+        ((1, 2, 4), (1, 2))
     """
     keywords = checked(mask=mask, cond=cond, context=context, context_mask=context_mask)
     count = prompts.check_request(params, prompt, keywords, checks.positive_int("max_new_tokens", max_new_tokens))

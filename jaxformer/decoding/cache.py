@@ -24,18 +24,24 @@ _LEAST_GROWN = 256
 
 @parts.grown("remainders", "context", "outside")
 class Cache(struct.PyTreeNode):
-    """What a model keeps of each row's real tokens, to go on from them. Every leaf leads with the batch axes.
+    """The KV cache, which holds what a model needs to continue each row from its earlier tokens.
+
+    It holds attention's keys and values, and the state of any recurrent or convolutional layers. Padding is not
+    stored. Make one with `init_cache`, or take one from `generate` or `stream`. It is a pytree, and every array in it
+    starts with the batch axes.
 
     Attributes:
-        layers: a dict for each layer. Our attention keeps {"k": …, "v": …}, each [*batch, kv_heads, max_len, head_dim],
-            and other parts add entries. With `scan_layers`, layers that are alike share one dict, whose arrays have a
-            layer axis after the batch axes. A rolling layer's dict has the key "rolling" too, and holds token i in
-            slot i modulo its size.
-        length: [*batch], how many tokens each row has taken.
-        positions: [*batch, max_len], kept for ALiBi only.
-        remainders: like `positions`, and to be added to them: what float32 cannot hold of a position past 2²⁴.
-        context: what `cache_context` made.
-        outside: the state of an embedding, a final norm or a head of your own.
+        layers: A tuple with a dict for each layer. Attention stores `"k"` and `"v"`, each
+            `[*batch, kv_heads, max_len, head_dim]`, and other parts add their own entries. With `scan_layers`, layers
+            that are alike share one dict, whose arrays have a layer axis after the batch axes. If they are all alike,
+            `layers` is that dict. A rolling layer's dict also has the key `"rolling"`, and stores token `i` at index
+            `i` modulo its size.
+        length: The number of tokens that each row has taken, `[*batch]`.
+        positions: The position of each stored token, `[*batch, max_len]`, if the model uses ALiBi. Otherwise `None`.
+        remainders: What must be added to `positions` to make them exact, since float32 cannot hold every integer above
+            2²⁴. It has the same shape as `positions`, or is `None`.
+        context: The context and its keys and values, from `cache_context`, or `None`.
+        outside: The state of an embedding, a final norm or a head of your own, or `None`.
     """
 
     layers: Any
@@ -47,17 +53,25 @@ class Cache(struct.PyTreeNode):
 
     @property
     def max_len(self) -> int:
-        """How many tokens a row can take. If no layer keeps every token, only jaxformer's limit bounds that."""
+        """The most tokens that a row can take, which is 2²⁶ if no layer stores every token."""
         for stores in each_layer(self.layers):
             if "k" in stores and ROLLING not in stores:
                 return stores["k"].shape[-2]
         return checks.MOST_TOKENS if self.positions is None else self.positions.shape[-1]
 
     def reset(self, rows: ArrayLike) -> Self:
-        """A copy in which some rows start again, as in a new cache. It works under `jit`, `scan` and `vmap` too.
+        """Empty some rows, so that they start again as in a new cache.
+
+        It works under `jit`, `scan` and `vmap`. The rows keep their context, if the cache has one.
 
         Args:
-            rows: [*batch] booleans, True for the rows to empty. They keep their context, if there is one.
+            rows: Booleans, `[*batch]`, which are `True` for the rows to empty.
+
+        Returns:
+            A new cache.
+
+        Raises:
+            ValueError: If `rows` is not boolean, or does not have the batch shape.
         """
         rows = jnp.asarray(rows)
         if rows.dtype != bool or rows.shape != jnp.shape(self.length):
@@ -67,14 +81,21 @@ class Cache(struct.PyTreeNode):
         return _emptied(self.replace(context=None), rows).replace(context=self.context)
 
     def rewind(self, n: ArrayLike) -> Self:
-        """A copy that has forgotten each row's last `n` tokens, and is exactly as it was before it took them.
+        """Remove the last `n` tokens of each row.
+
+        It works under `jit`, `scan` and `vmap`. The rows keep their context, if the cache has one.
 
         Args:
-            n: an integer, or [*batch] integers. Under a trace it is clipped to between 0 and the row's length.
+            n: An integer, or one integer for each row, `[*batch]`. Under a JAX transform it cannot be checked, so it is
+                clipped to between 0 and the row's length.
+
+        Returns:
+            A new cache, exactly as this one was before it took those tokens.
 
         Raises:
-            ValueError: if a part keeps state, or a rolling layer has overwritten a token. Neither can be undone, so
-                keep the earlier cache instead. Under a trace, any rolling layer raises.
+            ValueError: If `n` is negative or more than a row's length. Also if a part keeps state, or a rolling layer
+                has overwritten a token. Neither can be undone, so keep the earlier cache instead. Under a JAX
+                transform, any rolling layer is refused.
         """
         known, n = checks.concrete(n), checks.integers("n", n)
         if n.shape not in ((), jnp.shape(self.length)):
@@ -98,12 +119,12 @@ def _check_rewind(cache: Cache, n: np.ndarray | None, length: np.ndarray | None)
         return
     advice = "Keep the cache from before those tokens instead"
     if names := state_names(cache):
-        raise ValueError(f"cannot rewind the {names[0]}, which has only its latest value. {advice}")
+        raise ValueError(f"cannot rewind the {names[0]}, because the cache holds only its latest value. {advice}")
     for size in filter(None, map(ring_size, each_layer(cache.layers))):
         if n is None or length is None or ((n > 0) & (length > size)).any():
             raise ValueError(
-                f"cannot rewind a rolling layer that may have taken more than its {size} tokens, and overwritten the "
-                f"oldest. {advice}, or make it with rolling=False"
+                f"cannot rewind a rolling layer: it stores only {size} tokens, so it may have overwritten older ones. "
+                f"{advice}, or start from a cache that init_cache makes with rolling=False"
             )
 
 
@@ -219,7 +240,7 @@ def check_room(cache: Cache, shape: tuple[int, ...], mask: Mask | None, what: st
         row = np.argmax(filled + new)
         raise ValueError(
             f"overflow: {what} holds max_len={room} tokens, "
-            f"but a row has {filled.flat[row]} and {new.flat[row]} more came"
+            f"but a row has {filled.flat[row]} and {new.flat[row]} more were given"
         )
 
 
@@ -238,9 +259,12 @@ def check_fit(cache: Cache, blocks: Any, cfg: Config, mask: Mask | None, batch: 
     if any(layer.positions == "alibi" for layer in period(cfg)):
         fits &= cache.positions is not None and cache.positions.shape == (*batch, cache.max_len)
     if not fits:
-        raise ValueError(f"cache does not fit cfg and batch shape {batch}. Make it with init_cache; this is {cache!r}")
+        raise ValueError(
+            f"cache does not fit cfg and the input's batch shape {batch}. "
+            f"Make it with init_cache, from the same cfg and batch shape. Got {cache!r}"
+        )
     if mask is not None and (mask.segments is not None or mask.pairs is not None):
         raise ValueError(
-            "decoding reads only mask.valid and mask.rule, and mask.bidirectional for the new tokens: "
-            "segments and pairs cannot describe the cached tokens"
+            "decoding reads only mask.valid, mask.rule and mask.bidirectional. It cannot take mask.segments or "
+            "mask.pairs, because they do not describe the tokens in the cache"
         )

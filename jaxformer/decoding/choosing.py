@@ -29,7 +29,7 @@ class Sampler(struct.PyTreeNode):
         values = {}
         for name in ("repetition_penalty", "temperature", "top_p", "min_p"):
             if np.ndim(value := getattr(self, name)):
-                raise ValueError(f"{name} must be a scalar (vmap for one per row), got shape {np.shape(value)}")
+                raise ValueError(f"{name} must be a scalar, got shape {np.shape(value)}. For one per row, use vmap")
             if (value := checks.concrete(value)) is not None:
                 values[name] = checks.number(name, value.item())
         if not 0 < values.get("top_p", 1) <= 1:
@@ -46,7 +46,8 @@ class Sampler(struct.PyTreeNode):
             names.insert(0, "temperature")
         if key is None and (given := [name for name in names if getattr(self, name) is not None]):
             raise ValueError(
-                f"{' and '.join(given)} without key=: sampling needs a key, and greedy decoding reads none of them"
+                f"got {' and '.join(given)} without key=. Pass a random key to sample, "
+                f"or leave out the sampling settings for greedy decoding"
             )
         return self.replace(top_k=top_k, process=callables.as_pytree(self.process))
 

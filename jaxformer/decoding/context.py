@@ -33,10 +33,25 @@ def cache_context(
     mask: Mask | None = None,
     cond: Any = None,
 ) -> Cache:
-    """`cache` with the keys and values of `context` in it, for `decode`. `mask.valid` marks its real tokens.
+    """Store the keys and values of a cross-attention context in a KV cache.
 
-    The keys and values are made here, once. So if a part of your own that makes them reads `site.cond`, give the same
-    `cond` here as to `decode`.
+    Call it once before `decode` or `decode_stack`, so that they are not computed again at every step. `generate`,
+    `stream` and `beam_search` do this themselves when you pass `context=`.
+
+    Args:
+        params: The model, or its stack.
+        context: What the model attends to, `[*batch, S, d_context]`, such as the result of `encode_source`.
+        cfg: The model's config.
+        cache: The cache, from `init_cache`. Any context that it already has is replaced.
+        mask: Its `valid`, `[*batch, S]`, marks the real tokens of the context.
+        cond: A conditioning input. If a part of your own computes the context's keys or values from `site.cond`, pass
+            the same `cond` here and to `decode`.
+
+    Returns:
+        A new cache that holds the context.
+
+    Raises:
+        ValueError: If nothing in the model reads a context, or `mask` has `segments`, `pairs` or a `rule`.
     """
     checks.instance("cache", cache, Cache)
     masks.check_concrete("mask", mask)
@@ -63,7 +78,7 @@ def _remembered(params: Any, cfg: Config, keywords: Keywords, rows: jax.Array, i
     if context is None:
         raise TypeError("context must be a floating-point array, got None")
     if any(x is not None for x in (context.mask.segments, context.mask.pairs, context.mask.rule)):
-        raise ValueError("decoding reads only `valid` of the context's mask")
+        raise ValueError("decoding reads only `valid` of the context's mask: leave out its segments, pairs and rule")
     states = context.states.astype(rows.dtype if cfg.dtype is None else cfg.dtype)
     context = context._replace(states=layouts.place(states, layouts.spec(states)[:-2]))
     layers: Any = jax.tree.map(lambda x: x.astype(rows.dtype), _keys_and_values(stack, cfg, context, cond))

@@ -65,13 +65,15 @@ def _checked_sequences(stop: Any) -> list[list[int]]:
     if not hasattr(stop, "__len__") or isinstance(stop, str):
         raise TypeError(f"{form}; got {stop!r:.60}")
     if len(stop) > MOST_STOPS:
-        raise ValueError(f"stop may have {MOST_STOPS} sequences, which is jaxformer's limit; got {len(stop)}")
+        raise ValueError(f"stop may have at most {MOST_STOPS} sequences, which is jaxformer's limit; got {len(stop)}")
     sequences = []
     for sequence in stop:
         ids = checks.concrete(sequence)
         if ids is None or ids.ndim != 1 or not ids.size or ids.dtype.kind not in "iu":
-            raise TypeError(f"{form}, none of them empty or traced. One is {sequence!r:.60}")
+            raise TypeError(f"{form}, none of them empty or traced. Got the item {sequence!r:.60}")
         if len(ids) > MOST_STOPS or ids.min() < 0:
-            raise ValueError(f"a sequence in stop may have {MOST_STOPS} ids, none below 0; got {sequence!r:.60}")
+            raise ValueError(
+                f"a sequence in stop may have at most {MOST_STOPS} ids, none below 0; got {sequence!r:.60}"
+            )
         sequences.append(ids.tolist())
     return sequences

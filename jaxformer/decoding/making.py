@@ -33,22 +33,35 @@ def init_cache(
     params: TransformerParams | StackParams | None = None,
     cond: Any = None,
 ) -> Cache:
-    """An empty cache for `decode` or `decode_stack`.
+    """Make an empty KV cache for `decode` or `decode_stack`.
 
     Args:
-        batch_shape: the batch axes of the tokens to come.
-        max_len: how many tokens each row can take. It bounds only the layers that keep every token's keys.
-        dtype: of the keys and values. It defaults to `cfg.dtype`, or else `cfg.param_dtype`. State is kept in at
-            least float32.
-        rolling: a layer that has a window keeps only that many tokens. If every layer with keys has one, each gets a
-            whole window of slots, and a row can go on past any `max_len`.
-        params: hold just what these parts keep, which a dry run on one token shows. Only their shapes are read. Without
-            them, each layer gets what the block that `init_block` makes from `cfg` would keep.
-        cond: for that dry run, if a part reads `site.cond`. Give it as for a call on one token.
+        cfg: The model's config.
+        batch_shape: The batch axes of the inputs, as a tuple or one integer.
+        max_len: The most tokens that each row can take, up to 2²⁶. It limits only the layers that store every token,
+            and not recurrent or rolling layers.
+        dtype: The dtype of the keys and values. The default is `cfg.dtype`, or `cfg.param_dtype` if that is `None`.
+            Recurrent state is kept in at least float32.
+        rolling: Whether a layer with a sliding window stores only the tokens in its window. If every attention layer
+            rolls, each gets room for a whole window, and a row can go on past `max_len`. A layer that uses ALiBi or
+            shares its keys never rolls.
+        params: The model, or its stack. Pass it if a part of your own keeps state, or attends with other sizes than
+            the config's. A dry run on one token then finds what each part stores. Only the shapes of the parameters
+            are read. Without `params`, the cache fits the blocks that `init_block` makes from `cfg`.
+        cond: The conditioning input for that dry run, if a part reads `site.cond`. Give it as for a call on one token.
 
-    >>> cache = init_cache(Config(d_model=8, num_heads=2, causal=True), 3, 100)
-    >>> cache.layers[0]["k"].shape
-    (3, 2, 100, 4)
+    Returns:
+        A `Cache` of zeros, in which every row has length 0.
+
+    Raises:
+        ValueError: If `max_len` is out of range, or `cond` is given without `params`.
+
+    Examples:
+        >>> import jaxformer as jf
+        >>> cfg = jf.Config(d_model=16, num_heads=2, vocab_size=10, causal=True)
+        >>> cache = jf.init_cache(cfg, (1,), max_len=8)
+        >>> cache.layers[0]["k"].shape
+        (1, 2, 8, 8)
     """
     checks.instance("cfg", cfg, Config)
     batch = tuple(batch_shape) if isinstance(batch_shape, Sequence) else (batch_shape,)
@@ -61,7 +74,7 @@ def init_cache(
     elif cond is None:
         groups, outside = _by_config(cfg, batch, dtype), None
     else:
-        raise ValueError("cond= is for the dry run of params=, which was not given")
+        raise ValueError("init_cache got cond= without params=. It reads cond only to run params on one token")
     with_keys = [(layers, stores) for layers, stores in groups if "k" in stores]
     if rolling and not _has_alibi(cfg) and all(_window(cfg, *group) for group in with_keys):
         max_len = checks.MOST_TOKENS
@@ -114,8 +127,9 @@ def _dry_run(
         found = jax.eval_shape(one_token, looped if stack is shapes else shapes.replace(stack=looped), keywords)
     except Exception as error:
         error.add_note(
-            "This was a dry run on one token, to shape the cache. init_cache takes cond= for it. It makes up a "
-            "context if the params or cfg have cross-attention, as wide as that or the encoder takes."
+            "This happened in a dry run on one token, which finds the shapes of the cache. If a part reads site.cond, "
+            "pass cond= to init_cache. If the params or cfg have cross-attention, the dry run uses a dummy context, "
+            "whose width comes from the cross-attention or the encoder."
         )
         raise
     groups = layer_groups(stack.blocks, cfg)

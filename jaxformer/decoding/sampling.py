@@ -23,14 +23,16 @@ from jaxformer.site.taps import Taps, compiled, requested, traceable
 
 
 class Generation(NamedTuple):
-    """What `generate` returns with `return_details=True`.
+    """The result of `generate` with `return_details=True`.
 
     Attributes:
-        tokens: [*batch, max_new_tokens], as without details.
-        lengths: [*batch]: how many of them each row made, with its end token or stop sequence.
-        log_probs: [*batch, max_new_tokens]: the log-probability of each token, and 0 past a row's end. They are the
-            model's own: no penalty, `process`, temperature or cut changes them.
-        cache: holds the prompt and each row's new tokens, with no padding or filler. Pass it as `cache=` to go on.
+        tokens: The new tokens, `[*batch, max_new_tokens]`.
+        lengths: How many tokens each row generated, `[*batch]`. This includes its end token or stop sequence.
+        log_probs: The log-probability of each token, `[*batch, max_new_tokens]`, and 0 after a row's end. They come
+            from the model's own logits, so `repetition_penalty`, `process`, `temperature`, `top_k`, `top_p` and
+            `min_p` do not change them.
+        cache: The KV cache. It holds the prompt and each row's new tokens, with no padding or filler. Pass it as
+            `cache=` to continue.
     """
 
     tokens: Array
@@ -62,37 +64,70 @@ def generate(
     cache: Cache | None = None,
     return_details: bool = False,
 ) -> Any:
-    """The tokens [*batch, max_new_tokens] that follow each prompt. Greedy without a key, and at temperature 0.
+    """Generate the tokens that follow each prompt, by greedy decoding or by sampling.
+
+    Decoding is greedy unless you pass a `key`. The whole loop is one compiled program. At each step, the settings act
+    in this order: `repetition_penalty`, `process`, `temperature`, `top_k`, `top_p`, `min_p`.
+
+    A row whose logits are NaN gives -1 from that step on. Under `jit`, where values cannot be checked, so does a row
+    with an id outside the vocabulary, an empty prompt, a setting that is out of range, or a full cache.
 
     Args:
-        mask: `valid` marks each prompt's real tokens; pad on either side. A `rule` holds at every step.
-            `bidirectional` marks runs in the prompt.
-        repetition_penalty: makes the tokens of the prompt and the output less likely, by this factor on their logits.
-        process: then `process(logits, tokens, step) -> logits`. `tokens` [*batch, max_new_tokens] are the new tokens
-            so far, with -1 from index `step` on.
-        temperature: then divides the logits; 1 by default.
-        top_k: sample among this many likeliest tokens.
-        top_p: then among the fewest likeliest whose probability reaches this.
-        min_p: then among those with at least this share of the likeliest one's probability.
-        eos_id: one id or several. A row stops when it makes any of them, and is filled with the first.
-        cond: for parts of your own, the same at every step.
-        context, context_mask: what an encoder-decoder attends to, from `encode_source`, and its `valid` tokens.
-        stop: sequences of ids. A row stops when its new tokens end with one of them. With no `eos_id`, it is filled
-            with the last id of the first sequence.
-        cache: go on from this one, which is left as it is. `prompt` is then the tokens that it has not seen. A cache
-            that is too small grows, except under a trace. The penalty does not see the tokens in it.
-        return_details: return a `Generation`, which also has the lengths, the log-probabilities and the cache.
+        params: The model. Its head must give logits over the vocabulary.
+        prompt: The token ids, `[*batch, length]`. Each row needs at least one real token.
+        cfg: The model's config, with `causal=True`.
+        max_new_tokens: The most tokens to generate in each row. It is static. Together with the prompt's length, it
+            can be at most 2²⁶.
+        mask: Its `valid`, `[*batch, length]`, marks the real tokens of the prompt. Padding can be on either side. Its
+            `rule` applies at every step, and its `bidirectional` marks runs in the prompt.
+        key: A random key for sampling. It does not turn dropout on.
+        temperature: A scalar that divides the logits, 1 by default. At 0, decoding is greedy.
+        top_k: Sample among the k likeliest tokens. It is static.
+        top_p: Sample among the fewest tokens whose probabilities add up to at least p (nucleus sampling). It is a
+            scalar in `(0, 1]`.
+        eos_id: The id of the end token, or several ids. A row stops when it generates any of them, and the rest of
+            the row is filled with the first.
+        cond: A conditioning input for parts of your own, as in `block`. It is the same at every step.
+        repetition_penalty: A scalar above 0, where 1 is no penalty (Keskar et al., 2019). It applies to each token
+            that occurs in the prompt or the output so far. It divides a positive logit and multiplies a negative one.
+        min_p: Sample among the tokens that are at least p times as likely as the likeliest. It is a scalar in
+            `[0, 1]`.
+        process: A function `process(logits, tokens, step)` that returns new logits. `logits` is `[*batch, vocab]`.
+            `tokens`, `[*batch, max_new_tokens]`, holds the new tokens so far, with -1 from index `step` on. JAX traces
+            the function, so `step` is an integer array. It counts from 0.
+        context: What an encoder-decoder attends to, `[*batch, S, d_context]`, from `encode_source`.
+        context_mask: Its `valid`, `[*batch, S]`, marks the real tokens of the context.
+        stop: Stop sequences, as lists of ids: at most 1,024 lists of at most 1,024 ids each. A row stops when its new
+            tokens end with one of them. With no `eos_id`, the rest of the row is filled with the last id of the first
+            sequence.
+        cache: A KV cache to continue from. `prompt` is then only the tokens that the cache has not seen. The cache is
+            not modified. If it is too small, a larger copy is used, except under `jit`. `repetition_penalty` does not
+            see the tokens in it.
+        return_details: Whether to return the lengths, the log-probabilities and the cache too.
 
-    Integers cannot be NaN, so a row whose logits are NaN gives -1 from there on. Under a trace, so does a row with a
-    bad id, an empty prompt, a bad setting or a full cache.
+    Returns:
+        The new tokens, `[*batch, max_new_tokens]`, without the prompt. With `return_details=True`, a `Generation`.
 
-    >>> import jaxformer as jf
-    >>> cfg = jf.Config(d_model=8, num_heads=2, vocab_size=11, causal=True)
-    >>> generate(jf.init_transformer(jax.random.key(0), cfg), jnp.array([[3, 1]]), cfg, max_new_tokens=4).shape
-    (1, 4)
+    Raises:
+        ValueError: If `top_k`, `top_p`, `min_p` or a non-zero `temperature` is given without a `key`, or a setting is
+            out of range. Also if a prompt is empty, an id is outside the vocabulary, the model is not causal, or the
+            tokens would not fit in a learned position table.
+
+    Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import jaxformer as jf
+        >>> cfg = jf.Config(d_model=16, num_heads=2, vocab_size=10, causal=True)
+        >>> params = jf.init_transformer(jax.random.key(0), cfg)
+        >>> tokens = jnp.array([[1, 2, 3]])
+        >>> jf.generate(params, tokens, cfg, max_new_tokens=4).shape
+        (1, 4)
     """
     if requested().capture:
-        raise ValueError("generate takes edits only. To capture, trace transformer on the prompt with the new tokens")
+        raise ValueError(
+            "under trace, generate takes edits only, and cannot capture activations. "
+            "To capture them, trace transformer on the prompt followed by the new tokens"
+        )
     keywords = checked(mask=mask, key=key, cond=cond, context=context, context_mask=context_mask)
     count = prompts.check_request(params, prompt, keywords, max_new_tokens)
     with_details = checks.flag("return_details", return_details)
@@ -136,13 +171,38 @@ def stream(
     stop: Sequence[Sequence[int]] | None = None,
     cache: Cache | None = None,
 ) -> "Stream":
-    """The tokens of `generate`, one for each row at a time, as soon as they are made.
+    """Generate tokens one step at a time, and yield each as soon as it is chosen.
 
-    It ends when every row has stopped. This is a Python loop over a compiled step, so it cannot go under `jit`.
+    It gives the same tokens as `generate`, which describes the arguments in full. It is a Python loop over a compiled
+    step, so it cannot run under `jit`.
+
+    Args:
+        params: The model.
+        prompt: The token ids, `[*batch, length]`.
+        cfg: The model's config, with `causal=True`.
+        max_new_tokens: The most tokens to generate in each row.
+        mask: Its `valid`, `[*batch, length]`, marks the real tokens of the prompt.
+        key: A random key for sampling. Without it, decoding is greedy.
+        temperature: A scalar that divides the logits.
+        top_k: Sample among the k likeliest tokens.
+        top_p: Sample among the fewest tokens whose probabilities add up to at least p.
+        eos_id: The id of the end token, or several ids.
+        cond: A conditioning input for parts of your own.
+        repetition_penalty: A scalar that, above 1, makes the tokens of the prompt and the output less likely.
+        min_p: Sample among the tokens that are at least p times as likely as the likeliest.
+        process: A function `process(logits, tokens, step)` that returns new logits.
+        context: What an encoder-decoder attends to, `[*batch, S, d_context]`.
+        context_mask: Its `valid`, `[*batch, S]`, marks the real tokens of the context.
+        stop: Stop sequences, as lists of ids.
+        cache: A KV cache to continue from. It is not modified.
 
     Returns:
-        An iterator of [*batch] tokens. Its attribute `cache` holds the prompt and the tokens that it has given so far,
-        so a conversation can go on from it, even after a `break`.
+        An iterator that yields one token for each row, `[*batch]`, until every row has stopped. A row that stops early
+        is filled as in `generate`. The iterator's `cache` attribute is a `Cache` of the prompt and the tokens yielded
+        so far, so you can continue from it even after a `break`. Reading it costs one copy and one decoding step.
+
+    Raises:
+        ValueError: In the same cases as `generate`.
     """
     keywords = checked(mask=mask, key=key, cond=cond, context=context, context_mask=context_mask)
     count = prompts.check_request(params, prompt, keywords, max_new_tokens)

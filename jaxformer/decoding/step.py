@@ -39,10 +39,27 @@ def decode_stack(
     positions: ArrayLike | None = None,
     cond: Any = None,
 ) -> tuple[Float[Array, "*batch length d_model"], Cache]:
-    """`stack` on new inputs that follow those in `cache`. Returns their outputs and the cache with them added.
+    """Run a stack on new inputs that follow those in a KV cache.
 
-    `mask.valid` marks the real ones among them; padding takes no slot. Overflow raises. Under a trace, the row comes
-    out NaN and its cache is left as it was.
+    This is `decode` for continuous inputs, with no embedding and no head.
+
+    Args:
+        params: The stack.
+        x: The new inputs, `[*batch, length, d_model]`.
+        cfg: The stack's config, with `causal=True`.
+        cache: The cache, from `init_cache` or an earlier call. It is not modified.
+        mask: Its `valid`, `[*batch, length]`, marks the real inputs among the new ones, as in `decode`.
+        positions: The positions of the new inputs, `[*batch, length]`. By default, each row counts on from its length
+            in the cache.
+        cond: A conditioning input for parts of your own, as in `block`.
+
+    Returns:
+        The outputs, `[*batch, length, d_model]`, and a new cache that includes the new inputs.
+
+    Raises:
+        ValueError: If a row would overflow the cache. Under `jit`, that row's output is NaN instead, and its cache is
+            unchanged. Also if the stack is not causal, the cache does not fit `cfg` or the batch shape, or the mask has
+            `segments` or `pairs`.
     """
     keywords = checked(mask=mask, positions=positions, cond=cond)
     check_room(cache, np.shape(x)[:-1], mask, "the cache")
@@ -59,7 +76,40 @@ def decode(
     mask: Mask | None = None,
     cond: Any = None,
 ) -> tuple[Float[Array, "*batch length vocab"], Cache]:
-    """`transformer` on any number of tokens that follow those in `cache`. Otherwise as `decode_stack`."""
+    """Run a model on new tokens that follow those in a KV cache.
+
+    It takes any number of tokens, so it serves both for the prompt and for each later step. The logits are those that
+    `transformer` gives for the same tokens in the whole sequence. For an encoder-decoder, call `cache_context` first.
+
+    Args:
+        params: The model.
+        tokens: The new token ids, `[*batch, length]`.
+        cfg: The model's config, with `causal=True`.
+        cache: The cache, from `init_cache` or an earlier call. It is not modified.
+        mask: Its `valid`, `[*batch, length]`, marks the real tokens among the new ones. Padding takes no space in the
+            cache. Its `rule` and `bidirectional` also apply. A bidirectional run must be passed in one call.
+        cond: A conditioning input for parts of your own, as in `block`.
+
+    Returns:
+        The logits, `[*batch, length, vocab]`, and a new cache that includes the new tokens.
+
+    Raises:
+        ValueError: If a row would overflow the cache. Under `jit`, that row's logits are NaN instead, and its cache is
+            unchanged. Also if a row would pass the end of a learned position table, the model is not causal, the cache
+            does not fit `cfg` or the batch shape, or the mask has `segments` or `pairs`.
+
+    Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import jaxformer as jf
+        >>> cfg = jf.Config(d_model=16, num_heads=2, vocab_size=10, causal=True)
+        >>> params = jf.init_transformer(jax.random.key(0), cfg)
+        >>> tokens = jnp.array([[1, 2, 3]])
+        >>> cache = jf.init_cache(cfg, (1,), max_len=8)
+        >>> logits, cache = jf.decode(params, tokens, cfg, cache)
+        >>> logits.shape, cache.length.tolist()
+        ((1, 3, 10), [3])
+    """
     keywords = checked(mask=mask, cond=cond)
     check_tokens(params, tokens, keywords)
     tokens = as_array(tokens)

@@ -1,4 +1,4 @@
-"""One safetensors file that holds a model's parameters and its Config. docs/models.md describes the format."""
+"""One safetensors file that holds a model's parameters and its Config. docs/saving.md describes the format."""
 
 import dataclasses
 import json
@@ -76,10 +76,36 @@ def _checksum(previous: int, x: np.ndarray) -> int:
 
 
 def save(path: paths.PathLike, params: Any, cfg: Config) -> None:
-    """Write `params`, which may be any pytree of arrays, and `cfg` to one safetensors file, exactly.
+    """Write parameters and their config to one safetensors file.
 
-    The file is replaced in one step, so a save that fails or is killed leaves the old one whole. `path` may be
-    a bucket's URL.
+    The values are stored exactly. The file is replaced in one step, so a save that fails or is killed leaves the old
+    file intact. See "Saving and exporting" in the manual for the file format.
+
+    Args:
+        path: A local path, or a bucket's URL such as `gs://bucket/model.safetensors`. Missing folders are created.
+        params: A pytree of arrays. It can also hold random keys, `None`, and Python `bool`, `int`, `float` and `str`
+            values. The arrays can be boolean, integer, floating-point up to `float64`, or `complex64`. That includes
+            narrow dtypes such as `int4` and JAX's 8-bit floats.
+        cfg: The config to store with them.
+
+    Raises:
+        TypeError: If a leaf is of another type, or has a dtype that the format cannot hold, such as `complex128`. Also
+            if the layout of the layers does not match `cfg.scan_layers`.
+        ValueError: If `cfg.backend` is a function, the number of layers is not `cfg.num_layers`, or an array is sharded
+            over several processes.
+        OSError: If the file cannot be written.
+
+    Examples:
+        >>> import tempfile
+        >>> import jax
+        >>> import jaxformer as jf
+        >>> cfg = jf.Config(d_model=16, num_heads=2, vocab_size=10, causal=True)
+        >>> params = jf.init_transformer(jax.random.key(0), cfg)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     jf.save(f"{folder}/model.safetensors", params, cfg)
+        ...     loaded, loaded_cfg = jf.load(f"{folder}/model.safetensors")
+        >>> loaded_cfg == cfg
+        True
     """
     target, config = paths.resolve(path), config_to_json(cfg)
     if isinstance(stack := getattr(params, "stack", params), StackParams):
@@ -102,10 +128,25 @@ def save(path: paths.PathLike, params: Any, cfg: Config) -> None:
 
 
 def load(path: paths.PathLike, *, like: Any = None) -> tuple[Any, Config]:
-    """The params and the `Config` that `save` wrote. With x64 off, float64 weights stay NumPy arrays, unrounded.
+    """Read the parameters and the config from a file that `save` wrote.
 
-    Loading never imports or runs anything. So a file with classes of your own needs `like`: a tree that has them in
-    the same places, with any arrays or shapes in them.
+    Loading never imports a module or runs code from the file. For a published model, use `from_pretrained`.
+
+    Args:
+        path: A local path, or a bucket's URL.
+        like: A tree that has your own classes in the same places as the saved tree. You need it if the file holds any
+            pytree class other than jaxformer's parameter classes, tuples, lists, and dicts with string or integer keys.
+            Its arrays are ignored, so they can be shapes from `jax.eval_shape`. Its static fields are used, and those
+            that are plain numbers, strings or flags must match the saved ones.
+
+    Returns:
+        The parameters and the `Config`. The arrays are on JAX's default device. With x64 off, 64-bit arrays stay NumPy
+        arrays, so that they are not rounded.
+
+    Raises:
+        FileNotFoundError: If there is no file at `path`.
+        ValueError: If the file is truncated, fails its checksum, was not written by `save`, or has a newer format
+            version. Also if `like` is needed and is missing or does not match.
     """
     with paths.readable(paths.resolve(path)) as file:
         return _read(file, str(path), like)

@@ -168,11 +168,14 @@ def rebuild(node: Any, tensors: dict[str, Any], like: Any, path: list[str]) -> A
 def _check_like(node: dict[str, Any], like: Any, names: list[str], path: list[str]) -> None:
     saved = [name for name, _ in node["items"]]
     if like is None:
-        raise Mismatch(f"{_spelt(path)} is a {node['class']}, a class of your own: pass like= with one in that place")
+        raise Mismatch(
+            f"{_spelt(path)} is a {node['class']}, which load cannot build by itself: "
+            f"pass like=, a tree that has that class in the same place"
+        )
     if sorted(names) != sorted(saved) or type(like).__name__ != node["class"]:
         raise Mismatch(
-            f"{_spelt(path)} is a {node['class']} of {', '.join(saved)}, "
-            f"but like= has a {type(like).__name__} of {', '.join(names)}"
+            f"{_spelt(path)} is a {node['class']} with the fields {', '.join(saved)}, "
+            f"but like= has a {type(like).__name__} with the fields {', '.join(names)}"
         )
     for name, value in node["static"].items():
         if getattr(like, name, value) != value:
