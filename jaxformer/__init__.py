@@ -1,4 +1,15 @@
-"""The Transformer block as pure, jit-compiled JAX functions over pytrees."""
+"""The Transformer block as pure, jit-compiled JAX functions over pytrees.
+
+Import it with `import jaxformer as jf`. A `Config` holds a model's settings. An `init_…` function, such as
+`init_block`, creates the parameters. A function such as `block` applies them, and is called as `f(params, x, cfg)`.
+
+Parameters are `flax.struct` dataclasses of arrays, with `None` for an absent part. They print as shapes, and their
+`replace` method returns a changed copy. Activations are `[*batch, length, d_model]`, with any number of batch axes or
+none.
+
+Start with `block` for one layer, `transformer` for a whole model and `generate` for sampling. Losses and the training
+step are in `jaxformer.training`.
+"""
 
 from jaxformer.analysis.checking.check import check
 from jaxformer.analysis.summary import summary

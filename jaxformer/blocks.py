@@ -46,10 +46,26 @@ def add_and_norm(x: Array, sublayer: Callable[[Array], Array], norm: Any, site: 
 @parts.part
 @parts.grown("attention_post", "ffn_post", "cross_attention", "cross_attention_norm")
 class BlockParams(struct.PyTreeNode):
-    """The two sublayers, each with its norm, and with a post slot that acts on its output before the Add.
+    """The parameters of one Transformer block.
 
-    Any slot may hold a part of your own. A sublayer that is None is skipped, with its norm and its Add. In a
-    decoder, `cross_attention` is a third sublayer between the two, which attends to `context=`.
+    Each field is a *slot* that holds a *part*: one of the library's parameter classes, or a callable pytree of your
+    own. The block applies the parts that are present. A sublayer that is `None` is skipped, together with its norm and
+    its residual connection. A norm or a post slot that is `None` leaves its input unchanged. See "Changing the block"
+    in the manual.
+
+    Attributes:
+        attention: The first sublayer, which mixes tokens. It is an `AttentionParams`, or another mixer such as
+            `Mamba2`.
+        attention_norm: The `Norm` of the attention sublayer, with a scale of `[d_model]`.
+        ffn: The last sublayer, which acts on each token alone. It is a `FeedForwardParams`, or `Experts`.
+        ffn_norm: The `Norm` of the FFN. If it is `None` in a parallel block, the FFN shares `attention_norm`.
+        attention_post: A part that acts on the attention's output before the residual addition, such as a `Norm` or a
+            `Scale`. `None` by default.
+        ffn_post: The same for the FFN's output.
+        cross_attention: The `AttentionParams` of a third sublayer, which attends to `context`. It runs between the
+            other two. `None` by default.
+        cross_attention_norm: The `Norm` of the cross-attention. If it is `None` in a parallel block, the
+            cross-attention shares `attention_norm`.
     """
 
     attention: Any = parts.slot(AttentionParams)
@@ -134,7 +150,30 @@ _INIT_OF_MIXER: dict[str, Callable[[Array, Config], Any]] = {
 
 @jax.jit
 def init_block(key: Array, cfg: Config) -> BlockParams:
-    """The parts as in `init_attention`, `init_feed_forward` and `init_norm`. `cfg.mixer` may replace attention."""
+    """Create the parameters of one block.
+
+    The weights start as described in `init_attention`, `init_feed_forward` and `init_norm`. If `cfg.mixer` names
+    another mixer, its initialiser replaces `init_attention`. The block also gets cross-attention and its norm if
+    `cfg.cross_attention` or `cfg.encoder` is set.
+
+    Args:
+        key: A JAX random key.
+        cfg: The model's settings. If it has a `layer_pattern`, pass `cfg.for_layer(index)`.
+
+    Returns:
+        A `BlockParams` with arrays of `cfg.param_dtype`. Its two post slots are `None`.
+
+    Raises:
+        ValueError: If `cfg.layer_pattern` has entries that differ.
+
+    Examples:
+        >>> import jax
+        >>> import jaxformer as jf
+        >>> cfg = jf.Config(d_model=16, num_heads=2)
+        >>> params = jf.init_block(jax.random.key(0), cfg)
+        >>> params.ffn.up.kernel.shape
+        (16, 64)
+    """
     cfg, (attention_key, ffn_key) = of_one_layer(cfg), jax.random.split(key)
     attention = _INIT_OF_MIXER[cfg.mixer](attention_key, cfg)
     block = BlockParams(attention, init_norm(cfg), init_feed_forward(ffn_key, cfg), init_norm(cfg))
@@ -158,16 +197,86 @@ def block(
     context: Float[ArrayLike, "*batch S d_context"] | None = None,
     context_mask: Mask | None = None,
 ) -> Float[Array, "*batch length d_model"]:
-    """One Transformer block (Vaswani et al., 2017; pre-norm: Xiong et al., 2020). Padded rows come out as zeros.
+    r"""Apply one Transformer block: self-attention, then a feed-forward network (FFN).
 
-    Sinusoidal and learned encodings are not added here: add them to x, or use `embed`. `positions` is for RoPE and
-    ALiBi, `bias` is added to the attention scores, and `key` switches on dropout. `cond` is any pytree of arrays,
-    which parts of your own read as `site.cond`. `context` is what a block with cross-attention attends to, and
-    `context_mask` describes it.
+    Each of the two sublayers has a residual connection and a norm. `cfg.norm_placement` says where the norm goes. The
+    default is post-norm (Vaswani et al., 2017):
 
-    >>> cfg = Config(d_model=8, num_heads=2)
-    >>> block(init_block(jax.random.key(0), cfg), jnp.ones((5, 8)), cfg).shape
-    (5, 8)
+    $$
+    H = \operatorname{LN}(X + \operatorname{MultiHead}(X))
+    $$
+
+    $$
+    Y = \operatorname{LN}(H + \operatorname{FFN}(H))
+    $$
+
+    Pre-norm (Xiong et al., 2020) normalises each sublayer's input instead:
+
+    $$
+    H = X + \operatorname{MultiHead}(\operatorname{LN}(X))
+    $$
+
+    $$
+    Y = H + \operatorname{FFN}(\operatorname{LN}(H))
+    $$
+
+    A parallel block is like pre-norm, but its FFN reads $X$ in place of $H$.
+
+    The block applies RoPE and ALiBi, which act inside attention. It never adds sinusoidal or learned position
+    encodings. Add those to `x` yourself, or use `embed`.
+
+    `stack`, `encode` and `transformer` take the same keywords, with the same meanings.
+
+    Args:
+        params: The block's parameters, which `init_block` creates. A layer of your own is accepted too: a callable
+            pytree that returns an array of its input's shape.
+        x: The input, a floating-point array `[*batch, length, d_model]`. There may be any number of batch axes, or
+            none.
+        cfg: The model's settings. If it has a `layer_pattern`, pass `cfg.for_layer(index)`.
+        mask: A `Mask` that describes the tokens of `x`. Use `Mask(valid=...)` for padding and `Mask(segments=...)` for
+            sequence packing. A bare array is refused. Causality and the sliding window come from `cfg`, and need no
+            mask. The mask's `pairs` and `rule` apply to self-attention only.
+        bias: A floating-point array that is added to the self-attention scores before the softmax. Its shape is
+            `[length, length]` or `[*batch, heads, length, length]`, where `heads` and each batch axis may be 1.
+        positions: Each token's position, `[*batch, length]` or `[length]`, as integers or floats. RoPE, ALiBi, score
+            functions, the mask's `rule` and parts of your own read it. By default, a token's position is the number of
+            earlier real tokens in its sequence, so padding and packing do not shift it.
+        key: A JAX random key, which switches on dropout at the rates in `cfg`. Without a key there is no dropout.
+        cond: Conditioning for parts of your own, such as a diffusion model's time step. It is any pytree of arrays. A
+            part reads it as `site.cond`.
+        context: The sequence that cross-attention attends to, `[*batch, S, d_context]`, with the batch axes of `x`.
+            It is usually the result of `encode_source`. A block with cross-attention needs it. Causality, the window,
+            RoPE and ALiBi do not apply to cross-attention.
+        context_mask: A `Mask` that describes the `S` tokens of `context`. Its `pairs` and `rule` apply to
+            cross-attention. For packed input, give `segments` in both `mask` and `context_mask`. A token then attends
+            to the context tokens that have the same id.
+
+    Returns:
+        An array with the shape of `x`, and zeros at padded tokens. Its dtype is `cfg.dtype` if that is set, and
+        otherwise that of `x`.
+
+    Raises:
+        TypeError: If `x` or `bias` is not floating-point, `mask` is not a `Mask`, or `params` is of the wrong class.
+        ValueError: If a shape does not match `x` or `cfg`, or `cfg.layer_pattern` has entries that differ.
+        ValueError: If `positions`, `cond` or `context` is given and nothing in the block reads it, or if the block has
+            cross-attention and `context` is missing.
+        ValueError: If `cfg.backend` names a back end that cannot run this call.
+
+    Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import jaxformer as jf
+        >>> cfg = jf.Config(d_model=16, num_heads=2)
+        >>> params = jf.init_block(jax.random.key(0), cfg)
+        >>> x = jax.random.normal(jax.random.key(1), (2, 8, 16))
+        >>> jf.block(params, x, cfg).shape
+        (2, 8, 16)
+
+        Here the last two tokens of each row are padding, so their outputs are zero:
+
+        >>> y = jf.block(params, x, cfg, mask=jf.Mask(valid=jnp.arange(8) < 6))
+        >>> bool((y[:, 6:] == 0).all())
+        True
     """
     keywords = checked(
         mask=mask, bias=bias, positions=positions, key=key, cond=cond, context=context, context_mask=context_mask
@@ -207,10 +316,47 @@ def residual(
     mask: Mask | None = None,
     key: Array | None = None,
 ) -> Float[Array, "*batch d_model"]:
-    """Add & Norm round any `sublayer(h)`: LN(x + sublayer(x)) post-norm, and otherwise x + sublayer(LN(x)).
+    r"""Wrap any sublayer in a residual connection and a norm ("Add & Norm").
 
-    Padded rows are zeroed on entry and on exit. `key` switches on `cfg.dropout`, on the sublayer's output. This
-    function is not compiled by itself, since each new closure would compile it again: call it under your `jit`.
+    With `cfg.norm_placement="post"`, and the sublayer $f$, the result is:
+
+    $$
+    \operatorname{LN}(x + f(x))
+    $$
+
+    With `"pre"` or `"parallel"` it is:
+
+    $$
+    x + f(\operatorname{LN}(x))
+    $$
+
+    Dropout and `cfg.residual_scale` act on the sublayer's output before the addition.
+
+    Unlike `block`, this function is not jit-compiled, because every new closure would compile it again. Call it inside
+    your own `jax.jit`.
+
+    Args:
+        norm_params: A `Norm`, or a part of your own. With `None` there is no norm, only the addition.
+        x: The input, `[*batch, d_model]`. The length counts as a batch axis here.
+        sublayer: A function that takes one array of the shape of `x`, and returns an array of that shape.
+        cfg: The model's settings. If it has a `layer_pattern`, pass `cfg.for_layer(index)`.
+        mask: A `Mask`. Padded tokens are set to zero on entry and on exit. The mask is not passed to `sublayer`, so a
+            sublayer that attends needs the mask too.
+        key: A JAX random key, which switches on `cfg.dropout`.
+
+    Returns:
+        An array with the shape of `x`. Its dtype is `cfg.dtype` if that is set, and otherwise that of `x`.
+
+    Raises:
+        ValueError: If `sublayer` changes the shape, or the last axis of `x` is not `cfg.d_model`.
+
+    Examples:
+        >>> import jax
+        >>> import jaxformer as jf
+        >>> cfg = jf.Config(d_model=16, num_heads=2)
+        >>> x = jax.random.normal(jax.random.key(1), (2, 8, 16))
+        >>> jf.residual(jf.init_norm(cfg), x, jax.nn.relu, cfg).shape
+        (2, 8, 16)
     """
     x, cfg = read_input(x, cfg), of_one_layer(cfg)
     record = Record.open(cfg, x.shape[:-1], checked(mask=mask, key=key))
@@ -228,11 +374,15 @@ def residual(
 @parts.part
 @parts.grown("score")
 class StackParams(struct.PyTreeNode):
-    """`blocks` is a tuple with an entry for each layer, or with `scan_layers=True` what `stack_layers` makes of that.
+    """The parameters of a stack of blocks.
 
-    An entry is a `BlockParams`, or a part of your own that maps the residual stream to the residual stream.
-
-    `score` is a score function that the layers' self-attention shares. It acts before each layer's own.
+    Attributes:
+        blocks: A tuple with one entry for each layer. An entry is a `BlockParams`, or a part of your own that maps the
+            residual stream to an array of the same shape. With `cfg.scan_layers=True`, the layers are stacked along a
+            leading axis instead, as `stack_layers` returns them.
+        final_norm: The `Norm` that is applied after the last block, with a scale of `[d_model]`, or `None`.
+        score: A score function, such as a `RelativeBias`, that the self-attention of every layer shares, or `None`. It
+            acts before a layer's own score function. See "Score and mask functions" in the manual.
     """
 
     blocks: Any = parts.layers(BlockParams)

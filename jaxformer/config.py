@@ -49,13 +49,113 @@ class Overrides(dict[str, Any]):
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Config:
-    """Every setting of a model. With only `d_model` and `num_heads` it is the block of Vaswani et al. (2017).
+    """The settings of a model.
 
-    Frozen, hashable and a static pytree, so it passes through `jit` and `vmap` with no `static_argnums`.
-    docs/api.md describes each field.
+    Only `d_model` and `num_heads` are required. With the other fields at their defaults, a `Config` describes the block
+    of Vaswani et al. (2017), without dropout. Give every field by keyword.
 
-    >>> Config(d_model=64, num_heads=4).replace(d_model=128).ffn_size
-    512
+    A `Config` is frozen and hashable, and `replace` returns a changed copy. It is also a static pytree, so you can pass
+    it through `jax.jit` and `jax.vmap` without `static_argnums`.
+
+    Some fields only decide which weights the `init_…` functions create. They are marked "Initialisation only" below.
+    After that, a model uses the weights that it is given, so changing such a field does not add or remove a part.
+    `init_cache` also reads `mixer` and `cross_attention`, to find out what the cache must hold.
+
+    Attributes:
+        d_model: The width of the residual stream. At most 2²⁰.
+        num_heads: The number of query heads. It must divide `d_model`, unless `head_dim` is set.
+        num_layers: The number of blocks in a stack. The default is 1, and the limit is 10,000.
+        d_ff: The number of hidden units in the FFN, or in each expert. The default, `None`, means `4 * d_model`. At
+            most 2²⁶.
+        num_kv_heads: The number of key and value heads, for grouped-query attention. It must divide `num_heads`. The
+            default, `None`, means `num_heads`. Use 1 for multi-query attention.
+        head_dim: The number of channels in each head. The default, `None`, means `d_model // num_heads`. The product
+            `num_heads * head_dim` is at most 2²⁰.
+        norm_placement: Where the norms go: `"post"` (the default), `"pre"` or `"parallel"`. `block` gives the formulas.
+            With `"pre"` and `"parallel"`, `init_stack` adds a final norm.
+        norm: `"layer"` for LayerNorm (the default), or `"rms"` for RMSNorm.
+        norm_eps: The ε of the norms. The default is `1e-5`.
+        qk_norm: Whether attention gets norms for each head's queries and keys. They are applied before RoPE. The
+            default is `False`. Initialisation only.
+        activation: The FFN's activation: `"relu"` (the default), `"relu2"` (squared ReLU), `"gelu"` (exact),
+            `"gelu_tanh"` (the tanh approximation), `"silu"` or `"tanh"`.
+        gated: Whether the FFN gets a gate. With `activation="silu"` this is SwiGLU. The default is `False`.
+            Initialisation only.
+        use_bias: Whether the projections of attention and the FFN, LayerNorms and the head get biases. The default is
+            `True`. Initialisation only.
+        positions: The position encoding: `"sinusoidal"` (the default), `"learned"`, `"rope"`, `"alibi"` or `"none"`.
+            `embed` adds the first two. RoPE and ALiBi act inside attention.
+        rope_base: The base of RoPE's frequencies, often called theta. The default is 10,000.
+        rope_scaling: How to extend RoPE to a longer context: a `RopeScaling` (Llama 3), `LinearScaling`, `YarnScaling`
+            or `ProportionalScaling`. The default is `None`.
+        rope_fraction: The fraction of each head's channels that RoPE rotates, counted from the first channel. It must
+            give an even number of channels. The default is 1.
+        causal: Whether a query is kept from seeing later keys. The default is `False`.
+        window: The size of the sliding window. A query sees only keys that are fewer than `window` tokens away, on both
+            sides unless `causal` is set. Padding counts towards that distance, except in a KV cache. The default,
+            `None`, means no window.
+        dropout: The dropout rate on the embeddings and on each sublayer's output. The default is 0. Every kind of
+            dropout runs only in a call that is given a `key`.
+        attention_dropout: The dropout rate on the attention weights. The default is 0.
+        ffn_dropout: The dropout rate on the FFN's hidden units. The default is 0. `Experts` do not support it.
+        embedding_dropout: A separate dropout rate for the embeddings. The default, `None`, means `dropout`.
+        vocab_size: The number of rows in the token table, which a whole model needs. The default is `None`, and the
+            limit is 2²⁶.
+        max_len: The number of rows in a learned position table, which `positions="learned"` needs. It does not limit
+            the length with other position encodings. The default is `None`, and a learned table's limit is 2²⁶.
+        tie_embeddings: Whether the head gets no kernel, so that it computes the logits from the token table. The
+            default is `False`. Initialisation only.
+        embedding_scale: A factor on the token embeddings, before positions are added. The default, `None`, means no
+            scaling. `EmbeddingParams` applies it, also when a part of your own applies the `EmbeddingParams`.
+        logit_scale: A factor on the logits over the vocabulary. The default, `None`, means no scaling. `HeadParams`
+            applies it, also when a part of your own applies the `HeadParams`.
+        logit_cap: A soft cap on those logits, `cap * tanh(logit / cap)`. `HeadParams` applies it after `logit_scale`.
+            The default, `None`, means no cap.
+        head_activation: The activation in a `HeadParams` that has a `transform`, as RoBERTa's does. The default,
+            `None`, means `activation`.
+        attention_scale: The factor on the products of queries and keys. The default, `None`, means `1 / √head_dim`.
+        score_cap: A soft cap on the attention scores, `cap * tanh(score / cap)`. The default, `None`, means no cap.
+        residual_scale: A factor on each sublayer's output, before it is added to the residual stream. The default,
+            `None`, means no scaling.
+        mixer: The part that mixes tokens, in a block's `attention` slot: `"attention"` (the default), `"latent"` for
+            `LatentAttention`, `"gated_delta"` for `GatedDelta`, `"mamba2"` for `Mamba2` or `"conv"` for `ShortConv`.
+            Initialisation only.
+        num_experts: The number of experts. If it is set, a mixture of experts (MoE) takes the place of the FFN. The
+            default is `None`, and the limit is 2²⁰. Initialisation only.
+        active_experts: The number of experts that each token is routed to, from 1 to `num_experts`. It is required with
+            `num_experts`. The default is `None`.
+        cross_attention: Whether each block gets a third sublayer, which attends to `context`. The default is `False`.
+            Initialisation only.
+        encoder: The `Config` of an encoder. If it is set, the model is an encoder-decoder, and the other fields
+            describe the decoder. The decoder's blocks then get cross-attention. The default is `None`.
+        dtype: The dtype of the activations. The default, `None`, means the dtype of the input, or of the embedding for
+            tokens. Use `jnp.bfloat16` for mixed precision.
+        param_dtype: The dtype of new parameters. The default is float32.
+        scan_layers: Whether the layers are stacked along a leading axis and run by `lax.scan`, so that compile time
+            does not grow with depth. The default is `False`. See `stack_layers`.
+        remat: Whether each layer is recomputed in the backward pass to save memory (gradient checkpointing). The
+            default is `False`.
+        layer_pattern: Settings that differ between layers, as a tuple of dicts that override fields. The tuple repeats
+            over the layers, so `({"window": 128}, {})` alternates local and global attention. It cannot override the
+            fields that describe the whole model, such as `d_model`, `vocab_size` and `dtype`. It can set `positions`
+            only to `"rope"`, `"alibi"` or `"none"`. The default is `None`. See `for_layer`.
+        backend: The attention kernel: `"auto"` (the default), `"dense"`, `"tiled"`, `"cudnn"`, `"mosaic"`, `"splash"`,
+            or a function of your own as described in `attention`. See "GPUs and TPUs" in the manual.
+
+    Raises:
+        TypeError: If a field has the wrong type.
+        ValueError: If a field is outside its range, or two fields do not fit together.
+
+    Examples:
+        >>> import jaxformer as jf
+        >>> cfg = jf.Config(d_model=64, num_heads=4)
+        >>> cfg.replace(norm_placement="pre", norm="rms")
+        Config(d_model=64, num_heads=4, norm_placement='pre', norm='rms')
+
+        A size that is left as `None` follows the other fields:
+
+        >>> cfg.ffn_size, cfg.replace(d_model=128).ffn_size
+        (256, 512)
     """
 
     d_model: int
@@ -171,7 +271,9 @@ class Config:
             raise ValueError(f"rope_fraction must lie in (0, 1], got {self.rope_fraction}")
         if self.positions == "rope" and (self.rope_size % 2 or not self.rope_size):
             name = "head_dim" if self.rope_fraction == 1 else "rope_fraction · head_dim"
-            raise ValueError(f"RoPE turns pairs of channels, so {name} must be even and above 0; got {self.rope_size}")
+            raise ValueError(
+                f"RoPE rotates pairs of channels, so {name} must be even and above 0; got {self.rope_size}"
+            )
         if self.num_experts is not None and not 1 <= (self.active_experts or 0) <= self.num_experts:
             raise ValueError(
                 f"active_experts must lie between 1 and num_experts={self.num_experts}, got {self.active_experts}"
@@ -185,7 +287,7 @@ class Config:
         checked = []
         for overrides in pattern:
             if odd := [name for name in overrides if name not in allowed]:
-                raise ValueError(f"layer_pattern cannot set {odd[0]!r}, which is not a setting of one layer")
+                raise ValueError(f"layer_pattern cannot set {odd[0]!r}, which is not a per-layer field of Config")
             if overrides.get("positions") in ("sinusoidal", "learned"):
                 raise ValueError("layer_pattern can set positions only to 'rope', 'alibi' or 'none'")
             layer = self.replace(layer_pattern=None, **overrides)
@@ -205,20 +307,40 @@ class Config:
         return f"Config({', '.join(shown)})"
 
     def for_layer(self, index: int) -> Self:
-        """The config of one layer: this one, with its entry of `layer_pattern` applied.
+        """Return the settings of one layer, with its entry of `layer_pattern` applied.
 
-        >>> Config(d_model=8, num_heads=2, layer_pattern=({"window": 4}, {})).for_layer(2)
-        Config(d_model=8, num_heads=2, window=4)
+        Use it with functions that create or run a single layer, such as `init_block` and `block`.
+
+        Args:
+            index: The layer's index, counted from 0.
+
+        Returns:
+            A `Config` with no `layer_pattern`. If this config has none, it is returned as it is.
+
+        Examples:
+            >>> import jaxformer as jf
+            >>> cfg = jf.Config(d_model=16, num_heads=2, layer_pattern=({"window": 4}, {}))
+            >>> [cfg.for_layer(index).window for index in range(4)]
+            [4, None, 4, None]
         """
         if self.layer_pattern is None:
             return self
         return self.replace(layer_pattern=None, **self.layer_pattern[index % len(self.layer_pattern)])
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some fields changed. Sizes left as `None` follow the new values.
+        """Return a copy with some fields changed.
 
-        An encoder has a config of its own, which does not follow. To change both, write
-        `cfg.replace(dtype=dtype, encoder=cfg.encoder.replace(dtype=dtype))`. Leaving its dtypes behind gives a warning.
+        Sizes that are `None`, such as `d_ff`, stay `None`, so they follow the new values.
+
+        The changes do not reach `encoder`, which is a separate `Config`. To change both halves of an encoder-decoder,
+        write `cfg.replace(dtype=dtype, encoder=cfg.encoder.replace(dtype=dtype))`. You get a warning if you change only
+        the decoder's `dtype` or `param_dtype`, and it then differs from the encoder's.
+
+        Args:
+            **changes: The new values, by field name.
+
+        Returns:
+            A new `Config`, which is checked like any other.
         """
         new = dataclasses.replace(self, **changes)
         if self.encoder is not None and "encoder" not in changes:
@@ -234,22 +356,22 @@ class Config:
 
     @property
     def ffn_size(self) -> int:
-        """`d_ff`, by default 4 · d_model."""
+        """The number of hidden units in the FFN: `d_ff`, or `4 * d_model` if that is `None`."""
         return self.d_ff or 4 * self.d_model
 
     @property
     def head_size(self) -> int:
-        """`head_dim`, by default d_model / num_heads."""
+        """The number of channels in each head: `head_dim`, or `d_model // num_heads` if that is `None`."""
         return self.head_dim or self.d_model // self.num_heads
 
     @property
     def rope_size(self) -> int:
-        """How many of each head's channels RoPE turns: the first rope_fraction · head_dim."""
+        """The number of channels that RoPE rotates in each head: `int(head_size * rope_fraction)`."""
         return int(self.head_size * self.rope_fraction)
 
     @property
     def kv_heads(self) -> int:
-        """`num_kv_heads`, by default num_heads."""
+        """The number of key and value heads: `num_kv_heads`, or `num_heads` if that is `None`."""
         return self.num_kv_heads or self.num_heads
 
 
@@ -260,7 +382,7 @@ def period(cfg: Config) -> list[Config]:
 
 
 def every_kind_of_layer(cfg: Config) -> list[Config]:
-    """Those of the encoder too."""
+    """The configs in `period(cfg)`, followed by those of the encoder if there is one."""
     return period(cfg) + (period(cfg.encoder) if cfg.encoder else [])
 
 
@@ -283,7 +405,8 @@ def of_one_layer(cfg: Config) -> Config:
     checks.instance("cfg", cfg, Config)
     if cfg.layer_pattern is not None and len(set(cfg.layer_pattern)) > 1:
         raise ValueError(
-            "cfg.layer_pattern describes a stack, and this call is for one layer: pass cfg.for_layer(index)"
+            "this function is for one layer, but cfg.layer_pattern gives the layers different settings. "
+            "Pass cfg.for_layer(index)"
         )
     return cfg.for_layer(0)
 

@@ -17,18 +17,45 @@ _RIGHT_CALL = "Mask(valid=real_tokens) for padding, Mask(segments=ids) for packi
 
 @parts.grown("rule", "bidirectional")
 class Mask(struct.PyTreeNode):
-    """Which tokens take part. True means "takes part".
+    """A description of padding, sequence packing and the keys that each query may see.
+
+    Every field is optional, and `True` always means "takes part". A query sees a key only if `valid`, `segments`,
+    `pairs` and `rule` all allow it. Causality and the sliding window are not part of the mask. They are set in
+    `Config`.
+
+    Below, `T` is the number of queries and `S` is the number of keys. In self-attention, both are the length. To share
+    a field between the rows of a batch, leave out its batch axes or give them size 1.
+
+    In cross-attention, `mask` describes the tokens of `x`, and `context_mask` describes those of `context`. For packed
+    input, give `segments` in both. Tokens with equal ids then attend to each other. In a block, the `pairs` and `rule`
+    of `mask` apply to self-attention, and those of `context_mask` apply to cross-attention.
+
+    Decoding with a KV cache does not accept `segments` or `pairs`.
 
     Attributes:
-        valid: [*batch, S] booleans, or a tokenizer's 0/1 integers: the real tokens.
-        segments: [*batch, S] integers: packed sequences, each a contiguous run. Not BERT's token types.
-        pairs: booleans [T, S] or [*batch, heads or 1, T, S]: the keys that each query may see.
-        rule: `rule(at) -> booleans`, which narrows what the others allow. `at.batch`, `at.head`, `at.query` and
-            `at.key` are arrays that broadcast against each other, and the last two are positions.
-        bidirectional: [*batch, S] booleans, or 0/1 integers. In causal attention, each run of marked tokens sees itself
-            both ways, as the prefix of a prefix language model or an image's patches do. Padding does not break a run.
-            A window, `segments`, `pairs` and `rule` still hold, and recurrent mixers stay causal. Under a cache, a run
-            must arrive in one call.
+        valid: The real tokens, `[*batch, S]`, as booleans or a tokenizer's 0/1 integers. The others are padding, which
+            may be on either side.
+        segments: The sequence that each token belongs to in a packed row, `[*batch, S]`, as integers. Each sequence
+            must be one contiguous run with a unique id. These are not BERT's token types, which go in `token_types`.
+        pairs: The keys that each query may see, as booleans `[T, S]` or `[*batch, heads or 1, T, S]`.
+        rule: A function `rule(at)` that returns booleans, and says the same as `pairs` without storing a `[T, S]`
+            array. It must work element by element. `at` has four arrays that broadcast against each other: `at.batch`
+            is the row's flat index, `at.head` is the query head, and `at.query` and `at.key` are positions. See "Score
+            and mask functions" in the manual.
+        bidirectional: Tokens that are exempt from causality, `[*batch, S]`, as booleans or 0/1 integers. The tokens in
+            each contiguous run of marked tokens see each other in both directions. Use it for the prefix of a prefix
+            language model, or for an image's patches. Padding does not break a run. The window and the other fields
+            still apply, and recurrent mixers stay causal. With a KV cache, a whole run must arrive in one call.
+
+    Examples:
+        One row holds sequences of two and three tokens, followed by one token of padding:
+
+        >>> import jax.numpy as jnp
+        >>> import jaxformer as jf
+        >>> ids = jnp.array([[1, 1, 2, 2, 2, 0]])
+        >>> mask = jf.Mask(valid=ids != 0, segments=ids)
+        >>> mask.valid.tolist()
+        [[True, True, True, True, True, False]]
     """
 
     valid: Any = None
@@ -56,7 +83,10 @@ def check_concrete(name: str, mask: Any) -> None:
         )
     marked = checks.concrete(mask.bidirectional)
     if marked is not None and marked.dtype.kind in "iu" and ((marked != 0) & (marked != 1)).any():
-        raise ValueError(f"{name}.bidirectional must hold only 0 and 1: an unmarked token is what ends a run")
+        raise ValueError(
+            f"{name}.bidirectional must hold only 0 and 1, got values from {marked.min()} to {marked.max()}. "
+            f"To separate two runs, put an unmarked token between them"
+        )
     _check_segments(name, mask)
 
 
@@ -76,10 +106,14 @@ def _check_segments(name: str, mask: Mask) -> None:
         row = row[is_real]
         runs = np.concatenate([row[:1], row[1:][row[1:] != row[:-1]]])
         if len(np.unique(runs.astype(jax.dtypes.canonicalize_dtype(runs.dtype)))) < len(runs):
-            fault = "an id comes back after another" if len(np.unique(runs)) < len(runs) else "two agree in 32 bits"
+            fault = (
+                "an id comes back after a different one"
+                if len(np.unique(runs)) < len(runs)
+                else "two agree in 32 bits, which is all that JAX keeps without x64"
+            )
             raise ValueError(
-                f"{name}.segments must give each contiguous sequence an id of its own, but in a row with the runs "
-                f"{runs[:8].tolist()} {fault}. Number the sequences 0, 1, 2, …"
+                f"{name}.segments must give each packed sequence one contiguous run with a unique id. The runs in one "
+                f"row start with the ids {runs[:8].tolist()}, and {fault}. Number the sequences 0, 1, 2, …"
             )
 
 
@@ -116,7 +150,8 @@ def per_pair(name: str, x: Array, shape: tuple[int, ...]) -> Array:
     if x.shape[-2:] != shape[-2:] or not checks.broadcasts(x.shape, shape):
         raise ValueError(
             f"{name} must have shape [T, S] = {shape[-2:]} or [*batch, heads or 1, T, S] = {shape}, got {x.shape}. "
-            f"Anything between is ambiguous: write {name}[:, None] for one per example, {name}[None] for one per head"
+            f"Any other number of axes is ambiguous. Write {name}[:, None] for one matrix per example, or "
+            f"{name}[None] for one per head"
         )
     return x
 

@@ -36,9 +36,17 @@ from jaxformer.stacks import final_norm, init_stack, run_stack
 @parts.part
 @parts.grown("encoder")
 class TransformerParams(struct.PyTreeNode):
-    """A whole model. `head` is None in one that has no logits. Either end may be a part of your own.
+    """The parameters of a whole model: an embedding, a stack of blocks and a head.
 
-    In an encoder-decoder these are the decoder's parts, and `encoder` is another such model with no head.
+    In an encoder-decoder, the first three fields belong to the decoder.
+
+    Attributes:
+        embedding: The part that turns the input into `[*batch, length, d_model]`. It is an `EmbeddingParams` for token
+            ids, `Patches` for images, `Frames` for audio, or a part of your own.
+        stack: The `StackParams` with the blocks and the final norm.
+        head: The part that turns hidden states into logits. It is a `HeadParams` for a language model, a `TaskHead` for
+            classification, or a part of your own. It is `None` in a model that has no logits.
+        encoder: The encoder of an encoder-decoder, which is another `TransformerParams` with no head. Otherwise `None`.
     """
 
     embedding: Any = parts.slot(EmbeddingParams)
@@ -48,10 +56,37 @@ class TransformerParams(struct.PyTreeNode):
 
 
 def init_transformer(key: Array, cfg: Config) -> TransformerParams:
-    """The parts as in `init_embedding` and `init_stack`. The head's kernel has deviation 1 / (4 √d_model), so the
-    first loss is near log(vocab_size).
+    """Create the parameters of a whole language model.
 
-    An encoder shares the token table if its config has no `vocab_size`, or the same one with `tie_embeddings` here.
+    The embedding and the stack start as described in `init_embedding` and `init_stack`. The head's kernel is normal
+    with a standard deviation of `1 / (4 √d_model)`, and its bias is zero. So the first loss is close to
+    `log(vocab_size)`. With `cfg.tie_embeddings` the head has no kernel, and uses the token table instead.
+
+    If `cfg.encoder` is set, the model gets an encoder too. The encoder shares the decoder's token table in two cases:
+
+    - `cfg.encoder.vocab_size` is `None`.
+    - `cfg.tie_embeddings` is set, and both configs have the same `vocab_size` and `d_model`.
+
+    A shared table is stored once, in the decoder, and `params.encoder.embedding.tokens` is `None`.
+
+    Args:
+        key: A JAX random key.
+        cfg: The model's settings. It needs a `vocab_size`, and also a `max_len` if `positions` is `"learned"`.
+
+    Returns:
+        A `TransformerParams` with arrays of `cfg.param_dtype`. An encoder's arrays follow `cfg.encoder.param_dtype`.
+
+    Raises:
+        ValueError: If `vocab_size` or `max_len` is needed and missing, or if an encoder with no `vocab_size` has a
+            different `d_model` from the decoder.
+
+    Examples:
+        >>> import jax
+        >>> import jaxformer as jf
+        >>> cfg = jf.Config(d_model=16, num_heads=2, vocab_size=10, causal=True)
+        >>> params = jf.init_transformer(jax.random.key(0), cfg)
+        >>> params.embedding.tokens.shape, params.head.kernel.shape
+        ((10, 16), (16, 10))
     """
     keys = jax.random.split(key, 3)
     embedding = init_embedding(keys[0], cfg)
@@ -67,7 +102,10 @@ def init_transformer(key: Array, cfg: Config) -> TransformerParams:
 def _init_encoder(key: Array, cfg: Config, decoder: Config) -> TransformerParams:
     keys, table = jax.random.split(key), (decoder.vocab_size, decoder.d_model)
     if cfg.vocab_size is None and cfg.d_model != decoder.d_model:
-        raise ValueError(f"an encoder of another d_model ({cfg.d_model}) cannot share the table: give it a vocab_size")
+        raise ValueError(
+            f"the encoder cannot share the decoder's token table, because its d_model is {cfg.d_model} and the "
+            f"decoder's is {decoder.d_model}. Set vocab_size in cfg.encoder to give it its own table"
+        )
     if cfg.vocab_size is None or (decoder.tie_embeddings and (cfg.vocab_size, cfg.d_model) == table):
         sharing = cfg.replace(vocab_size=1, tie_embeddings=decoder.tie_embeddings)
         embedding = init_embedding(keys[0], sharing).replace(tokens=None)
@@ -91,10 +129,43 @@ def encode(
     context: Float[ArrayLike, "*batch S d_context"] | None = None,
     context_mask: Mask | None = None,
 ) -> Float[Array, "*batch length d_model"]:
-    """Hidden states: `embed`, then `stack`. The keywords are theirs.
+    """Compute a model's final hidden states, without its head.
 
-    `tokens` are ids [*batch, length], or the images or audio features that the embedding takes. The states have been
-    through the stack's final norm, if it has one, whereas `unembed` takes states that have not.
+    This is `embed` followed by `stack`. `block` explains the shared keywords in full. In an encoder-decoder this
+    function runs the decoder, and `encode_source` runs the encoder.
+
+    Args:
+        params: The model's parameters, which `init_transformer` creates. The head may be `None`.
+        tokens: Token ids, `[*batch, length]`. With a `Patches` or `Frames` embedding, images or audio features.
+        cfg: The model's settings.
+        mask: A `Mask` for padding and sequence packing, with fields of `[*batch, length]`.
+        bias: Added to the self-attention scores, `[length, length]` or `[*batch, heads or 1, length, length]`.
+        positions: Each token's position, `[*batch, length]` or `[length]`. By default, real tokens are counted from 0.
+        token_types: BERT's token type ids, `[*batch, length]`. They default to 0 if the model has a table for them.
+        key: A JAX random key, which switches on dropout.
+        cond: Any pytree of arrays, which parts of your own read as `site.cond`.
+        context: The sequence that cross-attention attends to, `[*batch, S, d_context]`.
+        context_mask: A `Mask` that describes `context`, with fields of `[*batch, S]`.
+
+    Returns:
+        The hidden states, `[*batch, length, d_model]`, with zeros at padded tokens. They have passed through the
+        stack's final norm, if it has one. `unembed` expects states that have not.
+
+    Raises:
+        TypeError: If `params` is not a `TransformerParams`, or token ids are not integers.
+        ValueError: If a token id, a token type or a learned position lies outside its table. Under your own `jax.jit`
+            the values cannot be checked, and that batch row becomes NaN instead.
+        ValueError: If another input is wrong, as described in `block`.
+
+    Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import jaxformer as jf
+        >>> cfg = jf.Config(d_model=16, num_heads=2, vocab_size=10, causal=True)
+        >>> params = jf.init_transformer(jax.random.key(0), cfg)
+        >>> tokens = jnp.array([[1, 2, 3]])
+        >>> jf.encode(params, tokens, cfg).shape
+        (1, 3, 16)
     """
     keywords = checked(
         mask=mask, bias=bias, positions=positions, token_types=token_types, key=key, cond=cond, context=context,
@@ -119,11 +190,44 @@ def transformer(
     context: Float[ArrayLike, "*batch S d_context"] | None = None,
     context_mask: Mask | None = None,
 ) -> Array:
-    """Logits [*batch, length, vocab], or a `TaskHead`'s: `encode`, then the head. Padded rows are zeros.
+    """Run a whole model, from tokens to logits.
 
-    >>> cfg = Config(d_model=8, num_heads=2, vocab_size=11)
-    >>> transformer(init_transformer(jax.random.key(0), cfg), jnp.array([[3, 1, 4]]), cfg).shape
-    (1, 3, 11)
+    This is `embed`, then `stack`, then the head. `block` explains the shared keywords in full. For an encoder-decoder,
+    pass the result of `encode_source` as `context`.
+
+    Args:
+        params: The model's parameters, which `init_transformer` creates.
+        tokens: Token ids, `[*batch, length]`. With a `Patches` or `Frames` embedding, images or audio features.
+        cfg: The model's settings.
+        mask: A `Mask` for padding and sequence packing, with fields of `[*batch, length]`.
+        bias: Added to the self-attention scores, `[length, length]` or `[*batch, heads or 1, length, length]`.
+        positions: Each token's position, `[*batch, length]` or `[length]`. By default, real tokens are counted from 0.
+        token_types: BERT's token type ids, `[*batch, length]`. They default to 0 if the model has a table for them.
+        key: A JAX random key, which switches on dropout.
+        cond: Any pytree of arrays, which parts of your own read as `site.cond`.
+        context: The sequence that cross-attention attends to, `[*batch, S, d_context]`.
+        context_mask: A `Mask` that describes `context`, with fields of `[*batch, S]`.
+
+    Returns:
+        The logits, `[*batch, length, vocab_size]`, with zeros at padded tokens. A `TaskHead` gives
+        `[*batch, length, labels]` instead, or `[*batch, labels]` if it pools. The dtype is `cfg.dtype` if that is set,
+        and otherwise that of the embedding.
+
+    Raises:
+        TypeError: If `params` is not a `TransformerParams`, or token ids are not integers.
+        ValueError: If a token id, a token type or a learned position lies outside its table. Under your own `jax.jit`
+            the values cannot be checked, and that batch row becomes NaN instead.
+        ValueError: If `params.head` is `None`, or another input is wrong as described in `block`.
+
+    Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import jaxformer as jf
+        >>> cfg = jf.Config(d_model=16, num_heads=2, vocab_size=10, causal=True)
+        >>> params = jf.init_transformer(jax.random.key(0), cfg)
+        >>> tokens = jnp.array([[1, 2, 3]])
+        >>> jf.transformer(params, tokens, cfg).shape
+        (1, 3, 10)
     """
     keywords = checked(
         mask=mask, bias=bias, positions=positions, token_types=token_types, key=key, cond=cond, context=context,
@@ -137,12 +241,33 @@ def transformer(
 def encode_source(
     params: TransformerParams, source: ArrayLike, cfg: Config, *, mask: Mask | None = None, key: Array | None = None
 ) -> Float[Array, "*batch length d_model"]:
-    """The encoder's hidden states, which the decoder takes as `context=`, with this same mask as `context_mask=`.
+    """Run the encoder of an encoder-decoder model.
 
-    >>> cfg = Config(d_model=8, num_heads=2, vocab_size=11, causal=True, encoder=Config(d_model=8, num_heads=2))
-    >>> params = init_transformer(jax.random.key(0), cfg)
-    >>> transformer(params, [[0, 5]], cfg, context=encode_source(params, [[3, 1, 4]], cfg)).shape
-    (1, 2, 11)
+    Pass the result to `transformer` or `generate` as `context`. Pass the same `mask` to them as `context_mask`.
+
+    Args:
+        params: The parameters of the whole model, not only of its encoder.
+        source: The source's token ids, `[*batch, length]`, or the images or audio features that the encoder takes.
+        cfg: The settings of the whole model. The encoder runs with `cfg.encoder`.
+        mask: A `Mask` for the source's padding and packing, with fields of `[*batch, length]`.
+        key: A JAX random key, which switches on the encoder's dropout. It is safe to give the decoder the same key.
+
+    Returns:
+        The encoder's hidden states, `[*batch, length, d_model]`, where `d_model` is the encoder's.
+
+    Raises:
+        ValueError: If `params.encoder` or `cfg.encoder` is `None`, or an input is wrong as described in `encode`.
+
+    Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import jaxformer as jf
+        >>> encoder = jf.Config(d_model=16, num_heads=2)
+        >>> cfg = encoder.replace(encoder=encoder, vocab_size=10, causal=True)
+        >>> params = jf.init_transformer(jax.random.key(0), cfg)
+        >>> context = jf.encode_source(params, jnp.array([[1, 2, 3]]), cfg)
+        >>> jf.transformer(params, jnp.array([[0, 5]]), cfg, context=context).shape
+        (1, 2, 10)
     """
     checks.instance("params", params, TransformerParams)
     checks.instance("cfg", cfg, Config)
@@ -161,17 +286,30 @@ def encode_source(
 def unembed(
     params: TransformerParams, h: Float[ArrayLike, "*batch d_model"], cfg: Config, *, cond: Any = None
 ) -> Float[Array, "*batch vocab"]:
-    """The final norm and the head, on any point of the residual stream: the logit lens (nostalgebraist, 2020).
+    """Turn the residual stream at any layer into logits, by applying the final norm and the head.
 
-    `h` may have any leading axes, such as the layer axis of what `trace` captures.
+    This is the logit lens (nostalgebraist, 2020). Use it on the states that `trace` captures.
 
-    What `encode` returns has been through the final norm already, and this would apply it a second time. For those
-    states, leave the norm out: `unembed(modify(params, "stack.final_norm", lambda _: None), h, cfg)`.
+    The result of `encode` has passed through the final norm already, and this function would apply the norm again. For
+    those states, remove the norm first: `unembed(modify(params, "stack.final_norm", lambda _: None), h, cfg)`.
+
+    Args:
+        params: The parameters of the whole model.
+        h: States of the residual stream, `[..., d_model]`. Any leading axes are allowed, such as the layer axis of a
+            capture from `trace`.
+        cfg: The model's settings.
+        cond: Any pytree of arrays, which a final norm or a head of your own reads as `site.cond`.
+
+    Returns:
+        The logits, `[..., vocab_size]`.
+
+    Raises:
+        ValueError: If `params.head` is `None`, the last axis of `h` is not `cfg.d_model`, or nothing reads `cond`.
     """
     checks.instance("params", params, TransformerParams)
     h, keywords = read_input(h, cfg, name="h"), checked(cond=cond)
     refuse_unread(keywords, params, cfg)
-    nothing_was_sent = {"receive": "unembed runs no layer. Give it params whose final norm and head receive nothing"}
+    nothing_was_sent = {"receive": "unembed runs no layer, so nothing was sent. Use a part that does not call it"}
     record = Record.open(cfg, h.shape[:-1], keywords).replace(refusals=nothing_was_sent)
     return run_head(params, final_norm(params.stack, h, record), record)
 

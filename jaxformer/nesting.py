@@ -1,4 +1,7 @@
-"""A warning for a user's part that calls a public function, which starts afresh, where it should call `site.apply`."""
+"""Warns when a user's part calls a public function where it should call `site.apply`.
+
+A public function starts a new call, so it does not see the mask, positions or cache of the call that runs the part.
+"""
 
 import contextlib
 import warnings
@@ -51,6 +54,6 @@ def warn_if_lost(function: str, x: Any, keywords: dict[str, Any], *, reads: str,
         instead = "site.attend(q, k, v)" if reads == "keys" else "site.apply(part, h)"
         warnings.warn(
             f"{record.who} calls {function}, which knows nothing of {' or '.join(lost)}, so the result may be wrong. "
-            f"Take `site` in its __call__, and write {instead}",
+            f"Add a `site` argument to the part's __call__, and write {instead} instead",
             stacklevel=3,
         )

@@ -67,12 +67,39 @@ def waves(positions: Array, dim: int, base: float, dtype: Any, scaling: Scaling 
 def sinusoidal_encoding(
     positions: Real[ArrayLike, "*shape"], dim: int, *, base: float = 10_000.0, dtype: DTypeLike | None = None
 ) -> Float[Array, "*shape dim"]:
-    """PE(p, 2i) = sin(p / base^(2i/dim)) and PE(p, 2i+1) = cos(p / base^(2i/dim)) (Vaswani et al., 2017).
+    r"""Compute the sinusoidal position encodings of Vaswani et al. (2017).
 
-    `dim` may be odd. `dtype` defaults to JAX's default float.
+    $$
+    \operatorname{PE}(p, 2i) = \sin(p / \text{base}^{2i / \text{dim}})
+    $$
 
-    >>> [round(x, 2) for x in sinusoidal_encoding(1, 3).tolist()]
-    [0.84, 0.54, 0.0]
+    $$
+    \operatorname{PE}(p, 2i + 1) = \cos(p / \text{base}^{2i / \text{dim}})
+    $$
+
+    Add the result to the input of `block` or `stack`. `embed` and `transformer` add it for you when `cfg.positions` is
+    `"sinusoidal"`. The angles are computed in at least float32.
+
+    Args:
+        positions: The positions p, as integers or floats of any shape.
+        dim: The number of channels, usually `d_model`. It may be odd.
+        base: The base of the wavelengths. It must be at least 1.
+        dtype: The dtype of the result. The default is JAX's default float: float32, or float64 under x64.
+
+    Returns:
+        An array `[*positions.shape, dim]`, with sines in the even channels and cosines in the odd channels.
+
+    Raises:
+        ValueError: If x64 is off and a position does not fit in 32 bits. That is any position of size 2³¹ or more, or a
+            float64 above 2²⁴ that float32 would round.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxformer as jf
+        >>> jf.sinusoidal_encoding(jnp.arange(8), 16).shape
+        (8, 16)
+        >>> [round(value, 2) for value in jf.sinusoidal_encoding(1, 3).tolist()]
+        [0.84, 0.54, 0.0]
     """
     checks.positions(positions)
     return _sinusoids(positions, dim, base, dtype)
@@ -92,13 +119,40 @@ def rope(
     base: float = 10_000.0,
     interleaved: bool = False,
 ) -> Float[Array, "*batch length heads head_dim"]:
-    """Turn pair i of each head's channels by the angle p / base^(2i/head_dim) (Su et al., 2021).
+    r"""Apply rotary position embeddings (RoPE) to queries or keys.
 
-    Pair i is channels (i, i + head_dim/2), or (2i, 2i + 1) if `interleaved`.
-    `positions` is [*batch, length] or [length].
+    RoPE (Su et al., 2021) splits each head's $d$ channels into pairs. At position $p$, it rotates pair $i$ by this
+    angle:
 
-    >>> [round(y, 2) for y in rope(jnp.array([[[1.0, 0, 0, 0]]]), jnp.array([1])).ravel().tolist()]
-    [0.54, 0.0, 0.84, 0.0]
+    $$
+    \theta = p / \text{base}^{2i / d}
+    $$
+
+    With `Config(positions="rope")`, attention does this for you. Call this function to use RoPE with the bare
+    `attention`. It rotates every channel and does not scale the frequencies. For those options, see `rope_fraction` and
+    `rope_scaling` in `Config`.
+
+    Args:
+        x: The queries or the keys, `[*batch, length, heads, head_dim]`.
+        positions: Each token's position, `[*batch, length]` or `[length]`, as integers or floats.
+        base: The base of the frequencies. It must be at least 1.
+        interleaved: How the channels are paired. By default, pair `i` is channels `i` and `i + head_dim / 2`. If this
+            is `True`, it is channels `2i` and `2i + 1`.
+
+    Returns:
+        The rotated array, with the shape and dtype of `x`.
+
+    Raises:
+        ValueError: If `head_dim` is odd, or `positions` does not have one entry for each token.
+        ValueError: If a position does not fit in 32 bits, as described in `sinusoidal_encoding`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxformer as jf
+        >>> q = jnp.array([[[1.0, 0.0, 0.0, 0.0]]])  # One token, with one head
+        >>> rotated = jf.rope(q, jnp.array([1]))
+        >>> [round(value, 2) for value in rotated.ravel().tolist()]
+        [0.54, 0.0, 0.84, 0.0]
     """
     checks.positions(positions)
     return _rope(x, positions, base, interleaved)
@@ -108,13 +162,13 @@ def rope(
 def _rope(x: Any, positions: Any, base: float, interleaved: bool) -> Array:
     x = checks.floats("x", x, "length", "heads", "head_dim")
     if x.shape[-1] % 2:
-        raise ValueError(f"RoPE turns pairs of channels, so head_dim must be even; got {x.shape[-1]}")
+        raise ValueError(f"RoPE rotates pairs of channels, so head_dim must be even; got {x.shape[-1]}")
     positions = checks.per_token("positions", _real(positions), x.shape[:-2])
     return rotate(x, *waves(positions, x.shape[-1], base, x.dtype), interleaved=interleaved)
 
 
 def rotate(x: Array, sin: Array, cos: Array, *, interleaved: bool = False) -> Array:
-    """Turns as many of the first channels as there are waves for."""
+    """Rotate the first channels of `x`, one pair for each entry of `sin` and `cos`. The rest stay as they are."""
     if (size := 2 * sin.shape[-1]) < x.shape[-1]:
         return jnp.concatenate([rotate(x[..., :size], sin, cos), x[..., size:]], axis=-1)
     h = x.astype(sin.dtype)

@@ -1,4 +1,4 @@
-"""Ways to stretch RoPE to a longer context. Each turns the channels' rates into new rates and an amplitude."""
+"""Ways to extend RoPE to a longer context. Each maps RoPE's frequencies to new frequencies and an amplitude."""
 
 import dataclasses
 import math
@@ -10,10 +10,23 @@ from jaxformer._core import checks
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RopeScaling:
-    """Llama 3's stretch of RoPE to a longer context.
+    """Llama 3's scaling of RoPE for a longer context.
 
-    A channel that turns fewer than `low_turns` times in `original_len` tokens is slowed by `factor`. One that turns
-    more than `high_turns` times is kept, and those between are blended.
+    It divides the low frequencies by `factor`, keeps the high frequencies, and blends those in between. A frequency is
+    measured by the number of full rotations that its pair of channels makes in `original_len` tokens. Pass the scaling
+    as `Config(rope_scaling=...)`, and give its fields by keyword.
+
+    Attributes:
+        factor: The divisor of the low frequencies. It must be at least 1.
+        original_len: The context length that the model was first trained at.
+        low_turns: A pair that makes fewer rotations than this is slowed by the whole `factor`. The default is 1.
+        high_turns: A pair that makes more rotations than this is unchanged. It must be above `low_turns`. The default
+            is 4.
+
+    Examples:
+        >>> import jaxformer as jf
+        >>> scaling = jf.RopeScaling(factor=8.0, original_len=8192)
+        >>> cfg = jf.Config(d_model=16, num_heads=2, positions="rope", rope_scaling=scaling)
     """
 
     factor: float
@@ -25,13 +38,30 @@ class RopeScaling:
         _check_blend(self)
 
     def stretch(self, rates: np.ndarray, base: float) -> tuple[np.ndarray, float]:
+        """Scale RoPE's frequencies.
+
+        Args:
+            rates: The frequency of each pair of channels in radians per token, `[pairs]`, from the highest to the
+                lowest.
+            base: RoPE's base, which this scaling does not need.
+
+        Returns:
+            The new frequencies, `[pairs]`, and the factor on the rotated queries and keys, which is 1.
+        """
         turns = rates * self.original_len / (2 * np.pi)
         return rates * np.interp(turns, [self.low_turns, self.high_turns], [1 / self.factor, 1]), 1.0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LinearScaling:
-    """Every channel is slowed by `factor` (Chen et al., 2023)."""
+    """Linear scaling of RoPE for a longer context, also called position interpolation.
+
+    It divides every frequency by `factor` (Chen et al., 2023). Pass it as
+    `Config(rope_scaling=LinearScaling(factor=4))`.
+
+    Attributes:
+        factor: The divisor of the frequencies. It must be at least 1.
+    """
 
     factor: float
 
@@ -39,15 +69,37 @@ class LinearScaling:
         checks.number("factor", self.factor, least=1.0)
 
     def stretch(self, rates: np.ndarray, base: float) -> tuple[np.ndarray, float]:
+        """Scale RoPE's frequencies.
+
+        Args:
+            rates: The frequency of each pair of channels in radians per token, `[pairs]`, from the highest to the
+                lowest.
+            base: RoPE's base, which this scaling does not need.
+
+        Returns:
+            The new frequencies, `[pairs]`, and the factor on the rotated queries and keys, which is 1.
+        """
         return rates / self.factor, 1.0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class YarnScaling:
-    """YaRN (Peng et al., 2023): as `RopeScaling`, but blended by the channel's index, and with longer waves.
+    """YaRN scaling of RoPE for a longer context.
 
-    `amplitude` multiplies the turned queries and keys, and is 1 + log(factor) / 10 by default. With `truncate`, the
-    blend starts and ends at whole channels.
+    Like `RopeScaling`, YaRN (Peng et al., 2023) divides the low frequencies by `factor` and keeps the high frequencies.
+    It differs in two ways. The blend between them is linear in the index of the channel pair. And the rotated queries
+    and keys are multiplied by `amplitude`. Pass the scaling as `Config(rope_scaling=...)`, and give its fields by
+    keyword.
+
+    Attributes:
+        factor: The divisor of the low frequencies. It must be at least 1.
+        original_len: The context length that the model was first trained at.
+        low_turns: A pair that makes fewer full rotations than this in `original_len` tokens is slowed by the whole
+            `factor`. The paper calls it α. The default is 1.
+        high_turns: A pair that makes more rotations than this is unchanged. It must be above `low_turns`. The paper
+            calls it β. The default is 32.
+        amplitude: The factor on the rotated queries and keys. The default, `None`, means `1 + log(factor) / 10`.
+        truncate: Whether the two ends of the blend are rounded outwards to whole pairs. The default is `True`.
     """
 
     factor: float
@@ -64,6 +116,17 @@ class YarnScaling:
         checks.flag("truncate", self.truncate)
 
     def stretch(self, rates: np.ndarray, base: float) -> tuple[np.ndarray, float]:
+        """Scale RoPE's frequencies.
+
+        Args:
+            rates: The frequency of each pair of channels in radians per token, `[pairs]`, from the highest to the
+                lowest.
+            base: RoPE's base, from which `rates` was computed.
+
+        Returns:
+            The new frequencies, `[pairs]`, and the factor on the rotated queries and keys.
+        """
+
         def pair_with(turns: float) -> float:
             return len(rates) * math.log(self.original_len / (2 * math.pi * turns), base)
 
@@ -78,10 +141,15 @@ class YarnScaling:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ProportionalScaling:
-    """p-RoPE (Barbero et al., 2025): only the fastest `fraction` of the channel pairs turn, slowed by `factor`.
+    """Proportional RoPE (p-RoPE), which rotates only the channel pairs with the highest frequencies.
 
-    The pairs that turn keep the rates that they have in a whole head. With `Config(rope_fraction=)`, they would
-    instead span the whole range of rates.
+    The rotating pairs keep the frequencies that they have in a fully rotated head, divided by `factor` (Barbero et al.,
+    2025). `Config.rope_fraction` is different: it spreads the whole range of frequencies over the rotating pairs. Pass
+    the scaling as `Config(rope_scaling=...)`, and give its fields by keyword.
+
+    Attributes:
+        fraction: The fraction of the channel pairs that rotate, from 0 to 1.
+        factor: The divisor of their frequencies. It must be at least 1, which is the default.
     """
 
     fraction: float
@@ -93,6 +161,16 @@ class ProportionalScaling:
             raise ValueError(f"fraction must lie in [0, 1], got {self.fraction}")
 
     def stretch(self, rates: np.ndarray, base: float) -> tuple[np.ndarray, float]:
+        """Scale RoPE's frequencies.
+
+        Args:
+            rates: The frequency of each pair of channels in radians per token, `[pairs]`, from the highest to the
+                lowest.
+            base: RoPE's base, which this scaling does not need.
+
+        Returns:
+            The new frequencies, `[pairs]`, and the factor on the rotated queries and keys, which is 1.
+        """
         is_turning = np.arange(len(rates)) < int(self.fraction * len(rates))
         return np.where(is_turning, rates / self.factor, 0), 1.0
 

@@ -20,7 +20,7 @@ Step = Callable[[Any, Any, int, Array, Array], tuple[Any, Captures]]
 
 
 class Run(NamedTuple):
-    """`turns` times a pattern of `period` layers, from layer `start` on."""
+    """A pattern of `period` layers that repeats `turns` times, starting at layer `start`."""
 
     start: int
     period: int

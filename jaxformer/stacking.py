@@ -16,10 +16,12 @@ from jaxformer.config import Config
 
 @parts.part
 class UnlikeLayers(struct.PyTreeNode):
-    """Scanned layers that differ, or that hold no array by which to count them.
+    """Scanned layers that differ from each other, or that hold no array by which to count them.
 
-    `kinds` has a part for each kind of layer, in order of first appearance. It holds all the layers of that kind,
-    along a leading axis. `order` gives each layer's index into `kinds`.
+    Attributes:
+        kinds: One stacked part for each kind of layer, in order of first appearance. It holds all the layers of that
+            kind along a leading axis.
+        order: Each layer's index into `kinds`. It is static.
     """
 
     kinds: tuple[Any, ...] = struct.field(metadata={"kind": BlockParams, "layers": True, "stacked": True})
@@ -27,10 +29,37 @@ class UnlikeLayers(struct.PyTreeNode):
 
 
 def stack_layers(blocks: Sequence[Any]) -> Any:
-    """A tuple of blocks, ours or your own, in the layout for `scan_layers=True`.
+    """Convert a tuple of blocks to the stacked layout that `scan_layers=True` needs.
 
-    Layers that are alike become one part with a leading layer axis. If only their dtypes differ, those are promoted.
-    Other layers become an `UnlikeLayers`, which has one such part for each structure, shape and dtype.
+    Layers are alike if they have the same classes, pytree structure and shapes. Such layers become one part, in which
+    every array has a leading layer axis. If their dtypes differ, the arrays are promoted to a common dtype.
+
+    Layers that are not all alike become an `UnlikeLayers`, and so do layers that hold no arrays. It has two fields:
+
+    - `kinds` is a tuple with one stacked part for each combination of structure, shapes and dtypes, in order of first
+      appearance.
+    - `order` is a static tuple that gives each layer's index into `kinds`.
+
+    Args:
+        blocks: A tuple with one entry for each layer: a `BlockParams`, or a layer of your own. The leaves may be
+            arrays, or the shapes that `jax.eval_shape` returns.
+
+    Returns:
+        One part whose arrays are `[num_layers, ...]`, or an `UnlikeLayers`. Put it in `StackParams.blocks`.
+
+    Raises:
+        TypeError: If `blocks` is empty or is not a tuple of layers, for example because it is stacked already.
+
+    Examples:
+        >>> import jax
+        >>> import jaxformer as jf
+        >>> cfg = jf.Config(d_model=16, num_heads=2, num_layers=2)
+        >>> blocks = jf.init_stack(jax.random.key(0), cfg).blocks
+        >>> stacked = jf.stack_layers(blocks)
+        >>> stacked.ffn.up.kernel.shape
+        (2, 16, 64)
+        >>> len(jf.unstack_layers(stacked))
+        2
     """
     if not is_looped(blocks) or not blocks:
         raise TypeError(f"blocks must be a non-empty tuple of BlockParams, got {type(blocks).__name__}")
@@ -53,7 +82,21 @@ def stack_layers(blocks: Sequence[Any]) -> Any:
 
 
 def unstack_layers(blocks: Any) -> tuple[Any, ...]:
-    """The inverse of `stack_layers`. Both also take the shapes that `jax.eval_shape` gives."""
+    """Convert stacked blocks back to the tuple that `scan_layers=False` needs.
+
+    This is the inverse of `stack_layers`.
+
+    Args:
+        blocks: Blocks in the layout that `stack_layers` returns. The leaves may be arrays, or the shapes that
+            `jax.eval_shape` returns.
+
+    Returns:
+        A tuple with one entry for each layer.
+
+    Raises:
+        TypeError: If `blocks` is a tuple already.
+        ValueError: If the arrays do not share a leading layer axis, as in a single block.
+    """
     kinds, order = kinds_and_order(blocks, _scanned_depth(blocks))
     return tuple(_layer_at(kinds[kind], order[:layer].count(kind)) for layer, kind in enumerate(order))
 
@@ -105,7 +148,10 @@ def _scanned_depth(blocks: Any) -> int:
     if not isinstance(blocks, UnlikeLayers):
         return _layer_axis_size(blocks)
     if set(blocks.order) != set(range(len(blocks.kinds))):
-        raise ValueError(f"blocks.order must name each of the {len(blocks.kinds)} kinds, got {blocks.order}")
+        raise ValueError(
+            f"blocks.order must hold the indices of each of the {len(blocks.kinds)} kinds in blocks.kinds and no "
+            f"others, got {blocks.order}"
+        )
     for index, kind in enumerate(blocks.kinds):
         expected = blocks.order.count(index)
         if jax.tree.leaves(kind) and (found := _layer_axis_size(kind)) != expected:
@@ -121,5 +167,7 @@ def _layer_axis_size(stacked: Any) -> int:
         )
     leading = [leading for leading, meanings in axes_of(stacked, by_name=False) if meanings]
     if len({shape[:1] for shape in shapes}) != 1 or () in shapes or (leading and not any(leading)):
-        raise ValueError(f"stacked blocks must all lead with one layer axis, got shapes {sorted(set(shapes))}")
+        raise ValueError(
+            f"every array of stacked blocks must have the same leading layer axis, got shapes {sorted(set(shapes))}"
+        )
     return shapes[0][0]

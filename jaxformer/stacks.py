@@ -42,7 +42,42 @@ def stack(
     context: Float[ArrayLike, "*batch S d_context"] | None = None,
     context_mask: Mask | None = None,
 ) -> Float[Array, "*batch length d_model"]:
-    """`cfg.num_layers` blocks, then the final norm if there is one. The keywords are those of `block`."""
+    """Apply `cfg.num_layers` blocks in order, then the final norm if there is one.
+
+    The layers run in a Python loop, or under `lax.scan` if `cfg.scan_layers` is set. Like `block`, this function never
+    adds sinusoidal or learned position encodings. Every layer receives the same keywords, except that each gets its own
+    dropout key. `block` explains the keywords in full.
+
+    Args:
+        params: The stack's parameters, which `init_stack` creates.
+        x: The input, `[*batch, length, d_model]`.
+        cfg: The model's settings.
+        mask: A `Mask` for padding and sequence packing, with fields of `[*batch, length]`.
+        bias: Added to the self-attention scores, `[length, length]` or `[*batch, heads or 1, length, length]`.
+        positions: Each token's position, `[*batch, length]` or `[length]`. By default, real tokens are counted from 0.
+        key: A JAX random key, which switches on dropout.
+        cond: Any pytree of arrays, which parts of your own read as `site.cond`.
+        context: The sequence that cross-attention attends to, `[*batch, S, d_context]`.
+        context_mask: A `Mask` that describes `context`, with fields of `[*batch, S]`.
+
+    Returns:
+        An array with the shape of `x`, and zeros at padded tokens. Its dtype is `cfg.dtype` if that is set, and
+        otherwise that of `x`.
+
+    Raises:
+        TypeError: If `params` is not a `StackParams`, or the layout of `params.blocks` does not match
+            `cfg.scan_layers`. `stack_layers` and `unstack_layers` convert between the two layouts.
+        ValueError: If `params` does not hold `cfg.num_layers` layers, or an input is wrong as described in `block`.
+
+    Examples:
+        >>> import jax
+        >>> import jaxformer as jf
+        >>> cfg = jf.Config(d_model=16, num_heads=2, num_layers=2)
+        >>> params = jf.init_stack(jax.random.key(0), cfg)
+        >>> x = jax.random.normal(jax.random.key(1), (2, 8, 16))
+        >>> jf.stack(params, x, cfg).shape
+        (2, 8, 16)
+    """
     keywords = checked(
         mask=mask, bias=bias, positions=positions, key=key, cond=cond, context=context, context_mask=context_mask
     )
@@ -51,7 +86,19 @@ def stack(
 
 
 def init_stack(key: Array, cfg: Config) -> StackParams:
-    """Independent blocks, the same for one key in either layout. Unless it is post-norm, it gets a final norm."""
+    """Create the parameters of a stack of `cfg.num_layers` blocks.
+
+    Each block is initialised independently, as described in `init_block`. The same key gives the same weights with and
+    without `cfg.scan_layers`. A pre-norm or parallel stack also gets a final norm from `init_norm`. A post-norm stack
+    gets none.
+
+    Args:
+        key: A JAX random key.
+        cfg: The model's settings. Layer `i` is created from `cfg.for_layer(i)`.
+
+    Returns:
+        A `StackParams`. Its `blocks` is a tuple, or the stacked layout of `stack_layers` if `cfg.scan_layers` is set.
+    """
     keys = jax.random.split(key, cfg.num_layers)
     blocks: Any
     if cfg.scan_layers and cfg.layer_pattern is None:
