@@ -54,22 +54,31 @@ def to_dict(node: Any) -> Any:
         return node.scale
     if isinstance(node, UnlikeLayers):
         raise TypeError(
-            "a Linen module holds weights only, not the order of scanned layers that differ: "
-            "use scan_layers=False, with unstack_layers for params that you have, or use the NNX module"
+            "a Linen module cannot hold scanned layers that differ, because it stores weights only and would lose "
+            "their order. Either use the NNX module, or use scan_layers=False and convert existing params with "
+            "unstack_layers"
         )
     if isinstance(node, SharingAttention) and node.value is None and node.value_norm is None:
         raise TypeError("a Linen module cannot tell this SharingAttention from an AttentionParams: use the NNX one")
     if isinstance(node, LoRA | Quantized):
-        raise TypeError("a Linen module holds plain weights only: call merge_lora and dequantize, or use the NNX one")
+        raise TypeError(
+            "a Linen module cannot hold a LoRA or quantized weights: call merge_lora and dequantize first, or use "
+            "the NNX module"
+        )
     if callable(node) and not parts.is_part(node):
-        raise TypeError(f"a Linen module holds plain weights only, not a custom {type(node).__name__}")
+        raise TypeError(
+            f"a Linen module holds plain weights only, not a custom {type(node).__name__}: use the NNX module"
+        )
     if isinstance(node, tuple | list):
         return {str(index): to_dict(child) for index, child in enumerate(node)}
     if parts.is_part(node):
         settings = parts.settings_of(type(node))
         for name, default in settings.items():
             if getattr(node, name) != default:
-                raise TypeError(f"a Linen module holds weights only, not {type(node).__name__}.{name}: use the NNX one")
+                raise TypeError(
+                    f"a Linen module holds weights only, so it would lose the setting {type(node).__name__}.{name}: "
+                    f"use the NNX module"
+                )
         children = parts.children(node).items()
         return {name: to_dict(child) for name, child in children if child is not None and name not in settings}
     return node

@@ -40,7 +40,9 @@ class _Part(nnx.Module):
         for kind in (Norm, AttentionParams, FeedForwardParams, blocks.BlockParams, EmbeddingParams, HeadParams):
             if names <= parts.declared(kind_of(kind, names)).keys():
                 return site.apply(from_dict(kind, _unwrap(self, kind)), h)
-        raise TypeError(f"site.apply takes a part up to a whole block, got one with {', '.join(sorted(names))}")
+        raise TypeError(
+            f"site.apply takes a part no larger than a block, got one with the fields {', '.join(sorted(names))}"
+        )
 
 
 class _Linear(_Part):
@@ -126,7 +128,9 @@ def _unwrap(node: Any, kind: type | None, *, is_root: bool = False) -> Any:
         if name in declared or isinstance(child, nnx.Param | nnx.List | _Part):  # `from_dict` refuses the misnamed.
             tree[name] = _unwrap(child, declared.get(name, {}).get("kind"))
         elif isinstance(child, nnx.Module | nnx.Variable) and type(node).__module__ == __name__:
-            warnings.warn(f"{name} is never applied, since the parts there are {', '.join(declared)}", stacklevel=1)
+            warnings.warn(
+                f"{name} is never applied, because this module's slots are {', '.join(declared)}", stacklevel=1
+            )
     return tree
 
 
@@ -136,7 +140,7 @@ class _Module(_Part):
     _apply: ClassVar[Callable[..., Array]]
 
     def __init__(self, cfg: Config, *, rngs: nnx.Rngs | None = None, params: Any = None) -> None:
-        """New weights from `rngs`, or the plain `params` given, in which case `rngs` is needed only for dropout."""
+        """Draw new weights from `rngs`, or hold the given `params`."""
         checks.instance("cfg", cfg, Config)
         if params is None:
             if rngs is None:
@@ -149,14 +153,23 @@ class _Module(_Part):
         self.rngs: Any = nnx.data(rngs["dropout"].fork() if rngs is not None and is_random else None)
 
     def to_params(self) -> Any:
-        """The current weights as plain params."""
+        """Return the module's current weights as plain params.
+
+        Returns:
+            `BlockParams`, `StackParams` or `TransformerParams`, to match the module. An NNX module that you put inside
+            it becomes a callable pytree.
+        """
         return from_dict(self._kind, _unwrap(self, self._kind, is_root=True))
 
     def set_view(self, deterministic: bool | None = None, **kwargs: Any) -> dict[str, Any]:
-        """Used by `nnx.view`.
+        """Switch dropout on or off, on behalf of `nnx.view`.
 
         Args:
-            deterministic: if True, dropout is off.
+            deterministic: If True, dropout is off. None leaves it as it is.
+            **kwargs: Settings for other modules.
+
+        Returns:
+            The settings that this module did not use.
         """
         self.deterministic = self.deterministic if deterministic is None else deterministic
         return kwargs
@@ -164,7 +177,21 @@ class _Module(_Part):
     def __call__(
         self, x: Any, *, deterministic: bool | None = None, rngs: nnx.Rngs | None = None, **kwargs: Any
     ) -> Array:
-        """The function's result, with its keywords. Dropout is on until `eval()` or `deterministic=True`."""
+        """Apply `block`, `stack` or `transformer` with the module's weights.
+
+        Args:
+            x: The input, `[*batch, length, d_model]`. A `Transformer` takes token ids, `[*batch, length]`.
+            deterministic: True switches dropout off for this call, and False switches it on. By default, dropout is on
+                until `eval()` is called.
+            rngs: Random streams for this call's dropout, in place of those that the constructor was given.
+            **kwargs: Keyword arguments of that function, such as `mask`, `positions` or `context`, but not `key`.
+
+        Returns:
+            An array with the shape of `x`. A `Transformer` returns logits.
+
+        Raises:
+            ValueError: If dropout is on and neither the constructor nor the call was given `rngs`.
+        """
         return self._call(type(self)._apply, x, deterministic, rngs, kwargs)
 
     def _call(self, fn: Callable[..., Array], x: Any, deterministic: bool | None, rngs: Any, kwargs: Any) -> Array:
@@ -173,26 +200,87 @@ class _Module(_Part):
         if wants_key and not (self.deterministic if deterministic is None else deterministic):
             if rngs is None and self.rngs is None:
                 raise ValueError(
-                    "dropout needs rngs=, here or when the module is made; or call eval() to switch it off"
+                    "dropout needs rngs=, in this call or in the constructor. To switch dropout off, call eval()"
                 )
             key = self.rngs() if rngs is None else rngs.dropout()
         return fn(params, x, self.cfg, key=key, **kwargs)
 
 
 class Block(_Module):
-    """`jaxformer.block`. `Block(cfg, rngs=nnx.Rngs(0))(x, mask=…)`."""
+    """One Transformer block as a Flax NNX module.
+
+    Call it as `module(x, mask=mask)`, with `x` of shape `[*batch, length, d_model]`. The output has the same shape. The
+    call takes the keyword arguments of `block`, except `key`. Dropout is on until you call `module.eval()`.
+
+    Each weight is an `nnx.Param` at the path that it has in `BlockParams`, such as `module.attention.query.kernel`.
+    `module.to_params()` returns the weights as plain params. You can replace a linear layer, a norm or the FFN with an
+    NNX module of your own. See "Coming from PyTorch or Flax" in the manual.
+
+    Args:
+        cfg: The model's `Config`.
+        rngs: The random streams. New weights are drawn from the `params` stream by `init_block`, and dropout
+            draws from the `dropout` stream. If you pass `params`, `rngs` is needed only for dropout.
+        params: Existing `BlockParams` to hold, in place of new weights.
+
+    Raises:
+        TypeError: If neither `rngs` nor `params` is given.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> import jaxformer as jf
+        >>> from jaxformer.interop.nnx import Block
+        >>> cfg = jf.Config(d_model=16, num_heads=2)
+        >>> module = Block(cfg, rngs=nnx.Rngs(0))
+        >>> module(jnp.ones((2, 8, 16))).shape
+        (2, 8, 16)
+        >>> module.to_params().attention.query.kernel.shape
+        (16, 16)
+    """
 
     _kind, _init, _apply = blocks.BlockParams, staticmethod(blocks.init_block), staticmethod(blocks.block)
 
 
 class Stack(_Module):
-    """`jaxformer.stack`."""
+    """A stack of Transformer blocks as a Flax NNX module.
+
+    Call it as `module(x, mask=mask)`, with `x` of shape `[*batch, length, d_model]`. The output has the same shape. The
+    call takes the keyword arguments of `stack`, except `key`. Dropout and `to_params` work as in this module's `Block`.
+
+    The weights have the paths of `StackParams`, such as `module.blocks[0].ffn.up.kernel` when the layers are looped.
+
+    Args:
+        cfg: The model's `Config`.
+        rngs: The random streams. New weights are drawn from the `params` stream by `init_stack`, and dropout
+            draws from the `dropout` stream. If you pass `params`, `rngs` is needed only for dropout.
+        params: Existing `StackParams` to hold, in place of new weights.
+
+    Raises:
+        TypeError: If neither `rngs` nor `params` is given.
+    """
 
     _kind, _init, _apply = blocks.StackParams, staticmethod(stacks.init_stack), staticmethod(stacks.stack)
 
 
 class Transformer(_Module):
-    """`jaxformer.transformer`: tokens in, logits out."""
+    """A whole model, from tokens to logits, as a Flax NNX module.
+
+    Call it as `module(tokens, mask=mask)`, with `tokens` of shape `[*batch, length]`. The output is the logits,
+    `[*batch, length, vocab]`, or those of a `TaskHead`. The call takes the keyword arguments of `transformer`, except
+    `key`. Dropout and `to_params` work as in this module's `Block`.
+
+    The weights have the paths of `TransformerParams`, such as `module.embedding.tokens`. To generate text, pass
+    `module.to_params()` and `module.cfg` to `generate`.
+
+    Args:
+        cfg: The model's `Config`.
+        rngs: The random streams. New weights are drawn from the `params` stream by `init_transformer`, and dropout
+            draws from the `dropout` stream. If you pass `params`, `rngs` is needed only for dropout.
+        params: Existing `TransformerParams` to hold, in place of new weights.
+
+    Raises:
+        TypeError: If neither `rngs` nor `params` is given.
+    """
 
     _kind, _init, _apply = (
         model.TransformerParams,
@@ -203,5 +291,17 @@ class Transformer(_Module):
     def encode_source(
         self, source: Any, *, deterministic: bool | None = None, rngs: nnx.Rngs | None = None, **kwargs: Any
     ) -> Array:
-        """`jaxformer.encode_source`, whose result a call takes as `context=`."""
+        """Run the encoder of an encoder-decoder model.
+
+        Args:
+            source: The encoder's input, such as token ids of shape `[*batch, source_length]`.
+            deterministic: True switches dropout off for this call, and False switches it on. By default, dropout is on
+                until `eval()` is called.
+            rngs: Random streams for this call's dropout, in place of those that the constructor was given.
+            **kwargs: The source's `mask`, if it has one.
+
+        Returns:
+            The encoder's hidden states, `[*batch, source_length, d_context]`. Pass them as `context` when you call the
+            module, with the source's mask as `context_mask`.
+        """
         return self._call(model.encode_source, source, deterministic, rngs, kwargs)

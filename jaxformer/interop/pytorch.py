@@ -19,11 +19,28 @@ _ACTIVATIONS = ("relu", "gelu", "silu", "tanh")
 
 
 def from_torch(module: Any) -> tuple[BlockParams | StackParams, Config]:
-    """A `TransformerEncoderLayer` as `BlockParams`, or a `TransformerEncoder` as `StackParams`, and its `Config`.
+    """Copy the weights and settings of a `torch.nn` Transformer layer, encoder or decoder.
 
-    A `TransformerDecoderLayer` or `TransformerDecoder` comes with cross-attention, and takes its memory as `context=`.
-    The weights are copied. Inputs are batch first here, whatever the module's `batch_first`. PyTorch takes causality
-    with each call, so set `cfg.replace(causal=True)` if you need it.
+    Run a layer with `block`, and an encoder or a decoder with `stack`. The calls differ from PyTorch's in three ways:
+
+    - Inputs have the batch axis first, whatever the module's `batch_first`.
+    - The config is not causal, because PyTorch takes its causal mask with each call. Use `cfg.replace(causal=True)` if
+      you need one.
+    - A decoder takes its `memory` as `context`.
+
+    Args:
+        module: A `TransformerEncoderLayer`, `TransformerDecoderLayer`, `TransformerEncoder` or `TransformerDecoder`.
+
+    Returns:
+        A pair `(params, cfg)`. The params are `BlockParams` for a layer, and `StackParams` for an encoder or a decoder.
+        The config has the module's dropout rates and dtype, and `positions="none"`.
+
+    Raises:
+        TypeError: If `module` is none of those four classes.
+        ValueError: If one `Config` cannot describe the module. Its layers must have the same settings, and must not
+            override `forward` or its sublayer methods. The activation must be ReLU, GELU, SiLU or tanh. The norms must
+            be all `LayerNorm` or all `RMSNorm`, with the same `eps`. Attention must not use `add_bias_kv`,
+            `add_zero_attn`, `kdim` or `vdim`.
     """
     if _is(module, "TransformerEncoderLayer") or _is(module, "TransformerDecoderLayer"):
         return _read_layer(module)
@@ -34,11 +51,12 @@ def from_torch(module: Any) -> tuple[BlockParams | StackParams, Config]:
         )
     blocks, configs = zip(*map(_read_layer, module.layers), strict=True)
     if len(set(configs)) > 1:
-        raise ValueError("the module's layers must share their settings, since they will share one Config")
+        raise ValueError("the module's layers must all have the same settings, because they will share one Config")
     cfg = configs[0].replace(num_layers=len(blocks))
     if module.norm is not None and _norm_settings(module.norm) != (cfg.norm, cfg.norm_eps):
         raise ValueError(
-            f"the module's final norm must be of its layers' kind and eps {cfg.norm_eps}, got {module.norm}"
+            f"the module's final norm must have the same class and eps ({cfg.norm_eps}) as the norms in its layers, "
+            f"got {module.norm}"
         )
     return StackParams(blocks, None if module.norm is None else _read_norm(module.norm)), cfg
 
@@ -90,20 +108,23 @@ def _read_layer(layer: Any) -> tuple[BlockParams, Config]:
     is_decoder, attention = _is(layer, "TransformerDecoderLayer"), layer.self_attn
     for method in ("forward", "_sa_block", "_ff_block", *["_mha_block"] * is_decoder):
         if not getattr(layer, method).__module__.startswith("torch."):
-            raise ValueError(f"{type(layer).__name__} overrides {method}, so its maths may not be the block's")
+            raise ValueError(f"{type(layer).__name__} overrides {method}, so it may not compute a standard block")
     numbers = "123" if is_decoder else "12"
     norms = [getattr(layer, f"norm{number}") for number in numbers]
     if (
         len({(_norm_settings(norm), getattr(layer, f"dropout{n}").p) for n, norm in zip(numbers, norms, strict=True)})
         > 1
     ):
-        raise ValueError("norm1 and norm2 (and norm3) must share their kind and eps, and the dropouts their rate")
+        raise ValueError(
+            "the layer's norms (norm1, norm2 and any norm3) must have the same class and eps, and its dropouts "
+            "(dropout1, dropout2 and any dropout3) must have the same rate"
+        )
     ffn = FeedForwardParams(_read_linear(layer.linear1), _read_linear(layer.linear2))
     params = BlockParams(_read_attention(attention), _read_norm(norms[0]), ffn, _read_norm(norms[-1]))
     if is_decoder:
         cross = layer.multihead_attn
         if (cross.num_heads, cross.dropout) != (attention.num_heads, attention.dropout):
-            raise ValueError("self_attn and multihead_attn must share their num_heads and dropout")
+            raise ValueError("self_attn and multihead_attn must have the same num_heads and dropout")
         params = params.replace(cross_attention=_read_attention(cross), cross_attention_norm=_read_norm(norms[1]))
     query = params.attention.query
     norm, eps = _norm_settings(layer.norm1)
@@ -126,10 +147,24 @@ def _read_layer(layer: Any) -> tuple[BlockParams, Config]:
 
 
 def to_torch_state(params: BlockParams | StackParams, cfg: Config) -> dict[str, np.ndarray]:
-    """A block or a stack as the `state_dict` of the matching PyTorch module, in NumPy arrays.
+    """Convert a block or a stack to the `state_dict` of the matching `torch.nn` module.
 
-    Load it with `module.load_state_dict({k: torch.from_numpy(v) for k, v in state.items()})`. bfloat16 weights come
-    as float32. A setting that those modules cannot express raises.
+    Load the result with `module.load_state_dict({k: torch.from_numpy(v) for k, v in state.items()})`. It holds weights
+    only. Build the module with the same sizes, activation and norm placement, and give it any causal or sliding-window
+    mask when you call it. `cfg.residual_scale` is not carried over.
+
+    Args:
+        params: `BlockParams` for a `TransformerEncoderLayer`, or `StackParams` for a `TransformerEncoder`. Params with
+            cross-attention fit a `TransformerDecoderLayer` or a `TransformerDecoder`.
+        cfg: The `Config` that goes with `params`.
+
+    Returns:
+        A dict from PyTorch's parameter names to NumPy arrays. Weights in bfloat16 are converted to float32.
+
+    Raises:
+        ValueError: If the model uses something that PyTorch's modules lack, such as grouped-query attention, RoPE,
+            ALiBi, RMSNorm, QK-norm, a gated FFN or experts.
+        TypeError: If `params` are of another class, or hold a custom part such as a `LoRA`.
     """
     unsupported = {
         "num_kv_heads": cfg.kv_heads != cfg.num_heads,
@@ -150,7 +185,7 @@ def to_torch_state(params: BlockParams | StackParams, cfg: Config) -> dict[str, 
     elif isinstance(params, StackParams):
         check_layers(params.blocks, cfg)
         if params.score is not None:
-            raise ValueError("PyTorch's modules have no place for the stack's score")
+            raise ValueError("params.score must be None, because PyTorch's modules have no learned attention bias")
         blocks = unstack_layers(params.blocks) if cfg.scan_layers else params.blocks
         state = {f"layers.{i}.{name}": x for i, block in enumerate(blocks) for name, x in _layer_state(block).items()}
         if params.final_norm is not None:
@@ -173,7 +208,10 @@ def _layer_state(params: BlockParams) -> dict[str, Array | None]:
         or not isinstance(ffn, FeedForwardParams)
         or posts != (None, None)
     ):
-        raise ValueError("PyTorch's layer has both sublayers, and no post slots or experts; these params differ")
+        raise ValueError(
+            "to fit PyTorch's layer, attention must be an AttentionParams, ffn must be a FeedForwardParams, and "
+            "attention_post and ffn_post must be None"
+        )
     attentions, norms = {"self_attn": params.attention}, [params.attention_norm, params.ffn_norm]
     if params.cross_attention is not None:
         attentions["multihead_attn"] = params.cross_attention
@@ -182,7 +220,10 @@ def _layer_state(params: BlockParams) -> dict[str, Array | None]:
     for attention in attentions.values():
         extras += [attention.query_norm, attention.key_norm, attention.gate, attention.sinks]
     if not all(isinstance(norm, Norm) for norm in norms) or any(x is not None for x in extras):
-        raise ValueError("PyTorch's layer has both norms, and no gate, sinks or QK-norm; these params differ")
+        raise ValueError(
+            "to fit PyTorch's layer, each sublayer must have a Norm, and the block must have no gates, attention sinks "
+            "or QK-norm"
+        )
 
     state, linears = dict[str, Array | None](), {"linear1": ffn.up, "linear2": ffn.down}
     for name, attention in attentions.items():

@@ -39,7 +39,7 @@ def amended(published: Settings, params: TransformerParams, cfg: Config, origina
     try:
         recognise(config)
     except ValueError as error:
-        raise ValueError(f"with the new {', '.join(changed)}, {family.name} cannot be written: {error}") from error
+        raise ValueError(f"cannot save a {family.name} model with the new {', '.join(changed)}: {error}") from error
     return config
 
 

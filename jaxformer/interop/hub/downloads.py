@@ -34,8 +34,8 @@ class Downloads:
             return None
         except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:
             raise FileNotFoundError(
-                f"{self.name} is not a folder, and the Hugging Face Hub has no such model or revision that you may "
-                f"read. For a gated or private model, log in with `hf auth login`"
+                f"{self.name} is not a folder, and the Hugging Face Hub has no such model or revision, or you lack "
+                f"access to it. For a gated or private model, log in with `hf auth login`"
             ) from error
         except Exception as error:  # Its HTTP client's errors have no common base.
             raise ConnectionError(

@@ -31,7 +31,10 @@ def generation_keywords(
     if s.get("do_sample"):
         idle |= {"do_sample": False} if "beams" in keywords else _LEFT_OUT_OF_SAMPLING
     if left_out := [f"{setting}={s[setting]!r:.60}" for setting in idle if s.get(setting) not in (None, idle[setting])]:
-        warnings.warn(f"{name}: these generation settings are left out: {', '.join(left_out)}", stacklevel=3)
+        warnings.warn(
+            f"{name}: these generation settings are not implemented and are left out: {', '.join(left_out)}",
+            stacklevel=3,
+        )
     return keywords
 
 
@@ -64,7 +67,10 @@ def _rules(s: Settings, start_ids: tuple[int, ...], eos_ids: tuple[int, ...], fo
     single = tuple(ids[0] for ids in sequences if len(ids) == 1 and ids[0] not in eos_ids)
     longer = tuple(ids for ids in sequences if len(ids) > 1)
     if len(longer) > _MOST_BANNED_SEQUENCES:
-        raise ValueError(f"bad_words_ids may have {_MOST_BANNED_SEQUENCES} sequences, which is jaxformer's limit")
+        raise ValueError(
+            f"jaxformer allows at most {_MOST_BANNED_SEQUENCES} sequences of several tokens in bad_words_ids, "
+            f"got {len(longer)}"
+        )
     rules = PublishedRules(
         no_repeat_ngram=_count(s, "no_repeat_ngram_size"),
         banned_sequences=longer,

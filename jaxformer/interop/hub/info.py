@@ -26,7 +26,7 @@ class _Facts(NamedTuple):
 
 
 class PretrainedInfo(_Facts):
-    """It unpacks into five values. `generation` is an attribute only."""
+    """What `pretrained_info` returns. It unpacks into five values, and `generation` is an attribute only."""
 
     _published: tuple[str, Settings] | None = None  # The model's name, and its generation settings.
 
@@ -38,18 +38,33 @@ class PretrainedInfo(_Facts):
 
 
 def pretrained_info(name_or_folder: str | os.PathLike[str], *, revision: str | None = None) -> PretrainedInfo:
-    """What a published model says about its own use. No weights are fetched.
+    """Read a published model's special tokens, generation settings, labels and pooling.
+
+    No weights are downloaded. The result has these attributes:
+
+    - `eos_ids`: A tuple of the end-of-sequence (EOS) token ids. Pass it as `eos_id`.
+    - `start_ids`: A tuple of the token ids that the decoder starts from, including any forced first tokens. Use it as
+      the prompt of an encoder-decoder. For a decoder-only model, it holds the `bos_token_id`, if there is one.
+    - `labels`: A tuple with a name for each output of the task head.
+    - `pooling`: How a sentence-transformers model pools its hidden states: `"first"`, `"mean"`, `"max"` or `"last"`.
+      Pass it to `pool`. It is None for other models.
+    - `normalize`: Whether a sentence-transformers model scales the pooled vector to length 1.
+    - `generation`: The model's generation settings, as a dict of keyword arguments. They are for `beam_search` if the
+      dict has the key `"beams"`, and otherwise for `generate` or `stream`. Reading this attribute warns of any
+      setting that is not implemented. See "Published models" in the manual.
+
+    Args:
+        name_or_folder: A model's name on the Hugging Face Hub, or its folder, as for `from_pretrained`.
+        revision: A branch, tag or commit on the Hub. It cannot be given with a folder.
 
     Returns:
-        An object with these attributes:
+        A named tuple `(eos_ids, start_ids, labels, pooling, normalize)`. `generation` is an attribute only, and is not
+        one of the tuple's items.
 
-        - `eos_ids`: the tokens that end its output, for `eos_id=`.
-        - `start_ids`: the tokens that its decoder starts from, as a prompt.
-        - `generation`: its generation settings, as keywords for `beam_search` if "beams" is among them, and otherwise
-          for `generate` or `stream`. Reading it warns of any setting that is not implemented.
-        - `labels`: the names of its task head's outputs.
-        - `pooling`: how sentence-transformers pools its hidden states, for `pool`.
-        - `normalize`: whether that vector is then scaled to length 1.
+    Raises:
+        ValueError: If the family, one of its settings or its pooling is not implemented, or if a file is malformed.
+        FileNotFoundError: If the model or its `config.json` does not exist.
+        ConnectionError: If a file is not in the local cache and cannot be downloaded.
     """
     with Repository(name_or_folder, revision) as repository:
         config = text_settings(repository.settings())
@@ -75,9 +90,7 @@ def _start(config: Settings, generation: Settings) -> tuple[int, ...]:
     if not (start := _ids(both.get("decoder_start_token_id"))):
         return _ids(both.get("bos_token_id"))
     forced = {1: both.get("forced_bos_token_id")}
-    if languages := both.get(
-        "lang_to_id"
-    ):  # Whisper's language and task. Where they are left open: English, written down.
+    if languages := both.get("lang_to_id"):  # Whisper's language and task. The defaults are English and transcription.
         forced = {1: languages.get("<|en|>"), 2: both.get("task_to_id", {}).get("transcribe")}
     for source in (config, generation):
         forced |= {place: token for place, token in source.get("forced_decoder_ids") or () if token is not None}
@@ -87,7 +100,9 @@ def _start(config: Settings, generation: Settings) -> tuple[int, ...]:
         forced[1] = languages.get(f"<|{language.lower().replace('english', 'en').strip('<|>')}|>")
         if forced[1] is None:
             warnings.warn(
-                f"language={language!r} is not a code, so start_ids stop before it: ask the tokenizer", stacklevel=3
+                f"the model's language={language!r} is not a code such as 'en', so start_ids hold only the start "
+                f"token. Get the language and task tokens from the tokenizer",
+                stacklevel=3,
             )
             return start
     while forced.get(len(start)) is not None:
@@ -109,5 +124,5 @@ def _pooling(repository: Repository) -> tuple[str | None, bool]:
     ]
     modes = [modes] if isinstance(modes, str) else modes
     if len(modes) > 1 or (modes and modes[0] not in _POOLINGS):
-        raise ValueError(f"{repository.name} pools by {' and '.join(modes)}, which is not implemented")
+        raise ValueError(f"{repository.name} uses {' and '.join(modes)} pooling, which is not implemented")
     return _POOLINGS[modes[0]] if modes else None, "Normalize" in folders

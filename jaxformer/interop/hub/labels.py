@@ -47,7 +47,7 @@ def warn_of_pooling(plan: Plan, name: str, *, stacklevel: int) -> None:
     if _is_decoder_classifier(plan) and pad is not None and may_end_a_text:
         warnings.warn(
             f"{name}: Transformers classifies a text by its last token that is not pad_token_id={pad}, even where "
-            f"that id is the text's end token. jaxformer goes by the mask. For the same logits, pass "
+            f"that id is the text's end token. jaxformer uses the mask. For the same logits, pass "
             f"mask=jf.Mask(valid & (jnp.cumsum(tokens[:, ::-1] != {pad}, axis=1)[:, ::-1] > 0))",
             stacklevel=stacklevel,
         )

@@ -30,7 +30,7 @@ def check_method(published: Settings) -> None:
 def _fp8_block(config: Settings) -> tuple[int, int]:
     block = config.get("weight_block_size", (128, 128))
     if not (isinstance(block, list | tuple) and len(block) == 2 and all(type(x) is int and x > 0 for x in block)):
-        raise ValueError(f"weight_block_size={block!r} is not implemented; it must be two sizes")
+        raise ValueError(f"weight_block_size={block!r} is not implemented; it must be two positive integers")
     return block[0], block[1]
 
 
@@ -119,7 +119,9 @@ def _paired(values: Stored, scales: Stored, config: Settings) -> Dequantized:
         count, d_out, blocks, _ = values.shape
         _check_scales(scales, (count, d_out, blocks), _EXPONENTS)
         return Dequantized(values.name, (count, blocks * _MX_BLOCK, d_out), values, scales, None)
-    raise ValueError(f"{values.name} is {values.dtype} {values.shape}, which is no {config['quant_method']} weight")
+    raise ValueError(
+        f"{values.name} is {values.dtype} {values.shape}, which is not a valid {config['quant_method']} weight"
+    )
 
 
 def _check_scales(scales: Stored, shape: tuple[int, ...], dtypes: tuple[str, ...]) -> None:

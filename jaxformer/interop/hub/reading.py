@@ -29,14 +29,34 @@ def from_pretrained(
     revision: str | None = None,
     task_head: bool = False,
 ) -> tuple[TransformerParams, Config]:
-    """A model of one of the families in docs/pretrained.md, from a Hugging Face name or a folder.
+    """Load a published model from the Hugging Face Hub or from a folder.
 
-    Only safetensors weights are read. With `task_head`, a classifier, tagger or span head is kept, and `transformer`
-    gives its logits. Otherwise a warning names what was left out. `revision` is a branch, tag or commit on the Hub.
+    The result is ordinary params and a `Config`, with the layers looped and not scanned. PyTorch is not needed, and
+    only safetensors files are read. "Supported model families" in the manual lists the models that can be loaded.
 
-    A multimodal checkpoint gives its text model. MXFP4 and block-scaled FP8 weights are dequantised.
+    A multimodal checkpoint loads as its text model. MXFP4 and block-scaled FP8 weights are dequantised. A warning names
+    any weights that are left out, unless the output does not depend on them, as with a pooler.
 
-    `dtype` is that of the weights. T5 and Gemma 3 overflow float16, so with such weights they compute in float32.
+    Args:
+        name_or_folder: A model's name on the Hub, such as `"distilbert/distilgpt2"`, or a folder that holds
+            `config.json` and the weights. The folder may be in a bucket. A name needs the `hub` extra.
+        dtype: The dtype of the weights, in which the model also computes. T5 and Gemma 3 overflow float16, so with
+            float16 weights they compute in float32.
+        revision: A branch, tag or commit on the Hub. The default is the main branch. It cannot be given with a folder.
+        task_head: Whether to load the checkpoint's head for classification, token tagging or question answering, as a
+            `TaskHead`. `transformer` then returns the logits of that head.
+
+    Returns:
+        A pair `(params, cfg)` of `TransformerParams` and `Config`. If no head is loaded, `params.head` is None, and
+        `encode` gives the hidden states.
+
+    Raises:
+        ValueError: If the family or one of its settings is not implemented, or if the weights do not match
+            `config.json`. Also if `task_head` is True and the model has no task head.
+        FileNotFoundError: If the model, its `config.json` or its safetensors weights do not exist. A gated or private
+            model also gives this error until you log in.
+        ConnectionError: If a file is not in the local cache and cannot be downloaded.
+        ImportError: If a name is given and `huggingface_hub` is not installed.
     """
     dtype, task_head = checks.float_dtype("dtype", dtype), checks.flag("task_head", task_head)
     with Repository(name_or_folder, revision) as repository:
@@ -49,7 +69,7 @@ def _import(repository: Repository, dtype: Any, task_head: bool) -> tuple[Transf
     family, settings, cfg = recognise_or_refuse(published, name)
     if "auto_map" in published:
         warnings.warn(
-            f"{name} ships code of its own (auto_map), which is ignored: it loads as plain {settings['model_type']}",
+            f"{name} has custom code (auto_map), which is ignored: it loads as a plain {settings['model_type']}",
             stacklevel=3,
         )
     checkpoint = Tensors(repository.weight_files(), family.prefix, settings)

@@ -27,7 +27,7 @@ class Repository(contextlib.ExitStack):
             if revision is not None:
                 raise ValueError(f"revision={revision!r} applies to a Hub name, but {self.name} is a folder")
         elif self.folder.exists():
-            raise ValueError(f"{self.name} is a file: give the folder that holds config.json, or use jaxformer.load")
+            raise ValueError(f"{self.name} is a file: pass the folder that holds config.json, or use jaxformer.load")
         elif isinstance(name_or_folder, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.name):
             self.hub = Downloads(self.name, revision)
         else:
@@ -67,7 +67,7 @@ class Repository(contextlib.ExitStack):
         if self.hub is not None and self.hub.is_out_of_reach(filename) and self.hub.is_offline:
             warnings.warn(
                 f"{self.name}: {filename} is not in the local cache and the Hugging Face Hub cannot be reached, so "
-                f"the model is taken to have no such file",
+                f"the model is assumed to have no such file",
                 stacklevel=3,
             )
             return None

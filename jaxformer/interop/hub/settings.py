@@ -44,7 +44,7 @@ def rope(s: Settings) -> Settings:
 
 
 def partial_rope(s: Settings) -> Settings:
-    """For a family in which RoPE may turn only some channels."""
+    """For a family in which RoPE may rotate only some channels."""
     rope = dict(rope_parameters(s))
     fraction = rope.pop("partial_rotary_factor", None) or s.get("partial_rotary_factor") or 1.0
     return _rope(s | {"partial_rotary_factor": 1}, rope) | {"rope_fraction": fraction}
@@ -57,8 +57,8 @@ def rope_of_kind(s: Settings, kind: str, base: float, *, is_scaled: bool) -> Set
         sets, scaling = scaling, {}
     if sets and not _is_nested(sets):
         warnings.warn(
-            f"in config.json, rope_parameters={sets} is ignored, as it is in Transformers. This family needs a set "
-            f"for {FULL} and one for {SLIDING}",
+            f"in config.json, rope_parameters={sets} is ignored, as it is in Transformers. This family needs separate "
+            f"entries in it for {FULL} and {SLIDING}",
             stacklevel=2,
         )
     rope = (sets.get(kind) or {}) | (scaling if is_scaled else {})

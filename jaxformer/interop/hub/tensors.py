@@ -57,8 +57,8 @@ class Tensors:
             )
         elif stored.dtype not in _DTYPES:
             self.problems.append(
-                f"{stored.name} has dtype {stored.dtype}, and quantized weights are not implemented, but for the "
-                f"MXFP4 and block-scaled FP8 that a quantization_config describes"
+                f"{stored.name} has dtype {stored.dtype}. Quantized weights can be loaded only if they are MXFP4 or "
+                f"block-scaled FP8, with a quantization_config in config.json"
             )
 
     def differ(self, a: Tensor | None, b: Tensor | None) -> bool:

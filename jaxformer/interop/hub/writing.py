@@ -52,14 +52,33 @@ _OURS = ("model.safetensors", GENERATION, "config.json")
 def save_pretrained(
     folder: paths.PathLike, params: TransformerParams, cfg: Config, *, like: paths.PathLike, revision: str | None = None
 ) -> None:
-    """Write a folder from which Transformers loads a model with the same outputs.
+    """Save a model as a folder that Hugging Face Transformers can load.
 
-    `like` is the name or folder of the model that the params came from, and gives the config and the tokenizer. A
-    tokenizer that `folder` already holds is kept. `revision` is the one that `from_pretrained` was given.
+    The folder gets `config.json`, one `model.safetensors`, and the tokenizer or preprocessor files of `like`. A
+    language model also gets the `generation_config.json` of `like`, if there is one. If the folder already holds a
+    tokenizer, that tokenizer is kept. Nothing in the folder changes until every new file is complete.
 
-    The head may have been changed to any that the family has, with any number of labels. The vocabulary may have
-    grown, layers may have been dropped, and RoPE may have been rescaled, if `cfg` says so. Anything else that no longer
-    fits raises.
+    Besides the values of the weights, you may have changed these things, as long as `cfg` describes the result:
+
+    - The head may be any that Transformers has for the family, with any number of labels.
+    - The vocabulary may have grown.
+    - Layers may have been dropped.
+    - RoPE may have another base, scaling or maximum length.
+
+    See "Published models" in the manual.
+
+    Args:
+        folder: The folder to write, which may be in a bucket. It is created if it does not exist.
+        params: The model's `TransformerParams`, with the layers looped or scanned.
+        cfg: The `Config` that goes with `params`.
+        like: The Hub name or the folder of the model that `params` came from. It supplies the rest of `config.json`,
+            the tokenizer, and any tensors that were never loaded, such as a pooler.
+        revision: The revision of `like`. Pass the value that you gave to `from_pretrained`.
+
+    Raises:
+        ValueError: If `params` or `cfg` has a change that the family cannot express. The message gives its path. Also
+            if `params` hold LoRA adapters or quantized weights: call `merge_lora` and `dequantize` first.
+        OSError: If `like` cannot be read, or the folder cannot be written.
     """
     checks.instance("params", params, TransformerParams)
     checks.instance("cfg", cfg, Config)
@@ -146,8 +165,8 @@ def _warn_of_foreign_files(target: epath.Path, like: Repository) -> None:
     for name in (ADAPTER, MODULES):
         if (target / name).exists() and not like.is_at_hand(name):
             warnings.warn(
-                f"{target} holds a {name} that {like.name} lacks. It will be applied to this model: remove it, "
-                f"unless that is meant",
+                f"{target} holds a {name} that {like.name} lacks. It will be applied when this model is loaded. "
+                f"Remove the file unless you want that",
                 stacklevel=3,
             )
 
@@ -172,7 +191,7 @@ def _check_sizes(params: TransformerParams, cfg: Config, side: str) -> None:
     if depth != cfg.num_layers:
         raise ValueError(
             f"params{side} hold {depth} layers, but cfg{side}.num_layers is {cfg.num_layers}: "
-            f"use cfg{side}.replace(num_layers={depth}), with a layer_pattern for those layers if they differ"
+            f"use cfg{side}.replace(num_layers={depth}). If the layers differ, also give a layer_pattern for them"
         )
     if params.encoder and cfg.encoder:
         _check_sizes(params.encoder, cfg.encoder, ".encoder")
@@ -190,8 +209,8 @@ def _check_config(cfg: Config | None, original: Config | None, path: str, like: 
             if name not in _FREE and not _is_same(ours[name], theirs[name]):
                 where = f" in layer {index}" if cfg.layer_pattern or original.layer_pattern else ""
                 raise ValueError(
-                    f"{path}.{name} is {ours[name]!r}{where}, but the config.json of {like}, amended as far as it can "
-                    f"be, gives {theirs[name]!r}"
+                    f"{path}.{name} is {ours[name]!r}{where}, but the config.json of {like} cannot express that "
+                    f"change: it would be read back as {theirs[name]!r}"
                 )
     for name in _OUTSIDE_LAYERS:
         values = {getattr(cfg, name), getattr(original, name)}
@@ -250,7 +269,7 @@ def _tensors(params: TransformerParams, plan: Plan, originals: dict[str, np.ndar
             if getattr(ours, "shape", None) != expected.shape:
                 refuse(ours, f"an array of shape {expected.shape}", path)
             if not getattr(ours, "is_fully_addressable", True):
-                raise ValueError(f"{path} is spread over several processes: gather it first with process_allgather")
+                raise ValueError(f"{path} is sharded across several processes: gather it first with process_allgather")
             x = np.asarray(ours)
             pairs = zip(x, expected.places, strict=True) if isinstance(expected, Stacked) else [(x, expected)]
             for entry, place in pairs:

@@ -63,7 +63,7 @@ def recognise(published: Settings) -> tuple[Family, Settings, Config]:
         kind = max(fitting, key=lambda known: len(FAMILIES[known].name), default=None)
     if kind not in FAMILIES:
         known = ", ".join([*FAMILIES, *TEXT_FAMILIES])
-        raise ValueError(f"model_type={kind!r} is not a family that can be imported; those are {known}")
+        raise ValueError(f"model_type={kind!r} is not a family that can be loaded. The supported ones are {known}")
     family = FAMILIES[kind]
     quantized.check_method(published)
     require(published, pruned_heads={})

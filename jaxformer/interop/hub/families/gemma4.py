@@ -52,7 +52,9 @@ def _config(s: Settings) -> Config:
     require(s, use_bidirectional_attention="vision", rope_scaling=None)  # "vision" leaves text causal.
     s, kinds = s | {"rope_parameters": s.get("rope_parameters") or _ROPES}, _kinds(s)
     if s["num_kv_shared_layers"] < 0 or set(kinds[: max(0, _first_reader(s))]) != set(kinds):
-        raise ValueError(f"num_kv_shared_layers={s['num_kv_shared_layers']} leaves some layer with no keys to read")
+        raise ValueError(
+            f"num_kv_shared_layers={s['num_kv_shared_layers']} leaves a layer with no shared keys and values to read"
+        )
     if s["hidden_size_per_layer_input"] and s["vocab_size_per_layer_input"] < s["vocab_size"]:
         raise ValueError("a vocab_size_per_layer_input below vocab_size is not implemented")
     scales = {"embedding_scale": s["hidden_size"] ** 0.5, "attention_scale": 1.0}

@@ -25,7 +25,7 @@ def _config(s: Settings) -> Config:
     else:
         cfg = cfg.replace(d_ff=s["shared_intermediate_size"])
     if s["mamba_d_head"] not in ("auto", _channels(s) / s["mamba_n_heads"]) or _channels(s) % s["mamba_n_heads"]:
-        raise ValueError("mamba_n_heads · mamba_d_head must be mamba_expand · hidden_size")
+        raise ValueError("mamba_n_heads * mamba_d_head must equal mamba_expand * hidden_size")
     _step_limits(s)
     return by_layer(cfg, mixers(s, {LINEAR: "mamba2", "mamba": "mamba2"}, lambda index: LINEAR))
 
