@@ -26,35 +26,66 @@ def linear_attention(
     mask: Mask | None = None,
     state: Float[ArrayLike, "*batch heads key_dim value_dim"] | None = None,
 ) -> tuple[Float[Array, "*batch length heads value_dim"], Float[Array, "*batch heads key_dim value_dim"]]:
-    """Causal linear attention, with decay and the delta rule. Each head keeps a matrix S, and at each token:
+    r"""Compute causal linear attention, with an optional decay and an optional delta rule.
 
-        S ← exp(log_decay) · S
-        u = v, or with beta: beta · (v − Sᵀk)
-        S ← S + k uᵀ
-        out = Sᵀq
+    Each head keeps a state matrix S, of shape `[key_dim, value_dim]`. At each token t, the state decays by the factor
+    α, which is `exp(log_decay)`. The token then writes a vector u under its key, and reads with its query:
 
-    With neither keyword this is Katharopoulos et al. (2020), without their normaliser. With `log_decay` it is Mamba-2
-    (Dao and Gu, 2024), and with both Gated DeltaNet (Yang et al., 2024). Time and memory are linear in the length.
-    Inside a part, use `site.linear_attention`, which brings the mask and the cache.
+    $$
+    S_t = \alpha_t S_{t-1} + k_t u_t^\top
+    $$
+
+    $$
+    o_t = S_t^\top q_t
+    $$
+
+    Without `beta`, u is the value v. With `beta`, u follows the delta rule, which replaces what the state holds under
+    the key instead of adding to it:
+
+    $$
+    u_t = \beta_t (v_t - \alpha_t S_{t-1}^\top k_t)
+    $$
+
+    With neither `log_decay` nor `beta`, this is the linear attention of Katharopoulos et al. (2020), without their
+    normaliser. With `log_decay`, it is the recurrence of Mamba-2 (Dao and Gu, 2024). With both, it is that of Gated
+    DeltaNet (Yang et al., 2024).
+
+    It computes in at least float32, and its time and memory are linear in the length. Inside a part, call
+    `site.linear_attention` instead, which supplies the mask and keeps the state in the cache.
 
     Args:
-        q, k: nothing scales or normalises them. `key_heads` must divide `heads`, and each key head serves that many
-            neighbouring heads of `v`. The delta rule is stable while 0 ≤ beta · |k|² ≤ 2.
-        v: the values.
-        log_decay: the log of the share of S that each token keeps. -inf forgets it all.
-        beta: how much of the value stored under k each token replaces.
-        mask: padded tokens leave S as it is. Each packed sequence after a row's first starts from zeros. `pairs` and
-            `rule` are refused, since S cannot hide one token from another.
-        state: S before each row's first real token, by default zeros.
+        q: The queries, `[*batch, length, key_heads, key_dim]`. They are not scaled or normalised for you.
+        k: The keys, with the shape of `q`. They are not scaled or normalised either.
+        v: The values, `[*batch, length, heads, value_dim]`. `heads` must be a multiple of `key_heads`. Each query and
+            key head serves `heads // key_heads` consecutive value heads.
+        log_decay: The log of the fraction of the state that is kept at each token, `[*batch, length, heads]`. 0 keeps
+            all of it, and `-inf` forgets all of it. The default is no decay.
+        beta: How much of the value stored under its key each token replaces, `[*batch, length, heads]`. The delta rule
+            is stable while `beta` times the squared length of the key lies between 0 and 2.
+        mask: A `Mask` with `valid`, `segments` or both. Padded tokens leave the state unchanged. Each packed sequence
+            after the first in a row starts from a state of zeros.
+        state: The state before each row's first real token, `[*batch, heads, key_dim, value_dim]`. Pass the state
+            that an earlier call returned to continue from it. The default is zeros.
 
     Returns:
-        The outputs, in the dtype of `v` and with zeros at padding. Then S after each row's last real token, which is
-        computed and returned in at least float32.
+        A pair `(out, state)`. `out` has the shape and dtype of `v`, with zeros at padded tokens. `state` is the state
+        after each row's last real token, `[*batch, heads, key_dim, value_dim]`, in at least float32.
 
-    >>> one = jnp.ones((3, 1, 1))
-    >>> out, state = linear_attention(one, one, 4 * one, log_decay=jnp.log(jnp.full((3, 1), 0.5)))
-    >>> [round(x, 3) for x in out.ravel().tolist()]
-    [4.0, 6.0, 7.0]
+    Raises:
+        ValueError: If the shapes do not agree, or `mask` has `pairs`, a `rule` or `bidirectional`. A state that sums
+            the earlier tokens cannot follow those.
+        TypeError: If an array is not floating-point.
+
+    Examples:
+        Each token here writes 4 to the state, and half of the state is kept at each step.
+
+        >>> import jax.numpy as jnp
+        >>> import jaxformer as jf
+        >>> ones = jnp.ones((3, 1, 1))  # 3 tokens, and 1 head of width 1
+        >>> log_decay = jnp.log(jnp.full((3, 1), 0.5))
+        >>> out, state = jf.linear_attention(ones, ones, 4 * ones, log_decay=log_decay)
+        >>> [round(value, 3) for value in out.ravel().tolist()]
+        [4.0, 6.0, 7.0]
     """
     masks.check_concrete("mask", mask)
     return run(q, k, v, log_decay, beta, mask, state)
@@ -75,7 +106,7 @@ def run(q: Any, k: Any, v: Any, log_decay: Any, beta: Any, mask: Mask | None, st
     if any(field is not None for field in (mask.pairs, mask.rule, mask.bidirectional)):
         raise ValueError(
             "linear attention sums all earlier tokens into one state, so it cannot follow mask.pairs or mask.rule, "
-            "nor mask.bidirectional. It takes mask.valid and mask.segments"
+            "nor mask.bidirectional. Use only mask.valid for padding and mask.segments for packing"
         )
     zeros = empty_state(k, v)
     state = zeros if state is None else _checked("state", state, zeros.shape, "heads, key_dim, value_dim")

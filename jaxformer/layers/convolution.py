@@ -16,15 +16,24 @@ MOST_TAPS = 64  # Each is a term of the program. Published models have 3 or 4.
 
 @parts.plain_part
 class Convolution(struct.PyTreeNode):
-    """A causal convolution along the tokens, with a filter for each channel.
+    r"""A short causal convolution along the sequence, with a separate filter for each channel.
 
-        y[t] = filters[-1] · x[t] + filters[-2] · x[t − 1] + … + bias
+    $$
+    y_t = b + \sum_{j=0}^{n-1} w_{n-1-j} \odot x_{t-j}
+    $$
 
-    It sees zeros before a sequence starts, and skips padding. A cache keeps the last `taps − 1` inputs.
+    Here w is `filters`, b is `bias`, and n is the number of taps, or kernel size. The convolution is depthwise: it does
+    not mix channels. It sees zeros before each sequence starts, and it skips padding. While decoding, the cache keeps
+    the last `taps - 1` inputs.
+
+    `GatedDelta`, `Mamba2` and `ShortConv` hold convolutions. Their initialisers draw the filters uniformly within
+    `±1 / sqrt(taps)`, and start any bias at zero. In a part of your own, apply a convolution to
+    `[*batch, length, channels]` with `site.apply`.
 
     Attributes:
-        filters: [taps, channels], with the oldest token's weights first. There may be up to 64 taps.
-        bias: [channels], or None.
+        filters: The weights, `[taps, channels]`. The first row is for the oldest token, and the last row is for the
+            current token. There may be up to 64 taps.
+        bias: The bias, `[channels]`, or None.
     """
 
     filters: Array = parts.array("taps", "out")

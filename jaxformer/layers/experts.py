@@ -37,25 +37,51 @@ _ACTS_ON = {
     "router_norm", "routed_norm", "routed_post", "shared_norm", "shared_post",
 )  # fmt: skip
 class Experts(struct.PyTreeNode):
-    """A part for the `ffn` slot: Σ pₑ · FFNₑ(h) over each token's `cfg.active_experts` likeliest experts.
+    r"""A mixture of experts (MoE), which sends each token through a few of its feed-forward networks.
 
-    p is the softmax of `router` (Shazeer et al., 2017). Only the first three fields are needed.
+    $$
+    y = \sum_{e \in \text{chosen}} p_e \operatorname{FFN}_e(x)
+    $$
+
+    By default, p is the softmax of the router's logits, and each token chooses the `cfg.active_experts` experts with
+    the highest p (Shazeer et al., 2017). No token is dropped. Each expert is an FFN as in `feed_forward`, with
+    `cfg.activation`.
+
+    An `Experts` goes in a block's `ffn` slot. `init_feed_forward` makes it when `cfg.num_experts` is set, with kernels
+    that are normal with variance `1 / d_in`. Only `router`, `up` and `down` are required. Add the other fields with
+    `.replace(...)`. `trace` captures the logits as `"router_logits"` and the choices as `"chosen_experts"`, which are
+    what `training.balance_loss` takes.
+
+    Experts have no dropout on their hidden units, so `cfg.ffn_dropout` must be 0. They cannot be exported with a
+    symbolic number of tokens.
 
     Attributes:
-        router: a map from d_model to the experts' logits.
-        up, down, gate: the kernels of all the experts, each with a leading axis for them. `quantize` makes
-            each a `Quantized`.
-        renormalize: makes the active shares sum to 1. By default it does so unless only one is active, whose share
-            would then be constant, and teach the router nothing.
-        routing: a `Routing`, for sigmoid scores, groups, a scale or a bias that only chooses.
-        shared: an FFN that every token goes through. Its output is added (Dai et al., 2024, DeepSeekMoE).
-        shared_gate: a map from d_model to 1. The sigmoid of its output multiplies the shared FFN's.
-        up_bias, gate_bias, down_bias: each expert's biases, [experts, d_ff] and [experts, d_model].
-        clamp: the activation's input is cut off above at this. In a gated expert, up is cut off at ±clamp.
-        up_offset: in a gated expert, this is then added to up.
-        swish_beta: the activation becomes act(β x) / β. With "silu" that is x · sigmoid(β x).
-        router_norm, routed_norm, shared_norm: norms on the input of the router, the experts and the shared FFN.
-        routed_post, shared_post: norms on the experts' sum and on the shared FFN's output.
+        router: A `Linear` from `d_model` to one logit for each expert. It runs in at least float32.
+        up: The experts' first kernels, `[experts, d_model, d_ff]`. `quantize` replaces this array, `down` and `gate`
+            with a `Quantized` each.
+        down: The experts' second kernels, `[experts, d_ff, d_model]`.
+        gate: The kernels of the gates in gated experts, `[experts, d_model, d_ff]`, or None.
+        renormalize: Whether to rescale the weights p of the chosen experts so that they sum to 1. None means True,
+            unless only one expert is active. That expert's weight would always be 1, so the router would not learn.
+        routing: A `Routing`, for sigmoid scores, groups of experts, scaled weights or a load-balancing bias. None gives
+            the default routing.
+        shared: A shared expert (Dai et al., 2024, DeepSeekMoE), or None. It is an FFN, such as a `FeedForwardParams`,
+            that every token goes through. Its output is added to the sum above.
+        shared_gate: A `Linear` from `d_model` to 1, or None. The sigmoid of its output multiplies the shared expert's
+            output. It needs `shared`.
+        up_bias: The bias after `up`, `[experts, d_ff]`, or None.
+        gate_bias: The bias after `gate`, `[experts, d_ff]`, or None. It needs `gate`.
+        down_bias: The bias after `down`, `[experts, d_model]`, or None.
+        clamp: An upper limit on the input of the activation, or None. In gated experts, the output of `up` is also
+            clipped to `[-clamp, clamp]`.
+        up_offset: A number that is added to the output of `up` after that clipping, or None. It needs `gate`.
+        swish_beta: A number β that changes the activation f to `f(β * x) / β`, or None. With `"silu"`, that is
+            `x * sigmoid(β * x)`.
+        router_norm: A `Norm` on the router's input, or None. This norm and the four below have shape `[d_model]`.
+        routed_norm: A `Norm` on the input of the routed experts, or None.
+        routed_post: A `Norm` on the weighted sum of the routed experts' outputs, or None.
+        shared_norm: A `Norm` on the shared expert's input, or None. It needs `shared`.
+        shared_post: A `Norm` on the shared expert's output, before `shared_gate`, or None. It needs `shared`.
     """
 
     router: Linear = parts.slot(Linear, "embed", "routes")
@@ -100,14 +126,22 @@ class Experts(struct.PyTreeNode):
 def _check(params: Experts, cfg: Config) -> None:
     count, active = params.up.shape[0], cfg.active_experts
     if active is None or active > count:
-        raise ValueError(f"Experts need cfg.active_experts between 1 and their {count}, got {active}")
+        raise ValueError(
+            f"cfg.active_experts must be between 1 and the number of experts, which is {count}; got {active}"
+        )
     if cfg.ffn_dropout:
-        raise ValueError(f"Experts have no dropout on their hidden units, but cfg.ffn_dropout is {cfg.ffn_dropout}")
+        raise ValueError(
+            f"Experts have no dropout on their hidden units, but cfg.ffn_dropout is {cfg.ffn_dropout}. "
+            "Set ffn_dropout=0 for the layers that have experts"
+        )
     if params.routing is not None:
         checks.instance("Experts.routing", params.routing, Routing)
     for name, needed in _ACTS_ON.items():
         if getattr(params, name) is not None and getattr(params, needed) is None:
-            raise ValueError(f"these Experts have {name}, but no {needed} for it to act on")
+            raise ValueError(
+                f"these Experts have {name}, but no {needed} for it to act on. Set Experts.{needed}, or set "
+                f"Experts.{name} to None"
+            )
     for name, kernel in (("up_bias", params.up), ("gate_bias", params.up), ("down_bias", params.down)):
         bias, shape = getattr(params, name), (count, kernel.shape[-1])
         if bias is not None and bias.shape != shape:
@@ -159,7 +193,9 @@ def _of_all_beams(x: Array) -> Array:
 
 def _mixture(params: Experts, x: Array, logits: Array, chosen: Array, cfg: Config) -> Array:
     if not isinstance(chosen.size, int):
-        raise ValueError("Experts cannot take a symbolic number of tokens")
+        raise ValueError(
+            "Experts cannot take a symbolic number of tokens. Export the model with a fixed batch size and length"
+        )
     count, active = params.up.shape[0], chosen.shape[-1]
     renormalize = active > 1 if params.renormalize is None else params.renormalize
     hidden_units = functools.partial(_hidden_units, params, ACTIVATIONS[cfg.activation])

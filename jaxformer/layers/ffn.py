@@ -21,7 +21,15 @@ from jaxformer.site.slots import Slot, check_fits
 
 @parts.part
 class FeedForwardParams(struct.PyTreeNode):
-    """`up` and `gate` map d_model to d_ff, and `down` maps back. `gate` is None in a plain FFN."""
+    """The parameters of a feed-forward network (FFN), with or without a gate.
+
+    `init_feed_forward` makes them, and `feed_forward` applies them. They go in a block's `ffn` slot.
+
+    Attributes:
+        up: A `Linear` from `d_model` to the `d_ff` hidden units.
+        down: A `Linear` from `d_ff` back to `d_model`.
+        gate: A second `Linear` from `d_model` to `d_ff`, for a gated FFN such as SwiGLU. It is None in a plain FFN.
+    """
 
     up: Linear = parts.slot(Linear, "embed", "ffn")
     down: Linear = parts.slot(Linear, "ffn", "embed")
@@ -39,7 +47,22 @@ class FeedForwardParams(struct.PyTreeNode):
 
 @jax.jit
 def init_feed_forward(key: Array, cfg: Config) -> FeedForwardParams | Any:
-    """Each map as in `init_linear`. With `cfg.num_experts` it gives `Experts`."""
+    """Create the parameters of a feed-forward network (FFN), or of a mixture of experts (MoE).
+
+    Each kernel is normal with variance `1 / d_in`, as in `init_linear`, and each bias starts at zero. A mixture of
+    experts starts with no biases, whatever `cfg.use_bias` says.
+
+    Args:
+        key: A random key.
+        cfg: The config. `d_ff` gives the number of hidden units, and `gated` adds a gate. With `num_experts`, each
+            expert is an FFN of that size.
+
+    Returns:
+        A `FeedForwardParams`, or an `Experts` if `cfg.num_experts` is set.
+
+    Raises:
+        ValueError: If the layers of `cfg.layer_pattern` differ. Pass `cfg.for_layer(index)` instead.
+    """
     cfg = of_one_layer(cfg)
     if cfg.num_experts is not None:
         return init_experts(key, cfg, cfg.num_experts)
@@ -54,9 +77,41 @@ def init_feed_forward(key: Array, cfg: Config) -> FeedForwardParams | Any:
 def feed_forward(
     params: FeedForwardParams | Any, x: Float[ArrayLike, "*batch d_model"], cfg: Config, *, key: Array | None = None
 ) -> Float[Array, "*batch d_model"]:
-    """down(act(up(x))), or with a gate down(act(gate(x)) · up(x)) (Shazeer, 2020).
+    r"""Apply a feed-forward network (FFN) to each token.
 
-    `key` switches on `cfg.ffn_dropout`. A callable pytree in place of `params` is called on x instead.
+    $$
+    y = f(x W_1 + b_1) W_2 + b_2
+    $$
+
+    Here f is `cfg.activation`, W₁ and b₁ are `params.up`, and W₂ and b₂ are `params.down`. If `params` has a gate,
+    the FFN is a gated linear unit (Shazeer, 2020), which is SwiGLU when the activation is `"silu"`:
+
+    $$
+    y = \operatorname{down}(f(\operatorname{gate}(x)) \odot \operatorname{up}(x))
+    $$
+
+    Args:
+        params: A `FeedForwardParams` or an `Experts`, as `init_feed_forward` makes them. It may also be a callable
+            pytree, which is then called on `x`.
+        x: The input, `[*batch, d_model]`.
+        cfg: The config.
+        key: A random key, which turns on `cfg.ffn_dropout` for the hidden units. Without a key there is no dropout.
+
+    Returns:
+        An array with the shape of `x`. Its dtype is `cfg.dtype` if that is set, and otherwise the dtype of `x`.
+
+    Raises:
+        ValueError: If the last axis of `x` is not `cfg.d_model`, or the layers of `cfg.layer_pattern` differ.
+        TypeError: If `params` is not one of the kinds above, or `x` is not a floating-point array.
+
+    Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import jaxformer as jf
+        >>> cfg = jf.Config(d_model=16, num_heads=2)
+        >>> params = jf.init_block(jax.random.key(0), cfg).ffn
+        >>> jf.feed_forward(params, jnp.ones((2, 8, 16)), cfg).shape
+        (2, 8, 16)
     """
     taps = ("router_logits",) if isinstance(params, Experts) else ("mlp_pre", "mlp_post")
     warn_if_lost("feed_forward", x, {}, reads="nothing", taps=taps)

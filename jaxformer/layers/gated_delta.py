@@ -20,26 +20,56 @@ from jaxformer.site.site import Site
 
 @parts.plain_part
 class GatedDelta(struct.PyTreeNode):
-    """A part for the `attention` slot: the gated delta rule (Yang et al., 2024, "Gated Delta Networks").
+    r"""The Gated DeltaNet mixer: linear attention with a learned decay and the delta rule.
 
-        q = silu(query_conv(query(h))), and likewise k and v
-        log_decay = −exp(log_rate) · softplus(step(h) + step_bias)
-        z = linear_attention(q / (|q| √key_dim), k / |k|, v, log_decay=log_decay, beta=sigmoid(beta(h)))
-        y = out(norm(z) · silu(gate(h)))
+    It goes in a block's `attention` slot, and `init_gated_delta` makes it. It follows Yang et al. (2024), "Gated Delta
+    Networks".
 
-    It is causal, whatever `cfg.causal` says. A cache keeps a matrix [key_dim, value_dim] for each head, and the last
-    few inputs of the convolutions.
+    The queries, keys and values each come from a projection of the input x, a short convolution and an activation:
+
+    $$
+    q = \operatorname{silu}(\operatorname{conv}(\operatorname{query}(x)))
+    $$
+
+    Each head's queries and keys are normalised to unit length, and the queries are then divided by `sqrt(key_dim)`.
+    Each head also computes a decay α and a writing strength β for each token. Here a is `log_rate` and b is
+    `step_bias`:
+
+    $$
+    \log \alpha = -e^a \operatorname{softplus}(\operatorname{step}(x) + b)
+    $$
+
+    $$
+    \beta = \operatorname{sigmoid}(\operatorname{beta}(x))
+    $$
+
+    `linear_attention` turns q, k, v, log α and β into each head's output z, which is then normalised and gated:
+
+    $$
+    y = \operatorname{out}(\operatorname{norm}(z) \odot \operatorname{silu}(\operatorname{gate}(x)))
+    $$
+
+    The mixer is always causal, whatever `cfg.causal` says. While decoding, the cache keeps a matrix
+    `[key_dim, value_dim]` for each head, and the last `taps - 1` inputs of each convolution. See "Hybrid models" in the
+    manual for its limits.
 
     Attributes:
-        query, key: maps from d_model to key_heads · key_dim.
-        value, gate: maps from d_model to heads · value_dim.
-        query_conv, key_conv, value_conv: a `Convolution` each, or None.
-        beta, step: maps from d_model to the heads.
-        log_rate, step_bias: [heads].
-        norm: of [value_dim], for each head. Like every `Norm`, it follows `cfg.norm`. The paper's is RMSNorm.
-        out: the map back to d_model.
-        key_heads: the heads of q and k, which divide those of v. By default there are as many.
-        activation: the one after the convolutions.
+        query: A `Linear` from `d_model` to `key_heads * key_dim`.
+        key: A `Linear` from `d_model` to `key_heads * key_dim`.
+        value: A `Linear` from `d_model` to `heads * value_dim`.
+        query_conv: A `Convolution` over the output of `query`, or None.
+        key_conv: A `Convolution` over the output of `key`, or None.
+        value_conv: A `Convolution` over the output of `value`, or None.
+        beta: A `Linear` from `d_model` to `heads`, which gives the writing strength.
+        step: A `Linear` from `d_model` to `heads`, which makes the decay depend on the token.
+        log_rate: The log of each head's decay rate, `[heads]`. Its length sets the number of heads.
+        step_bias: The bias that is added to the output of `step`, `[heads]`.
+        norm: A `Norm` of shape `[value_dim]`, applied to each head's output, or None. Like every `Norm`, it follows
+            `cfg.norm`. The paper uses RMSNorm.
+        gate: A `Linear` from `d_model` to `heads * value_dim`, for the output gate.
+        out: A `Linear` from `heads * value_dim` back to `d_model`.
+        key_heads: The number of query and key heads, which must divide `heads`. None means the same as `heads`.
+        activation: The name of the activation after the convolutions. It takes the same values as `cfg.activation`.
     """
 
     query: Linear = parts.slot(Linear, "embed", "inner")
@@ -93,13 +123,31 @@ def init_gated_delta(
     value_dim: int | None = None,
     taps: int = 4,
 ) -> GatedDelta:
-    """A `GatedDelta`, with decays that start as in Mamba-2. This is what `Config(mixer="gated_delta")` makes.
+    """Create the parameters of a Gated DeltaNet mixer.
+
+    `Config(mixer="gated_delta")` calls this with the default sizes. Call it yourself for other sizes. A number of
+    heads or a width may be at most 2²⁰.
+
+    The projections start as in `init_linear`, and the norm as in `init_norm`. The convolutions have no bias, and their
+    filters are uniform within `±1 / sqrt(taps)`. The decays start as in Mamba-2, so that some heads have short memories
+    and others long ones. The rate `exp(log_rate)` is uniform in `[1, 16]`, and the step `softplus(step_bias)` is
+    log-uniform in `[0.001, 0.1]`.
 
     Args:
-        heads: of the values, by default `cfg.num_heads`.
-        key_heads: of the queries and keys, by default `heads`, which they must divide.
-        key_dim, value_dim: the width of a head, by default that of attention's.
-        taps: how many tokens each convolution sees, the current one included.
+        key: A random key.
+        cfg: The config.
+        heads: The number of value heads. The default is `cfg.num_heads`.
+        key_heads: The number of query and key heads, which must divide `heads`. The default is `heads`.
+        key_dim: The width of each query and key head. The default is `cfg.head_size`.
+        value_dim: The width of each value head. The default is `cfg.head_size`.
+        taps: How many tokens each convolution sees, including the current token. It may be at most 64.
+
+    Returns:
+        A `GatedDelta`, for a block's `attention` slot.
+
+    Raises:
+        ValueError: If `key_heads` does not divide `heads`, a size is out of range, or the layers of
+            `cfg.layer_pattern` differ.
     """
     cfg, keys = of_one_layer(cfg), jax.random.split(key, 11)
     heads, value_dim = size_or("heads", heads, cfg.num_heads), size_or("value_dim", value_dim, cfg.head_size)

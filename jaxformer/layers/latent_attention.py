@@ -18,26 +18,54 @@ from jaxformer.site.site import Site
 
 @parts.plain_part
 class LatentAttention(struct.PyTreeNode):
-    """A part for the `attention` slot whose keys and values come from one small latent (DeepSeek-AI, 2024, V2).
+    r"""Multi-head latent attention (MLA), which computes all keys and values from one small latent vector.
 
-        c = latent_norm(latent(h))                    u = query_norm(query_latent(h)), or else h
-        q = [query(u), RoPE(rotary_query(u))]         k = [c · key_up, RoPE(rotary_key(h))]
-        y = out(attention(q, k, c · value_up))
+    It goes in a block's `attention` slot, and `init_latent_attention` makes it. It follows DeepSeek-V2 (DeepSeek-AI,
+    2024). The input x is first compressed to the latent c:
 
-    A cache keeps only c and the rotary key, which all heads share. Decoding never expands them: it moves `key_up`
-    to the query, and `value_up` to the output. So under a cache, the "q", "k" and "z" of `trace` are as wide as the
-    latent, and there is no "v". `trace` sees c as "latent".
+    $$
+    c = \operatorname{norm}(\operatorname{latent}(x))
+    $$
 
-    Its sizes come from its weights and `cfg.num_heads`. It does not read `qk_norm`, `num_kv_heads` or `rope_fraction`.
+    The keys and values are expanded from c, by `key_up` and `value_up`. RoPE acts on a few extra channels, which are
+    concatenated to each head's queries and keys. Below, the matrices U are `key_up` and `value_up`, and the matrices R
+    stand for `rotary_query` and `rotary_key`:
+
+    $$
+    q = [\operatorname{query}(u), \operatorname{RoPE}(u R_q)]
+    $$
+
+    $$
+    k = [c U_k, \operatorname{RoPE}(x R_k)]
+    $$
+
+    $$
+    y = \operatorname{out}(\operatorname{Attention}(q, k, c U_v))
+    $$
+
+    The queries' input u is `query_norm(query_latent(x))`, or x itself if those two are None. The scores are scaled by
+    `cfg.attention_scale`, which defaults here to `1 / sqrt(key_dim + rotary_dim)`.
+
+    The KV cache keeps only c and the rotary key, which all the heads share. Decoding never expands them. It applies
+    `key_up` to the queries instead, and `value_up` to the output of attention. So with a cache, the `"q"`, `"k"` and
+    `"z"` that `trace` captures are in the latent space, and there is no `"v"`. `trace` captures c as `"latent"`.
+
+    The sizes come from the weights and from `cfg.num_heads`. This mixer does not read `cfg.qk_norm`,
+    `cfg.num_kv_heads` or `cfg.rope_fraction`. The rotary channels are rotated only if `cfg.positions` is `"rope"`.
 
     Attributes:
-        query, rotary_query: maps to num_heads · key_dim and to num_heads · rotary_dim.
-        latent, rotary_key: maps from d_model to latent_dim and to rotary_dim.
-        latent_norm: of [latent_dim], or None.
-        key_up, value_up: arrays [latent_dim, num_heads · key_dim] and [latent_dim, num_heads · value_dim].
-        out: the map back to d_model.
-        query_latent, query_norm: a narrow map before the queries, and its norm. Both may be None.
-        rms_eps: if it is set, both norms are RMSNorm with this epsilon, whatever the config says.
+        query: A `Linear` from the width of u to `num_heads * key_dim`.
+        rotary_query: A `Linear` from the width of u to `num_heads * rotary_dim`.
+        latent: A `Linear` from `d_model` to `latent_dim`.
+        rotary_key: A `Linear` from `d_model` to `rotary_dim`.
+        latent_norm: A `Norm` of shape `[latent_dim]`, or None.
+        key_up: The matrix that expands the latent to keys, `[latent_dim, num_heads * key_dim]`.
+        value_up: The matrix that expands the latent to values, `[latent_dim, num_heads * value_dim]`.
+        out: A `Linear` from `num_heads * value_dim` back to `d_model`.
+        query_latent: A `Linear` from `d_model` to `query_latent_dim`, which compresses the queries' input, or None.
+        query_norm: A `Norm` of shape `[query_latent_dim]`, or None.
+        rms_eps: If this is set, both norms are RMSNorms with this epsilon. If it is None, they follow `cfg.norm` and
+            `cfg.norm_eps`.
     """
 
     query: Linear = parts.slot(Linear, "latent", "per_head")
@@ -88,14 +116,27 @@ def init_latent_attention(
     rotary_dim: int | None = None,
     value_dim: int | None = None,
 ) -> LatentAttention:
-    """A `LatentAttention` with the heads and head width of `cfg`. This is what `Config(mixer="latent")` makes.
+    """Create the parameters of multi-head latent attention (MLA).
+
+    `Config(mixer="latent")` calls this with the default sizes. Call it yourself for other sizes, each at most 2²⁰.
+    Every kernel is normal with variance `1 / d_in`, as in `init_linear`. That includes `key_up` and `value_up`. The
+    norms start as in `init_norm`.
 
     Args:
-        latent_dim: by default the paper's four head widths, but at most d_model / 2.
-        query_latent_dim: the width of a latent for the queries. By default there is none.
-        rotary_dim: the channels that RoPE turns, which each head has beside its own. By default half a head's width,
-            rounded up to an even number.
-        value_dim: the width of a head's values, by default that of its keys.
+        key: A random key.
+        cfg: The config. There are `cfg.num_heads` heads, and `key_dim` is `cfg.head_size`.
+        latent_dim: The width of the latent. The default is the paper's `4 * cfg.head_size`, but at most half of
+            `d_model`, rounded up.
+        query_latent_dim: The width of a separate latent for the queries. By default the queries have no latent.
+        rotary_dim: The number of extra channels in each head that RoPE rotates. The default is half of
+            `cfg.head_size`, rounded up to an even number.
+        value_dim: The width of each value head. The default is `cfg.head_size`.
+
+    Returns:
+        A `LatentAttention`, for a block's `attention` slot.
+
+    Raises:
+        ValueError: If a size is out of range, or the layers of `cfg.layer_pattern` differ.
     """
     cfg, keys = of_one_layer(cfg), jax.random.split(key, 8)
     heads, key_dim = cfg.num_heads, cfg.head_size

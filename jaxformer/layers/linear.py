@@ -20,7 +20,16 @@ from jaxformer.site.site import Site
 
 @parts.part
 class Linear(struct.PyTreeNode):
-    """`kernel` [in, out] and `bias` [out] or None. Heads lie side by side in the columns."""
+    """The parameters of a linear layer: a kernel and an optional bias.
+
+    `init_linear` makes a `Linear`, and `linear` applies it. Inside a part of your own, apply it with `site.apply`.
+    A slot that takes a `Linear` also takes a `LoRA`, a `Quantized` or a part of your own.
+
+    Attributes:
+        kernel: The weight matrix, `[d_in, d_out]`. In a projection to attention heads, the heads lie side by side in
+            the columns.
+        bias: The bias, `[d_out]`, or None.
+    """
 
     kernel: Array = parts.array("in", "out")
     bias: Array | None = parts.array("out", default=None)
@@ -36,7 +45,25 @@ def is_linear(node: Any) -> bool:
 
 @functools.partial(jax.jit, static_argnames=("d_in", "d_out", "use_bias", "dtype"))
 def init_linear(key: Array, d_in: int, d_out: int, *, use_bias: bool = True, dtype: DTypeLike = jnp.float32) -> Linear:
-    """A normal kernel of variance 1 / d_in, which keeps the variance of its input, and a zero bias."""
+    """Create the parameters of a linear layer.
+
+    The kernel is normal with variance `1 / d_in`, so the layer keeps the variance of its input. The bias starts at
+    zero. The kernel is drawn in float32, so one key gives the same weights, up to rounding, in every dtype.
+
+    Args:
+        key: A random key.
+        d_in: The number of input features, at most 2²⁶.
+        d_out: The number of output features, at most 2²⁶.
+        use_bias: Whether to create a bias.
+        dtype: The floating-point dtype of the parameters.
+
+    Returns:
+        A `Linear` with a kernel of shape `[d_in, d_out]`.
+
+    Raises:
+        ValueError: If a size is below 1 or above its limit.
+        TypeError: If a size is not an integer, or `dtype` is not a floating-point dtype.
+    """
     shape = checks.positive_int("d_in", d_in, checks.MOST_UNITS), checks.positive_int("d_out", d_out, checks.MOST_UNITS)
     return Linear(normal(key, shape, d_in**-0.5, dtype), jnp.zeros(d_out, dtype) if use_bias else None)
 
@@ -53,10 +80,32 @@ def normal(key: Array, shape: tuple[int, ...], deviation: float, dtype: DTypeLik
 
 @jax.jit
 def linear(params: Linear | Any, x: Float[ArrayLike, "*batch d_in"]) -> Float[Array, "*batch d_out"]:
-    """x · kernel + bias, in the dtype of x. A callable pytree in place of `params` is called on x instead.
+    """Apply a linear layer to the last axis of an array.
 
-    >>> linear(Linear(jnp.array([[1.0], [2.0]]), jnp.array([0.5])), jnp.array([3.0, 4.0])).tolist()
-    [11.5]
+    $$
+    y = x W + b
+    $$
+
+    The kernel is cast to the dtype of `x`. The bias is added in at least float32.
+
+    Args:
+        params: A `Linear`, which holds the kernel W and the bias b. It may also be a callable pytree, such as a `LoRA`
+            or a `Quantized`, which is then called on `x`.
+        x: The input, `[*batch, d_in]`.
+
+    Returns:
+        An array `[*batch, d_out]` in the dtype of `x`.
+
+    Raises:
+        ValueError: If the shapes of `x`, the kernel and the bias do not agree.
+        TypeError: If `x` is not a floating-point array.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxformer as jf
+        >>> params = jf.Linear(kernel=jnp.array([[1.0], [2.0]]), bias=jnp.array([0.5]))
+        >>> jf.linear(params, jnp.array([3.0, 4.0])).tolist()
+        [11.5]
     """
     x = checks.floats("x", x, "d_in")
     return params(x).astype(x.dtype) if callable(params) else affine(params, x)

@@ -15,15 +15,24 @@ from jaxformer.site.site import Site
 
 @parts.part
 class LoRA(struct.PyTreeNode):
-    """A part for any slot that takes a `Linear`: base(x) + scale · x · down · up (Hu et al., 2021).
+    r"""A low-rank adapter (LoRA) round a linear layer.
 
-    `add_lora` makes it. `kernel` and `bias` give the one affine map that it equals.
+    $$
+    y = \operatorname{base}(x) + s \cdot x A B
+    $$
+
+    Here A is `down`, B is `up` and s is `scale` (Hu et al., 2021). A `LoRA` goes in any slot that takes a `Linear`.
+    You can also call it on an array `[*batch, d_in]`.
+
+    `add_lora` puts adapters into a model, and `merge_lora` folds them into the weights. In a new adapter, `down` is
+    normal with variance `1 / d_in` and `up` is zero, so the model's outputs do not change until it is trained.
 
     Attributes:
-        base: a `Linear`, a `Quantized` or a part of your own.
-        down: [in, rank].
-        up: [rank, out].
-        scale: a Python number. The paper calls it α / rank.
+        base: The layer that is adapted: a `Linear`, a `Quantized` or a part of your own.
+        down: The projection to the low rank, `[d_in, rank]`.
+        up: The projection from the low rank, `[rank, d_out]`.
+        scale: The factor on the adapter's output, which the paper calls α / r. It is a Python number, and is not
+            trained.
     """
 
     base: Any = parts.slot(Linear, "in", "out")
@@ -42,9 +51,16 @@ class LoRA(struct.PyTreeNode):
 
     @property
     def kernel(self) -> Array:
-        """[in, out]: base.kernel + scale · down · up, in at least float32."""
+        """The merged kernel `base.kernel + scale * down @ up`, of shape `[d_in, d_out]`, in at least float32.
+
+        Raises:
+            TypeError: If `base` is a part of your own.
+        """
         if not is_linear(self.base):
-            raise TypeError(f"a LoRA whose base is a {type(self.base).__name__} has no one kernel")
+            raise TypeError(
+                f"a LoRA whose base is a {type(self.base).__name__} has no one kernel that could replace it. "
+                "Only a Linear or a Quantized base can be merged with its adapter"
+            )
         kernel = widened(jnp.asarray(self.base.kernel))
         down, up = (layouts.gathered(widened(jnp.asarray(x)), kernel) for x in (self.down, self.up))
         change = layouts.like(jnp.matmul(down, up, precision="highest"), kernel)
@@ -52,4 +68,5 @@ class LoRA(struct.PyTreeNode):
 
     @property
     def bias(self) -> Array | None:
+        """The bias of `base`, of shape `[d_out]`, or None."""
         return self.base.bias

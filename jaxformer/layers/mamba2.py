@@ -1,4 +1,4 @@
-"""Mamba-2's mixer, written as the linear attention that it is."""
+"""Mamba-2's mixer, written as linear attention."""
 
 import functools
 
@@ -20,27 +20,65 @@ from jaxformer.site.site import Site
 
 @parts.plain_part
 class Mamba2(struct.PyTreeNode):
-    """A part for the `attention` slot: a selective state space (Dao and Gu, 2024, "Transformers are SSMs").
+    r"""The Mamba-2 mixer: a selective state space model (SSM), computed as linear attention.
 
-        q = silu(query_conv(query(h))), and likewise k and v      the paper's C, B and x
-        Δ = softplus(step(h) + step_bias)
-        z = linear_attention(q, k, Δ v, log_decay=−exp(log_rate) · Δ) + skip · v
-        y = out(norm_scale · RMSNorm(z · silu(gate(h))))          the norm is over each group's channels
+    It goes in a block's `attention` slot, and `init_mamba2` makes it. It follows Dao and Gu (2024), "Transformers are
+    SSMs". The queries, keys and values here are the paper's C, B and x.
 
-    It is causal, whatever `cfg.causal` says. A cache keeps a matrix [state_dim, value_dim] for each head, and the last
-    few inputs of the convolutions.
+    Each of the three comes from a projection of the input h, a short convolution and an activation:
+
+    $$
+    q = \operatorname{silu}(\operatorname{conv}(\operatorname{query}(h)))
+    $$
+
+    Each head computes a step size Δ for each token, where b is `step_bias`:
+
+    $$
+    \Delta = \operatorname{softplus}(\operatorname{step}(h) + b)
+    $$
+
+    `linear_attention` then updates the head's state S and reads from it. As in the paper, A is `-exp(log_rate)` and D
+    is `skip`:
+
+    $$
+    S_t = e^{A \Delta_t} S_{t-1} + \Delta_t k_t v_t^\top
+    $$
+
+    $$
+    z_t = S_t^\top q_t + D v_t
+    $$
+
+    The result is gated, and then normalised over each group's channels. Here γ is `norm_scale`:
+
+    $$
+    u = z \odot \operatorname{silu}(\operatorname{gate}(h))
+    $$
+
+    $$
+    y = \operatorname{out}(\gamma \odot \operatorname{RMSNorm}(u))
+    $$
+
+    The mixer is always causal, whatever `cfg.causal` says. While decoding, the cache keeps a matrix
+    `[state_dim, value_dim]` for each head, and the last `taps - 1` inputs of each convolution. See "Hybrid models" in
+    the manual for its limits.
 
     Attributes:
-        query, key: maps from d_model to groups · state_dim.
-        value, gate: maps from d_model to heads · value_dim.
-        query_conv, key_conv, value_conv: a `Convolution` each, or None.
-        step: a map from d_model to the heads.
-        log_rate, step_bias, skip: [heads]. The paper has A = −exp(log_rate) and D = skip.
-        norm_scale: [heads · value_dim].
-        out: the map back to d_model.
-        groups: the heads of q and k, which divide those of v.
-        step_limits: the least and the most that Δ may be, or None.
-        activation: the one after the convolutions.
+        query: A `Linear` from `d_model` to `groups * state_dim`.
+        key: A `Linear` from `d_model` to `groups * state_dim`.
+        value: A `Linear` from `d_model` to `heads * value_dim`.
+        query_conv: A `Convolution` over the output of `query`, or None.
+        key_conv: A `Convolution` over the output of `key`, or None.
+        value_conv: A `Convolution` over the output of `value`, or None.
+        step: A `Linear` from `d_model` to `heads`, which makes the step size depend on the token.
+        log_rate: The log of each head's decay rate, `[heads]`. Its length sets the number of heads.
+        step_bias: The bias that is added to the output of `step`, `[heads]`.
+        skip: The weight of each head's skip connection from its values to its output, `[heads]`.
+        gate: A `Linear` from `d_model` to `heads * value_dim`, for the output gate.
+        norm_scale: The scale of the norm, `[heads * value_dim]`. This norm is always an RMSNorm, with `cfg.norm_eps`.
+        out: A `Linear` from `heads * value_dim` back to `d_model`.
+        groups: The number of query and key heads, which must divide `heads`.
+        step_limits: A pair `(least, most)` to which Δ is clipped, or None.
+        activation: The name of the activation after the convolutions. It takes the same values as `cfg.activation`.
     """
 
     query: Linear = parts.slot(Linear, "embed", "unsplit")
@@ -94,14 +132,33 @@ def init_mamba2(
     value_dim: int | None = None,
     taps: int = 4,
 ) -> Mamba2:
-    """A `Mamba2`, with the paper's first decays and a `skip` of 1. This is what `Config(mixer="mamba2")` makes.
+    """Create the parameters of a Mamba-2 mixer.
+
+    `Config(mixer="mamba2")` calls this with the default sizes. Call it yourself for other sizes. A number of heads or
+    a width may be at most 2²⁰.
+
+    The projections start as in `init_linear`. The convolutions' filters are uniform within `±1 / sqrt(taps)`, and their
+    biases start at zero. `skip` and `norm_scale` start at one. The decays start as in the paper, so that some heads
+    have short memories and others long ones. The rate `exp(log_rate)` is uniform in `[1, 16]`, and the step
+    `softplus(step_bias)` is log-uniform in `[0.001, 0.1]`.
 
     Args:
-        heads: by default 2 · `cfg.num_heads`, which gives the paper's 2 · d_model channels.
-        groups: the heads of q and k. They must divide `heads`.
-        state_dim: the width of q and k, by default twice that of attention's heads. The paper has 128 and 64.
-        value_dim: the width of a head, by default that of attention's.
-        taps: how many tokens each convolution sees, the current one included.
+        key: A random key.
+        cfg: The config.
+        heads: The number of value heads. The default is `2 * cfg.num_heads`. With the default head width, that gives
+            the paper's `2 * d_model` channels.
+        groups: The number of query and key heads, which must divide `heads`.
+        state_dim: The width of each query and key head, which is the SSM's state size. The default is
+            `2 * cfg.head_size`. The paper has a state size of 128 with heads of width 64.
+        value_dim: The width of each value head. The default is `cfg.head_size`.
+        taps: How many tokens each convolution sees, including the current token. It may be at most 64.
+
+    Returns:
+        A `Mamba2`, for a block's `attention` slot.
+
+    Raises:
+        ValueError: If `groups` does not divide `heads`, a size is out of range, or the layers of `cfg.layer_pattern`
+            differ.
     """
     cfg, keys = of_one_layer(cfg), jax.random.split(key, 10)
     heads, value_dim = size_or("heads", heads, 2 * cfg.num_heads), size_or("value_dim", value_dim, cfg.head_size)

@@ -19,17 +19,25 @@ _GROUP = 32  # At 4 bits, this many inputs share a scale.
 
 @parts.part
 class Quantized(struct.PyTreeNode):
-    """A part for any slot that takes a `Linear`, or for a kernel of `Experts`. `quantize` makes it.
+    r"""A linear layer whose kernel is stored in 8 or 4 bits.
 
-        kernel[i, o] = values[o, i] · scales[o, the group of i]
+    $$
+    W_{io} = q_{oi} \cdot s_{o, g(i)}
+    $$
 
-    Only the weights are rounded, and never the activations. `kernel` gives them as floats, [in, out].
+    Here W is the kernel, q holds the integers in `values`, s is `scales`, and g(i) is the group of input i. This is
+    weight-only quantization: the activations are never rounded.
+
+    `quantize` makes a `Quantized` by rounding a kernel, and `dequantize` turns it back into floats. It goes in any slot
+    that takes a `Linear`, and you can call it on an array `[*batch, d_in]`. It can also be a kernel of an `Experts`.
+    Its arrays then have a leading axis for the experts.
 
     Attributes:
-        values: at 8 bits, int8 [out, in]. At 4 bits, uint8 [out, in / 2]: each byte holds 8 + the value of an even
-            input in its low half, and that of the next input in its high half.
-        scales: [out, groups], in the dtype that the kernel had. Each group is a run of inputs.
-        bias: [out], or None.
+        values: The rounded weights. At 8 bits they are int8, `[d_out, d_in]`. At 4 bits they are uint8,
+            `[d_out, d_in // 2]`. Each byte then holds the weight of an even-numbered input in its low 4 bits, and that
+            of the next input in its high 4 bits. Each is stored as the signed value plus 8.
+        scales: The scale of each group of consecutive inputs, `[d_out, groups]`, in the original kernel's dtype.
+        bias: The bias, `[d_out]`, or None. It is not quantized.
         bits: 8 or 4.
     """
 
@@ -45,17 +53,25 @@ class Quantized(struct.PyTreeNode):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of `kernel`."""
+        """The shape of `kernel`, which is `(..., d_in, d_out)`."""
         *leading, d_out, stored = self.values.shape
         return (*leading, stored * 8 // self.bits, d_out)
 
     @property
     def kernel(self) -> Array:
+        """The dequantized kernel, of shape `[..., d_in, d_out]`, in the dtype of `scales`.
+
+        Raises:
+            ValueError: If `values`, `scales` and `bits` are not in the format that `quantize` makes.
+        """
         values, scales = jnp.asarray(self.values), jnp.asarray(self.scales)
         *leading, d_in, d_out = self.shape
         groups = scales.shape[-1]
         if (self.bits, values.dtype) not in ((8, jnp.int8), (4, jnp.uint8)) or d_in % groups:
-            raise ValueError(f"this is not in the form that quantize makes: {self}")
+            raise ValueError(
+                "a Quantized needs int8 values with bits=8, or uint8 values with bits=4, and the number of groups in "
+                f"its scales must divide the number of inputs; got {self}"
+            )
         if self.bits == 4:
             values = jnp.stack([values & 15, values >> 4], axis=-1).reshape(*leading, d_out, d_in).astype(jnp.int8) - 8
         for_each_input = jnp.broadcast_to(widened(scales)[..., None], (*scales.shape, d_in // groups))
@@ -69,7 +85,10 @@ def rounded(kernel: Array, *, bits: int) -> Quantized:
     *leading, d_in, d_out = kernel.shape
     *of_leading, of_in, of_out = layouts.spec(kernel)
     if bits == 4 and d_in % 2:
-        raise ValueError(f"at 4 bits two inputs share a byte, but a kernel of shape {kernel.shape} has an odd number")
+        raise ValueError(
+            f"bits=4 stores the weights of two inputs in each byte, but a kernel of shape {kernel.shape} has an "
+            "odd number of inputs. Use bits=8 for this kernel"
+        )
     size = d_in if bits == 8 else next((n for n in range(_GROUP, d_in) if d_in % n == 0), d_in)
     weights = widened(layouts.place(kernel.mT, (*of_leading, of_out))).reshape(*leading, d_out, d_in // size, size)
 

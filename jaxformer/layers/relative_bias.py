@@ -17,14 +17,31 @@ _MOST_LISTED = 4096  # Up to this `max_distance`, each distance has an entry of 
 
 @parts.part
 class RelativeBias(struct.PyTreeNode):
-    """A score part that adds `table[bucket(key - query), head]` (Raffel et al., 2020).
+    """T5's relative position bias: a learned number for each head and each bucket of distances.
 
-    Half of the buckets hold one distance each. The others grow geometrically up to `max_distance`, and the last holds
-    all beyond. If `bidirectional`, keys after the query have their own half of the table; otherwise they count as 0.
+    It is a score function (Raffel et al., 2020). To the score of each query and key it adds
+    `table[bucket(key - query), head]`, where `key` and `query` are integer positions. Put it in the `score` slot of an
+    `AttentionParams` for one layer, or of a `StackParams` for all layers. You can also pass it to `attention` as
+    `score=`. There is no initialiser, so pass the starting table yourself.
 
-    >>> bias = RelativeBias(jnp.arange(8.0)[:, None], max_distance=16, bidirectional=False)
-    >>> bias(jnp.zeros(6), At(0, 0, jnp.array([0, 1, 4, 6, 12, 99]), 0)).tolist()
-    [0.0, 1.0, 4.0, 5.0, 7.0, 7.0]
+    Half of the buckets hold one distance each. The others grow geometrically up to `max_distance`, and the last bucket
+    also holds all greater distances. For example, take 8 buckets, `max_distance=16` and `bidirectional=False`. Keys
+    that are 0, 1, 4, 6, 12 and 99 positions before the query then fall in buckets 0, 1, 4, 5, 7 and 7.
+
+    Attributes:
+        table: The biases, `[buckets, heads]`. Each direction needs at least 2 buckets.
+        max_distance: The distance up to which the buckets grow, at most 2²⁶. It must be more than half of the number
+            of buckets in one direction.
+        bidirectional: If True, the first half of the table is for keys at or before the query, and the second half is
+            for keys after it. If False, a key after the query counts as distance 0.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxformer as jf
+        >>> bias = jf.RelativeBias(jnp.zeros((32, 2)))  # 32 buckets and 2 heads
+        >>> q = jnp.ones((2, 8, 2, 8))
+        >>> jf.attention(q, q, q, score=bias).shape
+        (2, 8, 2, 8)
     """
 
     table: Array = parts.array("buckets", "head")
@@ -67,6 +84,16 @@ class RelativeBias(struct.PyTreeNode):
         return add(scores, by_run, at.head, query, key)
 
     def check_heads(self, heads: int) -> None:
+        """Check that the table has one column for each head.
+
+        Attention calls this for you.
+
+        Args:
+            heads: The number of query heads.
+
+        Raises:
+            ValueError: If `table` does not have shape `[buckets, heads]`.
+        """
         if jnp.ndim(self.table) != 2 or self.table.shape[1] != heads:
             raise ValueError(f"RelativeBias.table must be [buckets, {heads} heads], got {jnp.shape(self.table)}")
 
@@ -84,7 +111,10 @@ class RelativeBias(struct.PyTreeNode):
         """The bucket of each distance. It is found in float32, as the published models' were."""
         count = count // 2 if self.bidirectional else count
         if not 0 < (exact := count // 2) < reach:
-            raise ValueError("RelativeBias needs 2 buckets or more each way, and max_distance above half of them")
+            raise ValueError(
+                "RelativeBias needs at least 2 buckets in each direction, and a max_distance above half of that "
+                f"number; got {count} buckets in each direction and max_distance={reach}"
+            )
         size = np.abs(distance) if self.bidirectional else np.maximum(-distance, 0)
         growth = np.log(np.maximum(size, exact).astype(np.float32) / exact) / np.float32(np.log(reach / exact))
         far = np.minimum(exact + (growth * (count - exact)).astype(int), count - 1)

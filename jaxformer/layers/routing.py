@@ -11,21 +11,29 @@ from jaxformer.layers.linear import feature_vector
 
 @parts.part
 class Routing(struct.PyTreeNode):
-    """How `Experts` choose, for their `routing` field (DeepSeek-AI, 2024, "DeepSeek-V3 Technical Report").
+    """The options for how a mixture of experts chooses and weights each token's experts.
 
-        scores = softmax(logits), or sigmoid(logits)
-        chosen = the `cfg.active_experts` with the highest scores + bias, within the best groups
-        shares = scale · expert_scale · scores of the chosen, which `Experts.renormalize` first makes sum to 1
+    Put it in the `routing` field of an `Experts`. The defaults give plain top-k routing with a softmax. Sigmoid scores,
+    groups and the bias follow DeepSeek-AI (2024), "DeepSeek-V3 Technical Report". Each token is routed in these steps:
+
+    1. The router's output is multiplied by `logit_scale`, which gives the logits.
+    2. The scores are the softmax or the sigmoid of the logits.
+    3. With groups, the token keeps only its `active_groups` best groups. A group is ranked by the sum of its two
+       highest values of `score + bias`.
+    4. The token chooses the `cfg.active_experts` experts with the highest `score + bias`.
+    5. The chosen experts' scores, without the bias, are their weights. `Experts.renormalize` makes these sum to 1.
+    6. The weights are multiplied by `expert_scale` and `scale`.
 
     Attributes:
-        bias: [experts], or None. It only chooses, so it gets no gradient. Moving it by hand balances the load,
-            which `trace` shows as "chosen_experts".
-        expert_scale: [experts], or None: a learned factor on each expert's share.
-        scoring: "softmax" or "sigmoid".
-        groups: into how many runs of neighbours the experts are divided.
-        active_groups: how many of them a token may use. A group counts as its best two experts' sum.
-        scale: a factor on all shares.
-        logit_scale: a factor on the router's output, which gives the logits.
+        bias: A bias for load balancing, `[experts]`, or None. It affects only which experts are chosen, so it gets no
+            gradient. Update it yourself from the load, which `trace` captures as `"chosen_experts"`.
+        expert_scale: A learned factor on each expert's weight, `[experts]`, or None.
+        scoring: `"softmax"` or `"sigmoid"`.
+        groups: The number of equal groups of consecutive experts. It must divide the number of experts.
+        active_groups: How many groups each token may use. It is required if `groups` is more than 1. That many groups
+            must hold at least `cfg.active_experts` experts.
+        scale: A constant factor on all the weights.
+        logit_scale: A constant factor on the router's output.
     """
 
     bias: Array | None = parts.array("routes", default=None)
@@ -71,11 +79,11 @@ def _within_best_groups(routing: Routing, merit: Array, active: int) -> Array:
     if kept is None and groups == 1:
         return merit
     if kept is None:
-        raise ValueError(f"Routing.groups={groups} needs active_groups, the number of them that a token may use")
+        raise ValueError(f"Routing.groups={groups} needs active_groups, the number of groups that a token may use")
     size = experts // checks.positive_int("Routing.groups", groups)
     if experts % groups or checks.positive_int("Routing.active_groups", kept, groups) * size < active:
         raise ValueError(
-            f"{experts} experts must divide into groups={groups}, and active_groups={kept} of those must hold "
+            f"{experts} experts must divide into groups={groups}, and active_groups={kept} of those groups must hold "
             f"the {active} active experts"
         )
     by_group = merit.reshape(*merit.shape[:-1], groups, size)

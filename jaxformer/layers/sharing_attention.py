@@ -12,18 +12,29 @@ from jaxformer.site.site import Site
 
 @parts.plain_part
 class SharingAttention(struct.PyTreeNode):
-    """A part for the `attention` slot whose keys may also serve as its values, or serve later layers. Gemma 4 has it.
+    """Attention that can use its keys as values, or share keys and values between layers, as in Gemma 4.
 
-        q = query_norm(query(h))      k = key_norm(key(h))      v = value_norm(value(h)), or else value_norm(key(h))
-        y = out(attention(q, k, v))
+    It goes in a block's `attention` slot. It projects the input to queries, keys and values, applies a norm to each,
+    attends, and applies `out`. Leaving out a projection turns on one of two kinds of sharing:
 
-    A layer with no `key` attends to an earlier layer's keys and values, and keeps none in a cache (Brandon et al.,
-    2024, "Reducing Transformer Key-Value Cache Size with Cross-Layer Attention").
+    - With no `value`, the output of `key` also gives the values, as `value_norm(key(x))`. This saves parameters.
+    - With no `key`, the layer attends to the keys and values of the latest earlier layer with the same `share` name.
+      It keeps nothing in the KV cache. This is cross-layer attention (Brandon et al., 2024, "Reducing Transformer
+      Key-Value Cache Size with Cross-Layer Attention"). `value`, `key_norm` and `value_norm` must then be None too.
+
+    There is no initialiser. `from_pretrained` builds it for Gemma 4, and you can build it from `init_linear` and
+    `init_norm`.
 
     Attributes:
-        query, out, key, value: as in `AttentionParams`. The last two may be None.
-        query_norm, key_norm, value_norm: of [head_dim], or None.
-        share: the name under which this layer gives its keys and values, or reads them if it has no `key`.
+        query: A `Linear` from `d_model` to `num_heads * head_dim`.
+        out: A `Linear` from `num_heads * head_dim` back to `d_model`.
+        key: A `Linear` from `d_model` to `num_kv_heads * head_dim`, or None.
+        value: A `Linear` from `d_model` to `num_kv_heads * head_dim`, or None.
+        query_norm: A `Norm` of shape `[head_dim]` for each query head, or None.
+        key_norm: A `Norm` of shape `[head_dim]` for each key head, or None.
+        value_norm: A `Norm` of shape `[head_dim]` for each value head, or None.
+        share: A name for the shared keys and values, or None. A layer with a `key` offers its keys and values under
+            this name. A layer with no `key` reads them.
     """
 
     query: Linear = parts.slot(Linear, "embed", "heads")
@@ -42,7 +53,10 @@ class SharingAttention(struct.PyTreeNode):
             v = k if self.value is None else in_heads(site.apply(self.value, h), site.cfg.kv_heads)
             z = site.attend(q, site.apply(self.key_norm, k), site.apply(self.value_norm, v), share=self.share)
         elif any(part is not None for part in (self.value, self.key_norm, self.value_norm)):
-            raise ValueError("a SharingAttention with no key reads shared keys and values: it takes no value or norms")
+            raise ValueError(
+                "a SharingAttention with key=None reads the keys and values of an earlier layer, "
+                "so its value, key_norm and value_norm must be None too"
+            )
         else:
             z = site.attend(q, None, None, share=self.share)
         return site.apply(self.out, joined_heads(z))

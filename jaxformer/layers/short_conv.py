@@ -15,17 +15,26 @@ from jaxformer.site.site import Site
 
 @parts.plain_part
 class ShortConv(struct.PyTreeNode):
-    """A part for the `attention` slot: a convolution between two gates (Liquid AI, 2025, "LFM2 Technical Report").
+    r"""The gated convolution mixer of LFM2: a short causal convolution between two gates.
 
-        y = out(gate(h) · conv(input_gate(h) · value(h)))
+    $$
+    u = \operatorname{gate}_\text{in}(x) \odot \operatorname{value}(x)
+    $$
 
-    Each token sees only itself and the few before it. `trace` sees the convolution's input as "conv_in", and its
-    output as "conv_out".
+    $$
+    y = \operatorname{out}(\operatorname{gate}(x) \odot \operatorname{conv}(u))
+    $$
+
+    It goes in a block's `attention` slot, and `init_short_conv` makes it. It follows Liquid AI (2025), "LFM2 Technical
+    Report". Each token sees only itself and the `taps - 1` tokens before it, whatever `cfg.causal` says. `trace`
+    captures the convolution's input as `"conv_in"`, and its output as `"conv_out"`.
 
     Attributes:
-        input_gate, gate, value: maps from d_model to the channels.
-        conv: a `Convolution` over the channels.
-        out: the map back to d_model.
+        input_gate: A `Linear` from `d_model` to the channels, for the gate before the convolution.
+        gate: A `Linear` from `d_model` to the channels, for the gate after the convolution.
+        value: A `Linear` from `d_model` to the channels.
+        conv: A `Convolution` over the channels.
+        out: A `Linear` from the channels back to `d_model`.
     """
 
     input_gate: Linear = parts.slot(Linear, "embed", "inner")
@@ -42,10 +51,22 @@ class ShortConv(struct.PyTreeNode):
 
 @functools.partial(jax.jit, static_argnames="taps")
 def init_short_conv(key: Array, cfg: Config, *, taps: int = 3) -> ShortConv:
-    """A `ShortConv` with d_model channels. This is what `Config(mixer="conv")` makes.
+    """Create the parameters of a gated convolution mixer with `d_model` channels.
+
+    `Config(mixer="conv")` calls this with the default size. The projections start as in `init_linear`. The
+    convolution's filters are uniform within `±1 / sqrt(taps)`. If `cfg.use_bias` is True, the projections and the
+    convolution have biases, which start at zero.
 
     Args:
-        taps: how many tokens the convolution sees, the current one included.
+        key: A random key.
+        cfg: The config.
+        taps: How many tokens the convolution sees, including the current token. It may be at most 64.
+
+    Returns:
+        A `ShortConv`, for a block's `attention` slot.
+
+    Raises:
+        ValueError: If `taps` is out of range, or the layers of `cfg.layer_pattern` differ.
     """
     cfg, keys = of_one_layer(cfg), jax.random.split(key, 5)
     return ShortConv(

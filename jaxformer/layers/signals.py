@@ -24,10 +24,22 @@ from jaxformer.site.site import Site
 
 @parts.part
 class Patches(struct.PyTreeNode):
-    """Images [*batch, height, width, channels] as one token for each patch, row by row (Dosovitskiy et al., 2021).
+    """The patch embedding of a Vision Transformer (ViT), which turns an image into one token for each patch.
 
-    `grid` holds the patches' positions, and is resized for an image of another size. Pixels past the last whole
-    patch are left out. If there is a `class_token`, it comes first, with `class_position` added.
+    It goes in the `embedding` slot of a `TransformerParams`, and `init_patches` makes it. The model then takes images
+    `[*batch, height, width, channels]` in place of token ids. It follows Dosovitskiy et al. (2021).
+
+    The patches become tokens row by row. Pixels beyond the last whole patch are left out. If there is a class token, it
+    comes first. A mask describes these tokens, and not the pixels. It cannot have `segments`. The only position
+    embeddings that are added are `grid` and `class_position`, whatever `cfg.positions` says.
+
+    Attributes:
+        filters: The projection of one patch, `[patch_height, patch_width, channels, d_model]`.
+        bias: The bias of that projection, `[d_model]`, or None.
+        grid: The position embedding of each patch, `[rows, columns, d_model]`, or None. For an image of another size,
+            it is resized by bicubic interpolation, with the same weights as PyTorch uses.
+        class_token: A learned token that goes before the patches, `[d_model]`, or None.
+        class_position: A position embedding that is added to the class token, `[d_model]`, or None.
     """
 
     filters: Array = parts.array("height", "width", "channels", "embed")
@@ -41,14 +53,38 @@ class Patches(struct.PyTreeNode):
         return _finished(self.embed(images, record), images.dtype, record)
 
     def read(self, images: Any) -> tuple[Array, tuple[int, ...]]:
-        """The checked images, and the shape of their tokens."""
+        """Check a batch of images, and work out how many tokens each becomes.
+
+        Args:
+            images: The images, `[*batch, height, width, channels]`.
+
+        Returns:
+            The images as a JAX array, and the tuple `(*batch, tokens)`. The count includes any class token.
+
+        Raises:
+            ValueError: If the images have the wrong number of channels, or are smaller than one patch.
+            TypeError: If the images are not floating-point.
+        """
         height, width, channels, _ = self.filters.shape
         images = checks.floats("images", images, "height", "width", "channels", last=channels)
         if not (count := (images.shape[-3] // height) * (images.shape[-2] // width)):
-            raise ValueError(f"images must hold one patch of {height} × {width} at least, got shape {images.shape}")
+            raise ValueError(
+                f"images must be at least as large as one patch of {height} × {width} pixels, got shape {images.shape}"
+            )
         return images, (*images.shape[:-3], count + (self.class_token is not None))
 
     def embed(self, images: Array, scope: Record) -> Array:
+        """Compute the tokens before dropout, as an internal step of the model.
+
+        To embed images yourself, call `jaxformer.embed` with these parameters.
+
+        Args:
+            images: The images that `read` returns, `[*batch, height, width, channels]`.
+            scope: The library's internal record of the current call.
+
+        Returns:
+            The tokens, `[*batch, tokens, d_model]`, in at least float32.
+        """
         (height, width, channels, d_model), batch = self.filters.shape, images.shape[:-3]
         rows, columns, first = images.shape[-3] // height, images.shape[-2] // width, int(self.class_token is not None)
         layout = layouts.sharding(layouts.spec(images)[:-3], images)
@@ -67,12 +103,25 @@ class Patches(struct.PyTreeNode):
 
 @parts.part
 class Frames(struct.PyTreeNode):
-    """Audio features [*batch, frames, mels] as one token for every two frames (Radford et al., 2023).
+    """Whisper's audio embedding, which turns a spectrogram into one token for every two frames.
 
-    Two convolutions of width 3, each followed by GELU, and then a table of positions.
+    It goes in the `embedding` slot of a `TransformerParams`, and `init_frames` makes it. The model then takes audio
+    features `[*batch, frames, mels]` in place of token ids. It follows Radford et al. (2023).
 
-    `mask.valid` may have one entry for each frame, and a padded clip then gives what it gives alone. It may also have
-    one for each token, which then stands for both of its frames.
+    It applies two convolutions of width 3, each followed by GELU. The second has a stride of 2, so there are
+    `(frames + 1) // 2` tokens. It then adds `positions`. It never adds sinusoids, whatever `cfg.positions` says.
+
+    For padded clips, `mask.valid` may have one entry for each frame. Each clip then gives the same tokens as it would
+    alone. `mask.valid` may instead have one entry for each token, which then stands for both of that token's frames.
+    The mask cannot have `segments`.
+
+    Attributes:
+        filters: The weights of the first convolution, `[3, mels, d_model]`.
+        bias: The bias of the first convolution, `[d_model]`, or None.
+        second_filters: The weights of the second convolution, `[3, d_model, d_model]`.
+        second_bias: The bias of the second convolution, `[d_model]`, or None.
+        positions: The position embedding of each token, `[max_len, d_model]`, or None. With this table, the input may
+            have at most `2 * max_len` frames.
     """
 
     filters: Array = parts.array("width", "channels", "embed")
@@ -86,14 +135,40 @@ class Frames(struct.PyTreeNode):
         return _finished(self.embed(features, record, record.real_frames), features.dtype, record)
 
     def read(self, features: Any) -> tuple[Array, tuple[int, ...]]:
-        """The checked features, and the shape of their tokens."""
+        """Check a batch of audio features, and work out how many tokens each clip becomes.
+
+        Args:
+            features: The audio features, `[*batch, frames, mels]`.
+
+        Returns:
+            The features as a JAX array, and the tuple `(*batch, tokens)`.
+
+        Raises:
+            ValueError: If the features have the wrong number of mel bins, or more frames than `positions` covers.
+            TypeError: If the features are not floating-point.
+        """
         features = checks.floats("features", features, "frames", "mels", last=self.filters.shape[1])
         *batch, frames, _ = features.shape
         if self.positions is not None and frames > 2 * len(self.positions):
-            raise ValueError(f"the table of positions covers {2 * len(self.positions)} frames, but {frames} came")
+            raise ValueError(
+                f"Frames.positions covers {2 * len(self.positions)} frames, but {frames} frames were given. "
+                "Split the audio into shorter clips"
+            )
         return features, (*batch, (frames + 1) // 2)
 
     def embed(self, features: Array, scope: Record, real_frames: Any = None) -> Array:
+        """Compute the tokens before dropout, as an internal step of the model.
+
+        To embed audio yourself, call `jaxformer.embed` with these parameters.
+
+        Args:
+            features: The features that `read` returns, `[*batch, frames, mels]`.
+            scope: The library's internal record of the current call.
+            real_frames: True for the frames that are not padding, `[*batch, frames]`. None uses the mask of the tokens.
+
+        Returns:
+            The tokens, `[*batch, tokens, d_model]`, in at least float32.
+        """
         *batch_split, length_split, _ = layouts.spec(features)
         features, valid = layouts.place(features, batch_split), scope.mask.valid  # A frame needs its neighbours.
         if real_frames is not None:
@@ -178,7 +253,26 @@ def _bicubic(old: int, new: int) -> np.ndarray:
 
 @functools.partial(jax.jit, static_argnames=("image_size", "patch_size", "channels"))
 def init_patches(key: Array, cfg: Config, *, image_size: int, patch_size: int, channels: int = 3) -> Patches:
-    """For square images and patches. The filters are as in `init_linear`, and the rest normal with deviation 0.02."""
+    """Create the patch embedding of a Vision Transformer, for square images and square patches.
+
+    The filters are normal with variance `1 / (patch_size**2 * channels)`, as in `init_linear`. The grid of positions
+    and the class token are normal with standard deviation 0.02. If `cfg.use_bias` is True there is a bias, which starts
+    at zero. `class_position` is None.
+
+    Args:
+        key: A random key.
+        cfg: The config.
+        image_size: The height and width of an image in pixels, at most 2¹⁶. The grid has `image_size // patch_size`
+            rows and as many columns. The embedding also takes images of other sizes.
+        patch_size: The height and width of a patch in pixels.
+        channels: The number of channels in an image.
+
+    Returns:
+        A `Patches`, for the `embedding` slot of a `TransformerParams`.
+
+    Raises:
+        ValueError: If a size is out of range, or `patch_size` is larger than `image_size`.
+    """
     patch_size = checks.positive_int("patch_size", patch_size, checks.positive_int("image_size", image_size, 2**16))
     shape, side = (patch_size, patch_size, checks.positive_int("channels", channels)), image_size // patch_size
     filters, grid, token = jax.random.split(key, 3)
@@ -192,7 +286,20 @@ def init_patches(key: Array, cfg: Config, *, image_size: int, patch_size: int, c
 
 @functools.partial(jax.jit, static_argnames="mels")
 def init_frames(key: Array, cfg: Config, *, mels: int) -> Frames:
-    """The filters are as in `init_linear`. With `cfg.max_len` there are that many positions, of deviation 0.02."""
+    """Create an audio embedding like Whisper's.
+
+    Each convolution's filters are normal with variance `1 / (3 * channels)`, where `channels` is the width of its
+    input. If `cfg.use_bias` is True there are biases, which start at zero. If `cfg.max_len` is set, there is a table of
+    that many positions, which is normal with standard deviation 0.02.
+
+    Args:
+        key: A random key.
+        cfg: The config. Its `max_len` counts tokens, and each token covers two frames.
+        mels: The number of features in each frame, such as the bins of a mel spectrogram.
+
+    Returns:
+        A `Frames`, for the `embedding` slot of a `TransformerParams`.
+    """
     keys, d_model = jax.random.split(key, 3), cfg.d_model
 
     def layer(key: Array, channels: int) -> tuple[Array, Array | None]:
