@@ -165,12 +165,13 @@ class _Module(_Part):
         """Switch dropout on or off, on behalf of `nnx.view`.
 
         Args:
-            deterministic: If True, dropout is off. None leaves it as it is.
-            **kwargs: Settings for other modules.
+          deterministic: If True, dropout is off. None leaves it as it is.
+          **kwargs: Settings for other modules.
 
         Returns:
-            The settings that this module did not use.
+          The settings that this module did not use.
         """
+        # `nnx.view_info` parses this docstring, and finds only arguments that are indented by two spaces.
         self.deterministic = self.deterministic if deterministic is None else deterministic
         return kwargs
 
