@@ -1,4 +1,4 @@
-"""A user's function as the back end: the call is put back into `attention`'s own words."""
+"""A user's function as the back end: the call is turned back into `attention`'s arguments."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,7 @@ from jaxformer.kernels.scoring import Scoring, of_keys
 from jaxformer.masks import Mask
 from jaxformer.sharding import layouts
 
-_AS_PAIRS = {"cache", "mask rule", "bidirectional runs"}
+_AS_PAIRS = {"cache", "mask rules", "bidirectional runs"}
 _SUPPORTS = _AS_PAIRS | {"causality", "window", "padding", "packing", "pairs", "bias", "ALiBi"}
 
 
@@ -19,7 +19,9 @@ def call_users(
     backend: Callable[..., Array], q: Array, k: Array, v: Array, scoring: Scoring, key: Array | None
 ) -> Array:
     if unsupported := scoring.features() - _SUPPORTS:
-        raise ValueError(f"a function as backend cannot be given a {' or a '.join(sorted(unsupported))}")
+        raise ValueError(
+            f"a function given as backend does not support {' or '.join(sorted(unsupported))}. Use backend='auto'"
+        )
     *batch, queries, _, _ = q.shape
     valid, pairs, bias = scoring.valid, scoring.pairs, scoring.offsets(at_least_float32(q.dtype))
     segments, causal, window = scoring.key_segment, scoring.causal, scoring.window
@@ -46,7 +48,9 @@ def call_users(
         bias=per_pair(bias), scale=scoring.scale, dropout=scoring.dropout, key=key,
     )  # fmt: skip
     if jnp.shape(out) != (shape := (*q.shape[:-1], v.shape[-1])):
-        raise ValueError(f"backend must return an array of q's shape with v's width, {shape}, got {jnp.shape(out)}")
+        raise ValueError(
+            f"the function given as backend must return [*batch, T, heads, value_dim] = {shape}, got {jnp.shape(out)}"
+        )
     return out.astype(q.dtype)
 
 

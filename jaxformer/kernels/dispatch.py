@@ -41,26 +41,64 @@ def attention(
     score: Callable[..., Array] | None = None,
     return_logsumexp: bool = False,
 ) -> Any:
-    """softmax(scale · Q Kᵀ + bias) V for each head (Vaswani et al., 2017). A query that may see nothing gives zeros.
+    r"""Compute scaled dot-product attention for each head (Vaswani et al., 2017).
+
+    $$
+    \operatorname{softmax}(\text{scale} \cdot Q K^\top + \text{bias}) V
+    $$
+
+    This function has no parameters. `multi_head_attention` adds the projections. With fewer key heads than query
+    heads, it is grouped-query attention: each run of `heads / kv_heads` query heads shares one key and value head.
+
+    When `T` and `S` differ, the queries are taken to be the last `T` of the `S` tokens, as they are with a KV cache.
+    A query that may see no key gives zeros. The softmax is computed in at least float32.
+
+    The arguments `causal`, `window`, `dropout`, `backend` and `return_logsumexp` are static. Under your own `jax.jit`,
+    close over them.
 
     Args:
-        q, k, v: `heads` is a multiple of `kv_heads`. When T ≠ S the queries are the last T positions.
-        causal: a query sees no later key.
-        window: a query sees keys less than this many slots away.
-        mask: padding, packing, pairs and a rule. `valid` and `segments` describe the keys.
-        bias: added to the scores; [T, S] or [*batch, heads or 1, T, S].
-        scale: a scalar, by default 1 / √head_dim.
-        dropout: the share of attention weights dropped when `key` is given.
-        backend: "auto", "dense", "tiled", "cudnn", "mosaic", "splash", or a function with this signature up to `key`.
-        score: `score(scores, at) -> scores`, applied element by element after the bias and before the mask.
-        return_logsumexp: also give log Σ exp(score) over the keys that each query sees, [*batch, T, heads].
+        q: The queries, `[*batch, T, heads, head_dim]`.
+        k: The keys, `[*batch, S, kv_heads, head_dim]`, in the dtype of `q`. `kv_heads` must divide `heads`.
+        v: The values, `[*batch, S, kv_heads, value_dim]`, in the dtype of `q`.
+        causal: Whether to hide from each query the keys that come after it.
+        window: The size of a sliding window. A query sees only keys that are fewer than this many places away along
+            the length axis. Padding counts towards that distance.
+        mask: A `Mask`. Its `valid`, `segments` and `bidirectional` describe the keys, so each is `[*batch, S]`.
+        bias: Added to the scores, `[T, S]` or `[*batch, heads or 1, T, S]`.
+        scale: The factor on the products of queries and keys. The default is `1 / sqrt(head_dim)`. It may be a number,
+            or a scalar array that you learn.
+        dropout: The rate of dropout on the attention weights, at least 0 and below 1. It acts only if `key` is given.
+        key: A random key for dropout.
+        backend: The implementation: `"auto"`, `"dense"`, `"tiled"`, `"cudnn"`, `"mosaic"` or `"splash"`. `"auto"`
+            chooses for the device, and `which_backend` reports its choice. You may also pass a function
+            `backend(q, k, v, *, causal, window, mask, bias, scale, dropout, key)` that returns the output. See "GPUs
+            and TPUs" in the manual.
+        score: A function `score(scores, at)` that returns new scores, element by element. It runs after the bias and
+            before the mask. `at` has four integer arrays that broadcast against the scores. `at.batch` is the index of
+            the row in the flattened batch, and `at.head` is the query head. `at.query` and `at.key` are the positions
+            of the two tokens, which skip padding and restart in each packed sequence. See "Score and mask functions"
+            in the manual.
+        return_logsumexp: Whether to also return, for each query, the log of the sum of `exp(score)` over the keys
+            that it sees.
 
     Returns:
-        [*batch, T, heads, value_dim], or that and the logsumexp, which is in at least float32 and differentiable.
+        The output, `[*batch, T, heads, value_dim]`, in the dtype of `q`. With `return_logsumexp=True`, a tuple of the
+        output and the logsumexp, `[*batch, T, heads]`. The logsumexp is differentiable and in at least float32. It is
+        `-inf` for a query that sees no key.
 
-    >>> zeros, v = jnp.zeros((3, 1, 1)), jnp.array([2.0, 4.0, 6.0]).reshape(3, 1, 1)
-    >>> attention(zeros, zeros, v, causal=True).ravel().tolist()
-    [2.0, 3.0, 4.0]
+    Raises:
+        ValueError: If the shapes do not agree, a length is 0, or a back end that you named cannot take the call.
+        TypeError: If `q`, `k` and `v` do not share one floating-point dtype, or `mask` is not a `Mask`.
+
+    Examples:
+        When all the scores are equal, causal attention gives the running mean of the values.
+
+        >>> import jax.numpy as jnp
+        >>> import jaxformer as jf
+        >>> q = k = jnp.zeros((3, 1, 1))  # Three tokens, and one head of width 1
+        >>> v = jnp.array([2.0, 4.0, 6.0]).reshape(3, 1, 1)
+        >>> jf.attention(q, k, v, causal=True).ravel().tolist()
+        [2.0, 3.0, 4.0]
     """
     masks.check_concrete("mask", mask)
     warn_if_lost("attention", k, {} if mask is None else {"mask": mask}, reads="keys")
@@ -129,8 +167,8 @@ def run_backend(
     """The output, and the logsumexp if asked for, from checked arrays whose padded keys and values are finite."""
     if callable(backend):
         if with_logsumexp:
-            raise ValueError("a function as backend gives no logsumexp")
-        with registry.labelled("custom", "a function was given"):
+            raise ValueError("a function given as backend does not support return_logsumexp=True. Use backend='auto'")
+        with registry.labelled("custom", "a function was given as backend"):
             return [call_users(backend, q, k, v, scoring, key)]
     k, v = _for_each_device(k, q), _for_each_device(v, q)
     scoring, shards = scoring.seeded(key, q), Shards(q, k)
@@ -152,7 +190,7 @@ def run_dense_through(
 ) -> Sequence[Array]:  # fmt: skip
     """Dense attention that passes its masked scores, and then its weights before dropout, through two functions."""
     scoring, shards = scoring.seeded(key, q), Shards(q, k)
-    with registry.labelled("dense", "the pattern is traced"):
+    with registry.labelled("dense", "trace needs all the attention scores or weights"):
         weights, logsumexp = dense.softmax(
             see_scores(shards.run(dense.scores, (q, k), scoring, whole=1, out=shards.scores))
         )

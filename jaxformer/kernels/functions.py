@@ -14,7 +14,7 @@ from jaxformer.sharding import layouts
 
 
 class At(NamedTuple):
-    """Where scores lie. Each array broadcasts against them."""
+    """The indices of a tile of scores, as a score function or a rule gets them. Each broadcasts against the scores."""
 
     batch: Any  # The row's flat index.
     head: Any  # The query head.
@@ -118,7 +118,7 @@ def read_score(name: str, fn: Any, at: At, dtype: Any) -> UserFunction:
         fn.check_heads(at.head.shape[-3])
     function, out, shape = _tried(name, "score(scores, at)", fn, at, dtype)
     if out.shape != shape:
-        raise ValueError(f"{name} must return the shape of the scores that it gets: for {shape} it gave {out.shape}")
+        raise ValueError(f"{name} must return the shape of its input. Given shape {shape}, it returned {out.shape}")
     if not jnp.issubdtype(out.dtype, jnp.floating):
         raise TypeError(f"{name} must return floating-point scores, got dtype {out.dtype}. A mask goes in Mask(rule=)")
     return function
@@ -152,15 +152,18 @@ def _tried(name: str, call: str, fn: Any, at: At, *dtype: Any) -> tuple[UserFunc
             raise ValueError(f"{name} reads data that it was not given: {error}") from error
         except (TypeError, ValueError, IndexError) as error:
             raise (TypeError if isinstance(error, TypeError) else ValueError)(
-                f"{name} is called as {call} on tiles of any shape, so it must work element by element, and find "
-                f"its place from `at` alone. On scores of shape {shape} it raised: {error}"
+                f"{name} is called as {call} on tiles of any shape, so it must work element by element and take "
+                f"every index from `at`. On scores of shape {shape} it raised: {error}"
             ) from error
 
     jaxpr, out = traced(shape)
     if not isinstance(out, jax.ShapeDtypeStruct):
         raise TypeError(f"{name} must return one array, got {type(out).__name__}")
     if any(isinstance(x, jax.core.Tracer) for x in jaxpr.consts):
-        raise TypeError(f"{name} uses a traced array that cannot be found in it: pass jax.tree_util.Partial(fn, array)")
+        raise TypeError(
+            f"{name} uses a traced array that jaxformer cannot find, such as one held by an object that is not a "
+            f"pytree. Make the array an argument, and pass jax.tree_util.Partial(fn, array)"
+        )
     if out.shape == shape or not dtype:
         traced(())  # What works along an axis fails here.
     return function, out, shape

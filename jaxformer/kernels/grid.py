@@ -98,7 +98,7 @@ class Grid:
         rows, columns = np.nonzero(tiles.possibly_needed(self.call, self.size))
         schedule = jnp.asarray(np.stack([rows, columns, np.diff(rows, prepend=-1) != 0], axis=1), jnp.int32)
         # These can hide most tiles. One large tile outweighs the wait for its condition.
-        may_skip = self.call.features() & {"packing", "cache", "mask rule", "split length", "bidirectional runs"}
+        may_skip = self.call.features() & {"packing", "cache", "mask rules", "split sequences", "bidirectional runs"}
         need = self.needed() if len(rows) > 1 and may_skip else None
 
         def step(number: Any, carry: tuple[Any, Arrays, Arrays]) -> tuple[Any, Arrays, Arrays]:

@@ -69,7 +69,7 @@ def attention(q: Array, k: Array, v: Array, scoring: Scoring, backend: str, with
     static = _Static(backend, tree, *settings, results=1 + with_logsumexp)
     if reason := unstable.missing(NEEDS):
         if backend not in ("auto", "tiled"):
-            raise ValueError(f"backend={backend!r} cannot take this call: {reason}. backend='auto' falls back to tiled")
+            raise ValueError(f"backend={backend!r} cannot take this call: {reason}. Use backend='auto' or 'tiled'")
         with registry.labelled("tiled", f"in its slower form, because {reason}"):
             return _plain_attend(*leaves, static=static)
     if backend != "auto":  # What can be refused already is refused where the user called.

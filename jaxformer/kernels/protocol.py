@@ -37,9 +37,9 @@ class Call(NamedTuple):
 
     def features(self) -> set[str]:
         beyond_scoring = {
-            "gradient for a bias, a score's arrays or positions": self.learned,
-            "gradient for the logsumexp": self.through_logsumexp,
-            "values of another width": self.v.shape[-1] != self.q.shape[-1],
+            "gradients for a bias, positions or arrays in a score function": self.learned,
+            "gradients through the logsumexp": self.through_logsumexp,
+            "values whose width is not head_dim": self.v.shape[-1] != self.q.shape[-1],
         }
         return self.scoring.features() | {name for name, is_used in beyond_scoring.items() if is_used}
 

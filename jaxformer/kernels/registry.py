@@ -41,7 +41,7 @@ def reason_for_definition(backend: str, q: Any, k: Any) -> str | None:
         return "the batch is empty"
     if not (isinstance(queries, int) and isinstance(keys, int)):
         if backend != "auto":
-            raise ValueError(f"backend={backend!r} cannot take a symbolic length. backend='auto' falls back to dense")
+            raise ValueError(f"backend={backend!r} cannot take a symbolic length. Use backend='auto' or 'dense'")
         return "the length is symbolic"
     if backend == "auto" and (queries * keys < 128 * 128 or min(queries, keys) <= 8):
         return f"{queries} x {keys} scores are too few or too narrow to tile"
@@ -51,7 +51,7 @@ def reason_for_definition(backend: str, q: Any, k: Any) -> str | None:
 def refusal(kernel: Kernel, call: Call, target: Target) -> str | None:
     """Why `kernel` cannot take this call, if it cannot."""
     if kernel.supports is not None and (unsupported := call.features() - kernel.supports):
-        return f"it has no {' and no '.join(sorted(unsupported))}"
+        return f"it does not support {' or '.join(sorted(unsupported))}"
     return unstable.missing(kernel.needs) or kernel.refusal(call, target)
 
 
@@ -66,12 +66,12 @@ def choose(backend: str, call: Call, target: Target) -> Choice:
         return Choice(KERNELS[backend], _NAMED)
     if call.backward:
         return _portable(call, target, f"not {backend} for the backward pass, because {reason}")
-    raise ValueError(f"backend={backend!r} cannot take this call: {reason}. backend='auto' falls back to another")
+    raise ValueError(f"backend={backend!r} cannot take this call: {reason}. Use backend='auto' to get one that can")
 
 
 def _across_devices(backend: str, call: Call, target: Target) -> Choice:
     """For a sequence that is split between devices: a fused kernel if the heads can be shared out, or else tiles."""
-    reason = "the keys go round the devices in turns"
+    reason = "ring attention runs on the split sequence"
     if (traded := across.shapes_by_heads(call)) is not None:
         kernel, why, _ = choose(backend, traded, target)
         if kernel.platform is not None:
@@ -79,8 +79,9 @@ def _across_devices(backend: str, call: Call, target: Target) -> Choice:
         reason = f"{why}. So {reason}"
     elif backend != "auto" and KERNELS[backend].platform is not None and not call.backward:
         raise ValueError(
-            f"backend={backend!r} takes a split length only if the key heads divide between its devices, and with no "
-            f"pairs, bias, dropout or function. backend='auto' falls back to another"
+            f"backend={backend!r} takes a sequence that is split between devices only if the key heads divide between "
+            f"them, each has several queries, and there is no mask.pairs, mask.rule, bias, ALiBi, attention dropout or "
+            f"score function. Use backend='auto' to fall back to ring attention"
         )
     return Choice(across.IN_TURNS, reason)
 
@@ -119,7 +120,7 @@ def _objection(fused: Kernel, call: Call, target: Target) -> str | None:
     if not isinstance(call.q.shape[0], int):
         return "the batch size is symbolic"
     if target.devices > 1 and not target.has_mesh:
-        return "the compiler splits this call over a mesh that it does not see (use jax.set_mesh)"
+        return "this call is split over a mesh that jaxformer cannot see (use jax.set_mesh)"
     return refusal(fused, call, target) or fused.caution(call, target)
 
 
@@ -129,15 +130,33 @@ def _portable(call: Call, target: Target, reason: str) -> Choice:
 
 
 def which_backend(fn: Callable[..., Any], *args: Any, platform: str | None = None, **kwargs: Any) -> list[str]:
-    """The back ends that `fn(*args, **kwargs)` gets, each as "name: reason". Nothing is compiled or run.
+    """Report which attention back ends a function would use, and why.
 
-    `fn` is any function that uses jaxformer, from `attention` to a whole training step. `args` are traced and
-    `kwargs` are closed over. `platform` is "cpu", "cuda" or "tpu"; by default it is that of the devices of `args`.
+    The function is traced and lowered, but nothing is compiled or run. So you can ask about a GPU or TPU that you do
+    not have. The exception is cuDNN, because JAX looks for it on this machine. Where it is missing, that is the reason
+    given for a call that cuDNN would otherwise take.
 
-    >>> import jax.numpy as jnp, jaxformer as jf
-    >>> q = jnp.ones((1, 1024, 4, 64))
-    >>> jf.which_backend(jf.attention, q, q, q, causal=True, platform="cuda")
-    ['dense: not cudnn, because it takes bfloat16 or float16, not float32']
+    Args:
+        fn: Any function that uses jaxformer, from `attention` to a whole training step. Pass its `jax.grad` to include
+            the backward pass, which may get a different back end.
+        *args: The positional arguments of `fn`, which are traced. A `jax.ShapeDtypeStruct` may stand for an array.
+        platform: `"cpu"`, `"cuda"` (or `"gpu"`), `"rocm"` or `"tpu"`. The default is the platform of the devices that
+            hold `args`.
+        **kwargs: The keyword arguments of `fn`. They are not traced, so static arguments such as `causal` go here.
+
+    Returns:
+        A sorted list of strings of the form `"name: reason"`, one for each distinct choice. It is empty if `fn` uses
+        no softmax attention. A function that you gave as the back end is named `custom`.
+
+    Raises:
+        ValueError: If `platform` is unknown, or `fn` names a back end that cannot take its call on that platform.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxformer as jf
+        >>> q = jnp.ones((1, 1024, 4, 64))
+        >>> jf.which_backend(jf.attention, q, q, q, causal=True, platform="cuda")
+        ['dense: not cudnn, because it takes bfloat16 or float16, not float32']
     """
     if platform is not None:
         platform = "cuda" if platform == "gpu" else platform

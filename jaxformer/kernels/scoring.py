@@ -57,21 +57,21 @@ class Scoring(struct.PyTreeNode):
     # How many slots of a cache each row had filled. Without a cache, the queries' slots are the last T.
     filled: Array | None = _array("cache")
     at: At | None = _array(None)  # For users' functions.
-    score_functions: tuple[UserFunction, ...] | None = _array("score function")
-    query_valid: Array | None = _array("score function")  # A padded query's position may be none that it expects.
-    query_data: Any = _array("score function")  # Pytrees of arrays, which the functions read from `at`.
-    key_data: Any = _array("score function")
-    rule: UserFunction | None = _array("mask rule")
-    rule_sparsity: sparsity.Sparsity | None = _array("mask rule")
+    score_functions: tuple[UserFunction, ...] | None = _array("score functions")
+    query_valid: Array | None = _array("score functions")  # A padded query's position may be none that it expects.
+    query_data: Any = _array("score functions")  # Pytrees of arrays, which the functions read from `at`.
+    key_data: Any = _array("score functions")
+    rule: UserFunction | None = _array("mask rules")
+    rule_sparsity: sparsity.Sparsity | None = _array("mask rules")
     scale: float = _static(1.0, None)
-    cap: float | None = _static(None, "soft cap")
+    cap: float | None = _static(None, "soft capping")
     causal: bool = _static(False, "causality")
     window: int | None = _static(None, "window")
     dropout: float = _static(0.0, None)  # The rate, which acts once there are seeds.
     ignores_padded_queries: bool = _static(False, None)  # T = S, and the caller discards rows that are not valid.
     starts_empty: bool = _static(False, "cache")  # `filled` is known to be zero.
     cross_segments: bool = _static(False, "packing")  # The queries' segments are not those of the last T keys.
-    split_over: tuple[str, ...] | None = _static(None, "split length")  # The mesh axes that share out the queries.
+    split_over: tuple[str, ...] | None = _static(None, "split sequences")  # The mesh axes that share out the queries.
 
     def features(self) -> set[str]:
         """The features that this call uses."""
@@ -213,7 +213,9 @@ def make_scoring(shape: tuple[int, ...], mask: Mask, bias: Any = None, **setting
     )
     for name in ("segments", "bidirectional"):
         if getattr(mask, name) is not None and isinstance(queries, int) and queries > keys:
-            raise ValueError(f"mask.{name} covers {keys} keys, so it cannot describe {queries} queries")
+            raise ValueError(
+                f"mask.{name} needs at least as many keys as queries, got {keys} keys and {queries} queries"
+            )
     if mask.bidirectional is not None and scoring.causal:
         last_seen = masks.last_seen(mask, scoring.key_slot[..., 0, 0, :], keys)
         scoring = scoring.replace(last_seen=of_queries(last_seen[..., keys - queries :]))

@@ -79,7 +79,7 @@ def in_float32(tree):
 def conforms(backend, qkv, **options):
     """The output equals NumPy's, and the gradients equal those that JAX derives from the definition."""
     if backend.refuses(options):
-        with pytest.raises(ValueError, match=f"{backend.name}.*cannot take this call: it has no"):
+        with pytest.raises(ValueError, match=f"{backend.name}.*cannot take this call: it does not support"):
             backend(*qkv, **options)
         return
     out, grads = with_gradients(functools.partial(backend, **options), *qkv)

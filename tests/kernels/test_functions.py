@@ -120,7 +120,8 @@ def test_splash_has_the_caps_gradient_and_leaves_the_logsumexps_to_another():
 
     q = normal(1, 128, 1, 8)
     close(*(jax.jit(jax.grad(loss), static_argnums=1)(q, name) for name in ("splash", "dense")), 1e-4)
-    assert any("no gradient for the logsumexp" in x for x in jf.which_backend(jax.grad(loss), q, backend="splash"))
+    choices = jf.which_backend(jax.grad(loss), q, backend="splash")
+    assert any("not support gradients through the logsumexp" in x for x in choices)
 
 
 @pytest.mark.parametrize("platform", ["cpu", "tpu"])
@@ -206,8 +207,8 @@ class Opaque:
         ({"score": jf.RelativeBias(np.ones((8, 3)))}, ValueError, r"\[buckets, 4 heads\], got \(8, 3\)"),
         ({"mask": jf.Mask(rule=lambda at: at.query - at.key)}, TypeError, "must return booleans"),
         ({"mask": jf.Mask(rule=lambda at: jnp.ones((6, 6), bool))}, ValueError, "broadcasts"),
-        ({"score": lambda s, at: s, "backend": "splash"}, ValueError, "no score function"),
-        ({"score": lambda s, at: s, "backend": jf.attention}, ValueError, "cannot be given a score function"),
+        ({"score": lambda s, at: s, "backend": "splash"}, ValueError, "does not support score functions"),
+        ({"score": lambda s, at: s, "backend": jf.attention}, ValueError, "as backend does not support score func"),
     ],
 )
 def test_a_bad_function_gets_a_clear_error(options, error, words):
@@ -238,7 +239,8 @@ def test_the_gallery_against_masks_that_are_built_pair_by_pair(tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     shown, names = {}, {"jax": jax, "jnp": jnp, "jf": jf, "plt": pytest.importorskip("matplotlib.pyplot")}
     names["show"] = lambda name, **options: shown.update({name: options})
-    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/programmable.md").read_text(), re.DOTALL)[2:]:
+    gallery = (ROOT / "docs/programmable.md").read_text().split("\n## Gallery\n")[1]
+    for code in re.findall(r"```python\n(.*?)```", gallery, re.DOTALL)[1:]:  # The first defines `show`.
         exec(code, names)
 
     def table(fn):

@@ -162,7 +162,7 @@ def test_a_wide_head_float64_and_a_cpu_are_refused():
         jax.eval_shape(attend, Q.update(shape=(1, 8, 1, 136)))
     with jax.enable_x64(), pytest.raises(ValueError, match="float32, not float64"):
         jax.eval_shape(attend, Q.update(dtype=np.dtype("float64")))
-    with pytest.raises(ValueError, match="it runs on NVIDIA GPUs alone"):
+    with pytest.raises(ValueError, match="it runs only on NVIDIA GPUs"):
         jf.which_backend(attend, Q, platform="cpu")
 
 

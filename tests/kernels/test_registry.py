@@ -113,7 +113,7 @@ def test_a_model_and_its_second_derivative_lower(cudnn_detected, platform, backe
         ("cuda", Q, {"bias": normal(512, 512)}, "dense: .*round the bias"),
         ("cuda", LONG, {"window": 9}, "cudnn"),
         ("cuda", LONG.update(shape=(1, 32768, 4, 64)), {"window": 9}, "tiled: .*dense mask"),
-        ("tpu", Q, {"bias": normal(512, 512)}, "dense: .*no bias"),
+        ("tpu", Q, {"bias": normal(512, 512)}, "dense: .*does not support bias"),
         ("tpu", Q, {"mask": jf.Mask(pairs=normal(512, 512) > 0)}, "dense: .*dense array"),
         ("tpu", Q.update(shape=(2, 256, 4, 64)), {}, "dense: .*below length 512"),
         ("tpu", Q.update(shape=(2, 512, 4, 16)), {}, "dense: .*padding head_dim 16"),
@@ -157,7 +157,7 @@ def test_a_learned_bias_leaves_cudnn_for_the_backward_pass_only(cudnn_detected):
     bias = jax.ShapeDtypeStruct((512, 512), jnp.bfloat16)
     fn = jax.value_and_grad(lambda bias, q: jf.attention(q, q, q, bias=bias).sum())
     forward, backward = jf.which_backend(fn, bias, Q, platform="cuda")
-    assert forward.startswith("cudnn") and re.match("dense: .*no gradient for a bias", backward)
+    assert forward.startswith("cudnn") and re.match("dense: .*not support gradients for a bias", backward)
 
 
 @pytest.mark.parametrize(("platform", "fused"), [("cuda", "cudnn"), ("tpu", "splash")])
@@ -198,7 +198,7 @@ def test_a_fused_kernel_refuses_a_feature_that_it_was_never_taught(name):
         novelty: float | None = None
 
     call = Call(Q, Q, Q, Extended(np.zeros((1, 1, 512, 1)), np.zeros((1, 1, 1, 512)), novelty=1.0))
-    assert registry.refusal(registry.KERNELS[name], call, Target()) == "it has no novelty"
+    assert registry.refusal(registry.KERNELS[name], call, Target()) == "it does not support novelty"
 
 
 def test_config_knows_every_kernel():

@@ -87,7 +87,7 @@ def caution(call: Call, target: Target) -> str | None:
         return "a float16 mask cannot hide a key whose score is very large"
     entries = math.prod(jnp.broadcast_shapes(*(x.shape for x in jax.tree.leaves(scoring))))
     if entries > 2 * SCORE_BUDGET * target.ways:  # They take two bytes each, and scores four.
-        return "its dense mask would pass the memory budget"
+        return "its dense mask would exceed the memory budget"
     return None
 
 
@@ -243,7 +243,17 @@ KERNEL = Kernel(
     forward,
     backward,
     supports=frozenset(
-        {"causality", "window", "padding", "packing", "pairs", "cache", "bias", "ALiBi", "gradient for the logsumexp"}
+        {
+            "causality",
+            "window",
+            "padding",
+            "packing",
+            "pairs",
+            "cache",
+            "bias",
+            "ALiBi",
+            "gradients through the logsumexp",
+        }
     ),
     refusal=refusal,
     caution=caution,

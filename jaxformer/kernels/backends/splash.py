@@ -35,9 +35,9 @@ def caution(call: Call, target: Target) -> str | None:
     if call.scoring.features() & {"pairs", "cache"}:
         return "this mask would become a dense array"
     if width > 256:
-        return f"head_dim {width} might not fit the TPU's fast memory"
+        return f"head_dim {width} might not fit the fast memory of a TPU"
     if min(queries, keys) < _LANES:
-        return f"a length is below its least block of {_LANES}"
+        return f"a length is below its smallest block size of {_LANES}"
     if not call.fits_budget(target):
         return None
     # Its gain over dense attention starts at length 512, where it is under twofold.
@@ -168,7 +168,7 @@ KERNEL = Kernel(
     "splash",
     forward,
     backward,
-    supports=frozenset({"causality", "window", "padding", "packing", "pairs", "cache", "soft cap"}),
+    supports=frozenset({"causality", "window", "padding", "packing", "pairs", "cache", "soft capping"}),
     refusal=refusal,
     caution=caution,
     platform="tpu",

@@ -179,7 +179,7 @@ def settle(
     if call.learned and is_narrow(out.dtype):
         # A bias's gradient is a small difference from d_out · out, so the output's rounding would double its error.
         out, peak, share = summed_again()
-    elif call.features() & {"bias", "score function"}:
+    elif call.features() & {"bias", "score functions"}:
         # Where a bias such as -1e9 covers a whole row, the logsumexp is too coarse to tell how many keys share it.
         saved = widened(out), peak, jnp.ones_like(peak)
         is_coarse = jnp.abs(peak).max() > COARSE_LOGSUMEXP

@@ -30,13 +30,13 @@ def refusal(call: Call, target: Target) -> str | None:
 def hardware_refusal(target: Target) -> str | None:
     """Compiling the kernel for another card would abort the process."""
     if target.platform not in ("cuda", "unknown") or target.several_platforms:
-        return "it runs on NVIDIA GPUs alone"
+        return "it runs only on NVIDIA GPUs"
     if target.compute_capability is not None and int(target.compute_capability) != 9:
         return f"it needs compute capability 9, and {target.device_kind} has {target.compute_capability}"
     if target.exported:
-        return "an exported program might be compiled for any card"
+        return "it cannot be exported, since an exported program might be compiled for any card"
     if target.devices > 1 and not target.has_mesh:
-        return "the compiler splits this call over a mesh that it does not see (use jax.set_mesh)"
+        return "this call is split over a mesh that jaxformer cannot see (use jax.set_mesh)"
     return None
 
 
@@ -69,9 +69,20 @@ KERNEL = Kernel(
     passes.backward,
     supports=frozenset(
         {
-            *("causality", "window", "padding", "packing", "bidirectional runs", "pairs", "mask rule", "cache"),
-            *("bias", "ALiBi", "soft cap", "score function", "attention dropout", "values of another width"),
-            *("gradient for a bias, a score's arrays or positions", "gradient for the logsumexp", "split length"),
+            *("causality", "window", "padding", "packing", "bidirectional runs", "pairs", "mask rules", "cache"),
+            *(
+                "bias",
+                "ALiBi",
+                "soft capping",
+                "score functions",
+                "attention dropout",
+                "values whose width is not head_dim",
+            ),
+            *(
+                "gradients for a bias, positions or arrays in a score function",
+                "gradients through the logsumexp",
+                "split sequences",
+            ),
         }
     ),
     refusal=refusal,

@@ -105,7 +105,7 @@ def _settle(attention: _Attention, out: Array, logsumexp: Array, d_out: Array, d
     peak, total = jnp.where(sees_nothing, 0, logsumexp), None
     if call.learned and is_narrow(out.dtype):
         out, peak, total = _softmax(attention, attention.needed, jnp.float32)
-    elif call.features() & {"bias", "score function"}:
+    elif call.features() & {"bias", "score functions"}:
         is_coarse = jnp.abs(peak).max() > tiled.COARSE_LOGSUMEXP  # If it is not, this launch skips every block.
         _, exact_peak, total = _softmax(attention, attention.needed & is_coarse, out.dtype)
         peak = jnp.where(is_coarse, exact_peak, peak)

@@ -226,7 +226,7 @@ class Tracer:
         def make() -> Step:
             flat, flat_index = jnp.ravel(table.array).astype(held_as(table.array.dtype)), index
             if flat.size >= 2**31:
-                raise UnsupportedError("reads a table of 2^31 entries or more")
+                raise UnsupportedError("reads a table of 2,147,483,648 entries or more")
             if table.by_row:
                 row_starts = jnp.arange(0, flat.size, flat.size // len(table.array), dtype=jnp.int32)
                 flat_index = self.apply(lax.add, index, Read.of(row_starts.reshape(-1, 1, 1, 1)))
