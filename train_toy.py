@@ -111,17 +111,22 @@ def draw(
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
-    add("--seed", type=int, default=0, help="for the weights and the data")
+    add("--seed", type=int, default=0, help="the random seed for the weights and the data")
     add("--steps", type=int, default=2000, help="the most steps to take; training stops once the task is solved")
-    add("--length", type=int, default=16, help="symbols to copy, up to 1024")
-    add("--layers", type=int, default=1, help="blocks, up to 96")
-    add("--mixer", nargs="+", choices=MIXERS, default=["attention"], help="several make a hybrid: layers take turns")
-    add("--norm-placement", choices=["post", "pre"], default="post", help="norm after or before each sublayer")
-    add("--positions", choices=["sinusoidal", "learned", "rope", "alibi", "none"], default="sinusoidal", help="scheme")
-    add("--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="of the activations")
-    add("--learning-rate", type=float, default=1e-2, help="Adam's, at its peak")
+    add("--length", type=int, default=16, help="the number of symbols to copy, up to 1024")
+    add("--layers", type=int, default=1, help="the number of Transformer blocks, up to 96")
+    add("--mixer", nargs="+", choices=MIXERS, default=["attention"], help="the sequence mixer, or several to alternate")
+    add("--norm-placement", choices=["post", "pre"], default="post", help="normalise after or before each sublayer")
+    add(
+        "--positions",
+        choices=["sinusoidal", "learned", "rope", "alibi", "none"],
+        default="sinusoidal",
+        help="the positional encoding",
+    )
+    add("--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="the activations' dtype")
+    add("--learning-rate", type=float, default=1e-2, help="Adam's peak learning rate")
     add("--out", default="runs/toy", metavar="DIR", help="a folder or gs:// URL, for the results and checkpoints")
-    add("--resume", action="store_true", help="go on from the last checkpoint in --out, if there is one")
+    add("--resume", action="store_true", help="continue from the last checkpoint in --out, if there is one")
     args = parser.parse_args(argv)
     if "://" in args.out and not args.out.startswith("gs://"):
         parser.error(f"--out must be a local folder or a gs:// URL, got {args.out}")

@@ -16,25 +16,47 @@ Axes = str | Sequence[str] | None
 
 
 def partition_specs(params: Any, cfg: Config, mesh: Any, *, fsdp: Axes = None, tensor: Axes = None) -> Any:
-    """A `PartitionSpec` for each leaf of `params`: arrays or their shapes, or an optimizer state that mirrors them.
+    """Choose how each parameter is sharded over a mesh, for FSDP, tensor parallelism or both.
 
-    `params` may be plain, Linen's variables or an NNX state.
+    Pass the result to `jax.device_put` under `jax.set_mesh`. With neither `fsdp` nor `tensor`, every parameter is
+    replicated. That is data parallelism, once you shard the batch.
+
+    These arrays are replicated instead of being split:
+
+    - A vector whose size is not a multiple of the number of devices.
+    - A bare array in a part of your own. The library's parts inside your part are split as usual.
+    - The key and value heads, over `tensor`, if their number is not a multiple of its devices.
 
     Args:
-        fsdp: the mesh axis or axes over which weights are stored in pieces, to be gathered for each use.
-        tensor: the mesh axis or axes over which heads and the FFN's hidden units are split (Shoeybi et al., 2019).
-            Experts are dealt out whole over them, if their number divides. A recurrent or convolutional mixer's
-            projections are split too, but each device runs the whole recurrence.
+        params: The parameters, or their shapes from `jax.eval_shape`, or an optimizer state that mirrors them. They
+            may be plain params, Linen variables or an NNX state.
+        cfg: The model's config.
+        mesh: A `jax.sharding.Mesh` or `AbstractMesh`.
+        fsdp: The name of the mesh axis for fully sharded data parallelism (FSDP), or several names. Each weight is
+            stored in shards over these axes, and is gathered when it is used.
+        tensor: The name of the mesh axis for tensor parallelism (Shoeybi et al., 2019), or several names. Attention
+            heads and the FFN's hidden units are split over these axes. Each device gets whole experts if their number
+            is a multiple of the devices. Otherwise each expert's hidden units are split. The projections of a
+            recurrent or convolutional mixer are split too, but each device runs the whole recurrence.
 
-    With neither, everything is replicated, which is data parallelism once the batch is sharded. A matrix that does
-    not divide the mesh raises; a vector that does not, or a leaf of your own layer, is replicated. Key and value
-    heads that do not divide over `tensor` are replicated over it.
+    Returns:
+        A pytree with the structure of `params`, and a `PartitionSpec` for each leaf.
 
-    >>> import jaxformer as jf
-    >>> cfg, mesh = jf.Config(d_model=8, num_heads=2), jax.sharding.AbstractMesh((4, 2), ("data", "model"))
-    >>> specs = partition_specs(jf.init_block(jax.random.key(0), cfg), cfg, mesh, fsdp="data", tensor="model")
-    >>> tuple(specs.ffn.up.kernel), tuple(specs.ffn.down.kernel)
-    (('data', 'model'), ('model', 'data'))
+    Raises:
+        ValueError: If `num_heads`, `d_ff` or an axis of a matrix is not a multiple of the number of devices that it is
+            split over. Also if `fsdp` and `tensor` share an axis, or name one that the mesh lacks.
+
+    Examples:
+        >>> import jax
+        >>> import jaxformer as jf
+        >>> cfg = jf.Config(d_model=16, num_heads=2)
+        >>> params = jf.init_block(jax.random.key(0), cfg)
+        >>> mesh = jax.sharding.AbstractMesh((4, 2), ("data", "model"))
+        >>> specs = jf.partition_specs(params, cfg, mesh, fsdp="data", tensor="model")
+        >>> tuple(specs.ffn.up.kernel)
+        ('data', 'model')
+        >>> tuple(specs.ffn.down.kernel)
+        ('model', 'data')
     """
     checks.instance("cfg", cfg, Config)
     fsdp_axes, tensor_axes = _names("fsdp", fsdp, mesh), _names("tensor", tensor, mesh)
@@ -109,9 +131,24 @@ def _names(argument: str, axes: Axes, mesh: Any) -> tuple[str, ...]:
 def init_sharded(
     init: Callable[[Array, Config], Any], key: Array, cfg: Config, mesh: Mesh, *, fsdp: Axes = None, tensor: Axes = None
 ) -> Any:
-    """`init(key, cfg)` laid out by `partition_specs`, with each device making only its own share.
+    """Initialise parameters directly in their shards, so that no device has to hold the whole model.
 
-    The weights are those that one device would get from the same key. Call it outside any trace.
+    Each device creates only its own share, in the layout that `partition_specs` chooses. The weights have the values
+    that `init(key, cfg)` gives on one device. Call this function outside `jit` and other JAX transforms.
+
+    Args:
+        init: A function `(key, cfg)` that returns params, such as `init_transformer`.
+        key: The random key for `init`.
+        cfg: The model's config.
+        mesh: The `jax.sharding.Mesh` of the devices. Its axes may be Explicit or Auto.
+        fsdp: The mesh axis or axes for FSDP, as for `partition_specs`.
+        tensor: The mesh axis or axes for tensor parallelism, as for `partition_specs`.
+
+    Returns:
+        The params that `init` returns, sharded over `mesh`.
+
+    Raises:
+        ValueError: If `partition_specs` refuses the layout.
     """
     # Under Explicit axes each array would be made whole and then cut; under Auto the compiler splits the making.
     auto = Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))

@@ -32,25 +32,68 @@ class _Overtaken(ValueError):
 
 
 class Checkpoints:
-    """A folder of one run's checkpoints, to be used as a context manager round the training loop.
+    """Save and restore the checkpoints of one training run, so that it can resume after being killed.
 
-        with Checkpoints("runs/a/checkpoints", cfg, resume=True) as checkpoints:
-            state = checkpoints.restore(state)
-            for index in range(int(state.step), steps):
-                state, metrics = step(state, batch_for(index))
-                checkpoints.update(state)
-            checkpoints.save(state)
+    Use it as a context manager round the training loop. Call `restore` before the loop, `update` after every step, and
+    `save` after the loop. Leaving the `with` block waits for a save that is in progress, but does not start one.
 
-    A checkpoint counts only once it is whole, and its checksums are verified when it is restored. The folder is local
-    or on gs://, and a second live run on it is refused. Inside the `with`, Ctrl-C or SIGTERM makes the next `update`
-    save and exit with status 130 or 143; a second one acts at once.
+    A checkpoint holds the arrays of a `TrainState`. It does not hold the position of a data loader, so choose each
+    batch from `state.step`. A checkpoint counts only when it is completely written, and `restore` verifies its
+    checksums.
+
+    Inside the `with` block, the run holds a claim on the folder, and a second run that tries to use it is refused.
+    Ctrl-C or SIGTERM makes the next `update` save and then exit, with status 130 or 143. A second signal takes effect
+    at once. Signals are handled only if the block is entered on the main thread.
+
+    On several hosts, every process must create this object and make the same calls.
 
     Args:
-        resume: go on from the newest checkpoint, if there is one. Otherwise start afresh: an earlier run's folder is
-            first renamed to `<name>.1`, `<name>.2`, …, and never overwritten.
-        every: the steps between checkpoints.
-        keep: how many of the newest to keep.
-        settings: anything else that a resumed run must share with the first, such as the seed, as JSON values.
+        directory: A local folder or a `gs://` URL, for this run's checkpoints alone. It is created if necessary. On
+            several hosts, all must share it.
+        cfg: The model's config. A resumed run must have the same one, except for `backend` and `remat`.
+        resume: If True, continue from the newest checkpoint, or start afresh if there is none. If False, always start
+            afresh. A folder that holds an earlier run is then renamed at once to `<name>.1`, `<name>.2` and so on. It
+            is never overwritten.
+        every: The number of steps between the checkpoints that `update` saves.
+        keep: The number of newest checkpoints to keep. Older ones are deleted.
+        settings: A dict of any other JSON values that must not change when the run resumes, such as the data's seed,
+            the batch size and the learning rate. They are only compared, and are not restored.
+
+    Attributes:
+        directory: The folder, as a path object.
+
+    Raises:
+        ValueError: If `cfg` or `settings` differ from those of the newest checkpoint, or if that checkpoint's record
+            of them is damaged. Also if Orbax cannot use the path, or if `resume=False` cannot rename the folder.
+            Entering the `with` block raises it if another live run holds the folder.
+        TypeError: If `settings` holds a value that is not JSON.
+
+    Examples:
+        >>> import tempfile
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import optax
+        >>> import jaxformer as jf
+        >>> from jaxformer import training
+        >>> cfg = jf.Config(d_model=16, num_heads=2)
+        >>> optimizer = optax.sgd(0.25)
+        >>> def loss_fn(params, batch, key):
+        ...     return jnp.mean((params - batch) ** 2)
+        >>> step = training.make_step(loss_fn, optimizer)
+        >>> def train(folder, steps):
+        ...     state = training.init_state(jnp.zeros(()), optimizer, jax.random.key(0))
+        ...     with training.Checkpoints(folder, cfg, resume=True) as checkpoints:
+        ...         state = checkpoints.restore(state)
+        ...         print("starting at step", int(state.step))
+        ...         for index in range(int(state.step), steps):
+        ...             state, metrics = step(state, jnp.array([index, index + 1.0]))
+        ...             checkpoints.update(state)
+        ...         checkpoints.save(state)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     train(folder, steps=2)
+        ...     train(folder, steps=3)
+        starting at step 0
+        starting at step 2
     """
 
     def __init__(
@@ -122,14 +165,31 @@ class Checkpoints:
                 failed, number = multihost_utils.process_allgather(outcome)[0].tolist()
                 step = None if number < 0 else number
         if failed:
-            raise ValueError(f"process 0 could not use {self.directory}: its error says why")
+            raise ValueError(f"process 0 could not use {self.directory}. See the error of process 0 for the reason")
         return step
 
     def _newest_step(self) -> int | None:
         return self._on_first_process(lambda: folders.newest_step(self._folder))
 
     def restore(self, state: TrainState) -> TrainState:
-        """The newest checkpoint, laid out like `state` on that one's devices; `state` itself if there is none."""
+        """Read the newest checkpoint, if there is one.
+
+        This also works outside the `with` block, where it does not claim the folder. So another process can use it to
+        follow a live run. Each call reads the checkpoint that is newest at that moment.
+
+        Args:
+            state: A state for the same model and optimizer, usually fresh from `init_state`. The result takes its
+                structure and sharding from this state, so the number of devices may differ from the first run's. Any
+                functions in the params come from this state too.
+
+        Returns:
+            The saved `TrainState`, or `state` itself if there is no checkpoint.
+
+        Raises:
+            ValueError: If the checkpoint is damaged, in which case the message names the step to go back to. Also if it
+                was saved with another model, config, optimizer, `settings` or choice of trainable weights.
+            OSError: If a permission or the network keeps the checkpoint from being read.
+        """
         if self._manager is not None:
             self._manager.wait_until_finished()
             self._manager.reload()  # A damaged checkpoint that was moved away must not count among those to keep.
@@ -153,9 +213,15 @@ class Checkpoints:
         with self._explaining_failure(step):
             record = records.unsealed(ocp.JsonCheckpointHandler().restore(self._folder / str(step) / "run"))
         if record["format_version"] > records.FORMAT_VERSION:
-            raise ValueError(f"{self.directory} was written by a newer jaxformer (format {record['format_version']})")
+            raise ValueError(
+                f"{self.directory} was written by a newer jaxformer (format {record['format_version']}). "
+                f"Upgrade jaxformer to read it"
+            )
         if changes := records.changes(record, self._record):
-            raise ValueError(f"cannot resume from {self.directory} with other settings: {'; '.join(changes)}")
+            raise ValueError(
+                f"cannot resume from {self.directory} with other settings: {'; '.join(changes)}. "
+                f"Use the first run's values, or start a new run in another folder"
+            )
         return record
 
     def _read_state(self, step: int, state: TrainState) -> TrainState:
@@ -178,7 +244,9 @@ class Checkpoints:
         if reason := contents.misfit(saved, current):
             raise ValueError(f"cannot resume from {self.directory}: {reason}")
         if record.get("trained_layers", {}) != contents.trained_layers(state):
-            raise ValueError(f"cannot resume from {self.directory}: its trainable= named other layers")
+            raise ValueError(
+                f"cannot resume from {self.directory}: the first run named other layers in init_state's trainable="
+            )
 
         wanted = contents.by_name(jax.tree.map(ocp.utils.to_shape_dtype_struct, current))
         with self._explaining_failure(step):
@@ -200,7 +268,7 @@ class Checkpoints:
         except Exception as error:  # Orbax passes on whatever its storage layers raise.
             checkpoint = self._folder / str(step)
             if cause := failures.outside_cause(error, checkpoint):
-                cause.add_note(f"This happened while reading {checkpoint}, and is no sign that it is unsound.")
+                cause.add_note(f"This happened while reading {checkpoint}. It is not a sign of a corrupt checkpoint.")
                 raise cause from None
             if folders.newest_step(self._folder) != step:
                 raise _Overtaken(
@@ -214,7 +282,17 @@ class Checkpoints:
             ) from error
 
     def save(self, state: TrainState) -> None:
-        """Write a checkpoint now, unless this step already has one, and wait until it is whole."""
+        """Write a checkpoint now, and wait until it is complete.
+
+        Nothing is written if this step already has a checkpoint.
+
+        Args:
+            state: The state to save. Its `step` names the checkpoint.
+
+        Raises:
+            ValueError: If the folder holds a later step, or a checkpoint that this run has neither saved nor restored.
+                Also if another live run holds the folder.
+        """
         _finish_before_talking(state)
         with contextlib.nullcontext() if self._is_entered else self._claimed():
             self._start_saving(state)
@@ -249,10 +327,20 @@ class Checkpoints:
             folders.sweep(self._folder)
 
     def update(self, state: TrainState) -> None:
-        """Call after every step. Saves when that is due; after Ctrl-C or SIGTERM, saves and exits.
+        """Save a checkpoint if one is due, or save and exit if the run was told to stop.
 
-        Inside the `with`, it saves in the background. Between saves it does not wait for the device, as long as the
-        states come from `make_step`. Several processes wait at every tenth step, to agree on whether to stop.
+        Call this after every step. A checkpoint is due when `state.step` is a multiple of `every`. Inside the `with`
+        block, it is written in the background. Outside, the call waits until it is written.
+
+        Between saves, this does not wait for the device, provided that the state comes from the step that `make_step`
+        built. With several processes, it waits at every tenth step, so that they can agree on whether to stop.
+
+        Args:
+            state: The state that the step has just returned.
+
+        Raises:
+            SystemExit: After saving, if Ctrl-C (status 130) or SIGTERM (status 143) has arrived.
+            ValueError: If a save is refused, for the reasons given under `save`.
         """
         step, stop = steps_taken(state), self._signal
         if jax.process_count() > 1:

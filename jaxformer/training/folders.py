@@ -81,7 +81,7 @@ def set_aside(folder: epath.Path) -> None:
 
     def refusal(reason: str) -> ValueError:
         return ValueError(
-            f"{folder} holds an earlier run's checkpoints, and cannot be set aside: {reason}. "
+            f"{folder} holds an earlier run's checkpoints, and resume=False cannot rename it: {reason}. "
             f"Resume, or give this run a folder of its own, such as {folder / 'new'}"
         )
 

@@ -113,7 +113,9 @@ def _row(tags: Any, row: int) -> Any:
 def _leaves(params: Any, trainable: Trainable) -> tuple[list[Any], Any]:
     leaves, tree = jax.tree.flatten(params)
     if len(leaves) != len(trainable):
-        raise ValueError("state.params have changed their structure since init_state: call it again")
+        raise ValueError(
+            "the structure of state.params has changed since init_state. Call init_state on the new params"
+        )
     return leaves, tree
 
 

@@ -31,7 +31,8 @@ def of_batch(loss_fn: LossFn, has_aux: bool, params: Any, batch: Any, key: Array
         result = result if isinstance(result, tuple) else (result, 1.0)
         if len(result) != 2 or not isinstance(result[1], Array | numbers.Real) or jnp.ndim(result[-1]):
             raise TypeError(
-                "loss_fn must return the loss, or (loss, weight) with a scalar weight. For an aux, set has_aux=True"
+                "loss_fn must return the loss, or (loss, weight) with a scalar weight. "
+                "To return other values too, pass has_aux=True to make_step"
             )
         return result[0], (result[1], aux)
 
@@ -71,7 +72,8 @@ def _deal(count: int, x: Array) -> Array:
     """[batch, …] as [batch / count, count, …]: rows are dealt in turn, so each device keeps its own."""
     if x.ndim == 0 or len(x) % count:
         raise ValueError(
-            f"every array in the batch needs a leading axis that microbatches={count} divides, got {x.shape}"
+            f"the leading axis of every array in the batch must be a multiple of microbatches={count}, "
+            f"got shape {x.shape}"
         )
     rows, *rest = layouts.spec(x)
     ways = layouts.ways(rows, x)

@@ -34,24 +34,54 @@ def next_token_loss(
     mask: Mask | None = None,
     weights: ArrayLike | None = None,
 ) -> tuple[Array, Array]:
-    """The mean cross-entropy, in nats, of each real token given those before it, and the number of such targets.
+    r"""Compute the mean cross-entropy of each token, given the tokens before it.
 
-    `logits` are the model's for these same `tokens`; the shift happens here. The first token of a row or of a packed
-    sequence is no target, and neither is a token that is, or follows, padding. Nor is one that its
-    predecessor sees through `mask.bidirectional`. `weights` [*batch, length] weighs each token as a target: 0 for a
-    prompt. With no target the loss is 0. A target outside the vocabulary, such as -100, raises; under a trace it makes
-    the loss NaN.
+    $$
+    L = -\frac{\sum_t w_t \log p(x_t \mid x_{<t})}{\sum_t w_t}
+    $$
 
-    >>> loss, count = next_token_loss(jnp.zeros((4, 2)), jnp.array([0, 1, 1, 0]), mask=Mask(segments=[0, 0, 1, 1]))
-    >>> round(float(loss), 3), int(count)
-    (0.693, 2)
+    The loss is in nats. Do not shift the logits or the tokens yourself: this function compares the logits at each
+    position with the token at the next. A token is a *target*, and counts in the loss, unless one of these holds:
+
+    - It is the first token of its row, or of its packed sequence.
+    - It is padding, or it follows padding.
+    - The token before it can see it through `mask.bidirectional`.
+
+    Args:
+        logits: The model's output for these same `tokens`, `[*batch, length, vocab]`.
+        tokens: The model's input, as integers `[*batch, length]`.
+        mask: The `Mask` that the model was given. It must have no `pairs` and no `rule`.
+        weights: The weight of each token as a target, `[*batch, length]`, or `[length]` for all rows alike. The
+            default is 1. Give 0 to the tokens that should not count, such as those of a prompt.
+
+    Returns:
+        The mean loss and the sum of the targets' weights, as two scalars in at least float32. Without `weights`, the
+        sum is the number of targets. If there are no targets, the loss is 0.
+
+    Raises:
+        ValueError: If the shapes do not match, if the mask has `pairs` or a `rule`, or if a target with a nonzero
+            weight is outside the vocabulary, as the label -100 is. Under `jit`, and so inside a training step, such a
+            target cannot raise an error. It makes the loss NaN instead.
+
+    Examples:
+        Two packed sequences of two tokens have one target each. Uniform logits over two classes give a loss of ln 2.
+
+        >>> import jax.numpy as jnp
+        >>> import jaxformer as jf
+        >>> from jaxformer import training
+        >>> logits = jnp.zeros((4, 2))
+        >>> tokens = jnp.array([0, 1, 1, 0])
+        >>> mask = jf.Mask(segments=[0, 0, 1, 1])
+        >>> loss, count = training.next_token_loss(logits, tokens, mask=mask)
+        >>> round(float(loss), 3), int(count)
+        (0.693, 2)
     """
     masks.check_concrete("mask", mask)
     for name in ("pairs", "rule"):
         if getattr(mask, name, None) is not None:
             raise ValueError(
-                f"next_token_loss does not read mask.{name}, which cannot say which tokens are targets: pass "
-                f"mask.replace({name}=None), and give weights= of 0 to any token that its predecessor can see"
+                f"next_token_loss does not read mask.{name}, because it cannot tell from it which tokens are targets. "
+                f"Pass mask.replace({name}=None). If a token can see the next one, give that next one 0 in weights="
             )
     _check_targets(tokens, np.shape(logits), mask, weights)
     return _loss(logits, tokens, mask, weights)
@@ -118,7 +148,7 @@ def _loss(logits: Any, tokens: Any, mask: Mask | None, weights: Any) -> tuple[Ar
     logits, tokens = checks.floats("logits", logits, "length", "vocab"), checks.integers("tokens", tokens)
     if tokens.shape != logits.shape[:-1]:
         raise ValueError(
-            f"tokens must have the shape of logits less its last axis, {logits.shape[:-1]}; got {tokens.shape}"
+            f"tokens must have the shape of logits without its last axis, {logits.shape[:-1]}; got {tokens.shape}"
         )
     targets, weight = _shifted(tokens, mask, weights, logits)
     log_shares = jax.nn.log_softmax(masks.zero_padding(logits, weight != 0).astype(weight.dtype))
@@ -146,23 +176,46 @@ def model_loss(
     z_loss: ArrayLike = 0.0,
     label_smoothing: ArrayLike = 0.0,
 ) -> Any:
-    """`next_token_loss` of what `transformer` gives, without ever holding all the logits.
+    """Run a language model and compute its next-token loss, without holding all the logits in memory.
 
-    The head runs on a slice of the vocabulary at a time, and again in the backward pass. The mask's `pairs` and
-    `rule` go to the model alone: give a weight of 0 to any token that they let its predecessor see.
+    The result is that of `next_token_loss` on the output of `transformer`. The head runs on one slice of the vocabulary
+    at a time, and runs again in the backward pass. This is also known as chunked cross-entropy, and it saves memory
+    when the vocabulary is large.
 
-    A model that is not causal, and has no rule, pairs or bias, gives a warning. `trace` takes this function, for
-    example to capture "router_logits".
+    A model that is not causal can read the token that it should predict. So it gives a warning, unless there is a
+    `bias`, or the mask has a `rule` or `pairs`.
+
+    You can pass this function to `trace`, for example to capture `"router_logits"`.
 
     Args:
-        per_token: return each target's loss times its weight, and not their mean. Entry t is for token t + 1, and is 0
-            if that is no target. With no `weights`, `z_loss` or smoothing, it is minus that token's log-probability.
-        z_loss: adds this times (log Σ exp(logits))² to each loss, which keeps the logits from drifting (Chowdhery et
-            al., 2022). 1e-4 is usual.
-        label_smoothing: this share of each target is spread evenly over the vocabulary (Szegedy et al., 2016).
+        params: The model, from `init_transformer`. Its head must be a `HeadParams` or a `Linear`.
+        tokens: The token ids, `[*batch, length]`. They are both the input and the targets.
+        cfg: The model's config.
+        weights: The weight of each token as a target, `[*batch, length]`. The default is 1.
+        mask: The padding and packing, as a `Mask`. Its `pairs` and `rule` go to the model, but do not change which
+            tokens are targets. If they let a token see the next one, give that next token a weight of 0.
+        bias: An array that is added to the attention scores, as for `block`.
+        positions: The position of each token, `[*batch, length]`.
+        token_types: The type of each token, `[*batch, length]`, for a model that embeds token types.
+        key: The random key for dropout. Without it there is no dropout.
+        cond: Conditioning for parts that read it, as for `block`.
+        context: The sequence that cross-attention reads, `[*batch, S, d_context]`.
+        context_mask: The `Mask` of `context`.
+        per_token: Whether to return the loss of each target instead of the mean.
+        z_loss: The coefficient of the z-loss, which keeps the logits from drifting (Chowdhery et al., 2022). This
+            value times `logsumexp(logits) ** 2` is added to each target's loss. A usual value is 1e-4.
+        label_smoothing: The share of each target's probability that is spread evenly over the vocabulary (Szegedy et
+            al., 2016). It lies between 0 and 1.
 
     Returns:
-        The mean loss and the sum of the weights. With `per_token`, only the losses [*batch, length - 1].
+        The mean loss and the sum of the targets' weights, as two scalars. With `per_token=True`, the result is instead
+        one array `[*batch, length - 1]` that holds each target's loss times its weight. Entry `t` is for token `t + 1`,
+        and is 0 if that token is not a target. Without `weights`, `z_loss` or smoothing, it is the negative
+        log-probability of that token.
+
+    Raises:
+        TypeError: If the head is a part of another type. Use `next_token_loss` for such a model.
+        ValueError: If `z_loss` or `label_smoothing` is not a scalar, or is out of range.
     """
     keywords = checked(
         mask=mask, bias=bias, positions=positions, token_types=token_types, key=key, cond=cond, context=context,
@@ -171,8 +224,8 @@ def model_loss(
     check_tokens(params, tokens, keywords)
     if not (isinstance(params.head, HeadParams) or is_linear(params.head)):
         raise TypeError(
-            f"model_loss slices a HeadParams or a Linear, but params.head is a {type(params.head).__name__}: "
-            f"use next_token_loss on the logits of transformer"
+            f"model_loss needs params.head to be a HeadParams or a Linear, but it is a {type(params.head).__name__}. "
+            f"Use next_token_loss on the logits of transformer instead"
         )
     terms = _term("z_loss", z_loss, math.inf), _term("label_smoothing", label_smoothing, 1.0)
     program = compiled(_model_loss, params, per_token=checks.flag("per_token", per_token))
@@ -268,23 +321,43 @@ def balance_loss(
     mask: Mask | None = None,
     chosen: Array | None = None,
 ) -> Array:
-    """experts · Σₑ (share of the tokens sent to e) · (mean probability of e), over real tokens (Fedus et al., 2022).
+    r"""Compute the auxiliary load-balancing loss of a mixture of experts (Fedus et al., 2022).
 
-    It is 1 when the load is even, and is averaged over the layers that have experts. `router_logits` is what `trace`
-    captures under that name. A layer with no router gives zeros there, so a layer whose logits are all zero is left
-    out, unless every layer's are.
+    $$
+    L = E \sum_{e=1}^{E} f_e \, p_e
+    $$
 
-    Each token is taken to go to the experts with the highest logits. A `Routing` with a bias or groups may send it
-    elsewhere: then give `chosen`, which `trace` captures as "chosen_experts". The probabilities are always a softmax.
+    There are $E$ experts. $f_e$ is the share of the routing choices that go to expert $e$, and $p_e$ is the mean
+    probability that the router gives it. Both are taken over the real tokens. The probabilities are always the softmax
+    of the logits, whatever scoring the layer's `Routing` uses.
 
-    The shares are those of the tokens that this call sees. So with `make_step(microbatches=)`, each microbatch is
-    balanced by itself, and the gradient differs from that of the whole batch.
+    The loss is averaged over the layers that have experts. A layer with no router captures zeros, so a layer whose
+    logits are all zero is left out, unless that is true of every layer.
+
+    The shares are those of the tokens in this one call. So with gradient accumulation, each microbatch is balanced
+    separately, and the gradient differs from that of the whole batch.
+
+    Args:
+        router_logits: What `trace` captures as `"router_logits"`, `[layers, *batch, length, experts]`.
+        cfg: The model's config, which must set `active_experts`.
+        mask: The `Mask` that the model was given. Its padding is left out of the loss.
+        chosen: What `trace` captures as `"chosen_experts"`, `[layers, *batch, length, active_experts]`. By default,
+            each token is assumed to go to the experts with the highest logits. Pass this if a `Routing` has a bias or
+            groups, which can send a token elsewhere.
+
+    Returns:
+        A scalar, which is 1 when the load is even. Add a small multiple of it to the main loss.
+
+    Raises:
+        ValueError: If no layer of `cfg` has `active_experts`, if the first axis of `router_logits` is not
+            `cfg.num_layers` long, or if the shape of `chosen` does not match.
     """
     masks.check_concrete("mask", mask)
     logits = widened(checks.floats("router_logits", router_logits, "layers", "length", "experts"))
     if len(logits) != cfg.num_layers or all(layer.active_experts is None for layer in period(cfg)):
         raise ValueError(
-            f"balance_loss needs cfg.active_experts, and logits of {cfg.num_layers} layers: {logits.shape}"
+            f"balance_loss needs cfg.active_experts to be set, and router_logits with a first axis of "
+            f"{cfg.num_layers} layers; got router_logits of shape {logits.shape}"
         )
     if chosen is not None and checks.integers("chosen", chosen).shape[:-1] != logits.shape[:-1]:
         raise ValueError(f"chosen must have shape [{logits.shape[:-1]}, active_experts], got {jnp.shape(chosen)}")

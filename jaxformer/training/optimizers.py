@@ -14,25 +14,49 @@ _OUTSIDE_LAYERS = {"embedding", "head"}
 
 
 def weight_decay_mask(params: Any) -> Any:
-    """True for matrices and tables, False for biases and norms: the `mask` for `optax.adamw`.
+    """Mark the parameters that should get weight decay: matrices and embedding tables, but not biases or norms.
 
-    `params` may be plain, Linen's variables or an NNX state. An axis of layers or experts does not make a vector a
-    matrix. A recurrent mixer's rates are vectors, and its convolutions' filters are matrices.
+    Pass this function as the `mask` of `optax.adamw`. An axis of layers or experts does not count as a dimension, so
+    the biases of a scanned stack are still treated as vectors. In a recurrent mixer, the rates are vectors and the
+    convolution filters are matrices.
+
+    Args:
+        params: The parameters. They may be plain params, Linen variables or an NNX state.
+
+    Returns:
+        A pytree of booleans with the structure of `params`. A leaf is True if that array should be decayed.
+
+    Examples:
+        >>> import jax
+        >>> import optax
+        >>> import jaxformer as jf
+        >>> from jaxformer import training
+        >>> optimizer = optax.adamw(1e-3, weight_decay=0.1, mask=training.weight_decay_mask)
+        >>> params = jf.init_block(jax.random.key(0), jf.Config(d_model=16, num_heads=2))
+        >>> decayed = training.weight_decay_mask(params)
+        >>> decayed.ffn.up.kernel, decayed.ffn.up.bias
+        (True, False)
     """
     return map_with_axes(lambda path, x, axes: _own_axes(x, axes) >= 2, params)
 
 
 def muon(learning_rate: optax.ScalarOrSchedule, **options: Any) -> optax.GradientTransformation:
-    """Muon (Jordan et al., 2024) for the layers' matrices, and AdamW for all other weights. It is Optax's.
+    """Build an optimizer that uses Muon (Jordan et al., 2024) for the layers' matrices and AdamW for the rest.
 
-    Optax alone would pick the arrays that have two axes, which in a scanned stack are the biases. Here each layer's
-    and each expert's matrix is orthogonalised by itself, so scanned and looped models take the same steps. The
-    embedding, the head, vectors, tables and convolutions' filters get AdamW. An array of your own in a layer gets Muon
-    if it has two axes there.
+    This is `optax.contrib.muon`, told which arrays are matrices. By itself, Optax picks the arrays that have two axes,
+    and in a scanned stack those are the biases. Here the matrix of each layer and each expert is orthogonalised
+    separately, so scanned and looped models take the same steps.
+
+    The embedding, the head, vectors, tables and convolution filters get AdamW. An array in a part of your own gets Muon
+    if it is inside a layer and has two axes for that layer. The optimizer works on both Explicit and Auto mesh axes.
 
     Args:
-        learning_rate: a number or a schedule. It is AdamW's too, unless `adam_learning_rate` is given.
-        options: the other keywords of `optax.contrib.muon`, such as `weight_decay` and `consistent_rms`.
+        learning_rate: A number or an Optax schedule. AdamW uses it too, unless you pass `adam_learning_rate`.
+        **options: The other keywords of `optax.contrib.muon`, such as `adam_learning_rate`, `weight_decay` and
+            `consistent_rms`.
+
+    Returns:
+        An Optax optimizer.
     """
 
     def matrix_axes(path: Any, x: Any, axes: Axes) -> optax.contrib.MuonDimensionNumbers | None:

@@ -22,9 +22,20 @@ from jaxformer.training.freezing import Trainable
 
 
 class TrainState(struct.PyTreeNode):
-    """All that a run needs to go on. `step` counts every step taken, and `skipped` those that changed nothing.
+    """Everything that a training run needs to take its next step.
 
-    `params` is the whole model, frozen weights too. `trainable` is what `init_state` made of its argument.
+    `init_state` creates it, and `Checkpoints` saves and restores it. It is an immutable pytree, so use
+    `state.replace(params=...)` to get a copy with another value in a field.
+
+    Attributes:
+        params: The whole model, including any frozen weights.
+        opt_state: The Optax optimizer's state, for the weights that are trained.
+        key: The run's random key, which never changes. Each step derives its own key from this one and `step`.
+        step: The number of steps taken, as an int32 scalar. It includes skipped steps, so it is also the number of
+            batches that the run has used.
+        skipped: The number of steps that were skipped because a value was NaN or infinite, as an int32 scalar.
+        trainable: `init_state`'s record of which arrays are trained, or None if all are. It is static, and is not a
+            leaf. Do not set it yourself.
     """
 
     params: Any
@@ -42,26 +53,38 @@ def init_state(
     *,
     trainable: str | type[LoRA] | Sequence[str | type[LoRA]] | None = None,
 ) -> TrainState:
-    """The state at step 0. The optimizer's moments are sharded like `params`, and the rest is replicated.
+    """Create the `TrainState` at step 0.
 
-    The state takes over the arrays that it trains: the first step donates their buffers, so copy them if you need them
-    afterwards. Frozen arrays stay usable.
+    **The first training step deletes the arrays of `params` that it trains**, because it donates their buffers. If you
+    need them afterwards, pass `jax.tree.map(jnp.copy, params)`. Frozen arrays and `key` stay usable.
+
+    If `params` are sharded, the optimizer's moments are sharded in the same way. The rest of the state is replicated.
+
+    A warning is given if any trained weights are stored in fewer than 32 bits, since small updates are rounded away.
 
     Args:
-        trainable: what to train: a path as for `modify`, the class `LoRA` for all adapters, or a list of those. By
-            default it is everything. The rest is frozen, and so are integers and quantized weights. A frozen array
-            gets no gradient, optimizer state or weight decay. The optimizer sees None in its place.
+        params: The initial parameters. Any pytree of arrays will do.
+        optimizer: An Optax optimizer. Give the same one to `make_step`.
+        key: The random key from which each step's key is derived, for dropout for example.
+        trainable: What to train. This is a path as for `modify`, such as `"stack.blocks.*.ffn"`, or the class `LoRA`
+            for all adapters, or a list of those. By default everything is trained. All other arrays are frozen, and
+            integer arrays and quantized weights always are. A frozen array gets no gradient, optimizer state or
+            weight decay. The optimizer sees None in its place.
+
+    Returns:
+        A `TrainState` whose `step` and `skipped` are 0.
 
     Raises:
-        ValueError: if a path matches nothing that can be trained.
+        ValueError: If an entry of `trainable` matches nothing that can be trained.
+        TypeError: If `trainable` is an empty list, or holds something other than paths and `LoRA`.
     """
     params = jax.tree.map(jnp.asarray, params)
     chosen = freezing.choose(params, trainable)
     trained = freezing.trained_part(params, chosen)
     if narrow := sorted({str(x.dtype) for x in jax.tree.leaves(trained) if is_narrow(x.dtype)}):
         warnings.warn(
-            f"params in {' and '.join(narrow)} lose every update that is small beside the weight, so a norm's scale "
-            f"may never move. Keep param_dtype=float32, and set Config's dtype to compute in half precision",
+            f"some trained params are stored in {' and '.join(narrow)}. Small updates to them are rounded away, so a "
+            f"norm's scale may never change. For mixed precision, keep param_dtype=float32 and set Config's dtype",
             stacklevel=2,
         )
     key = key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
@@ -122,22 +145,64 @@ def make_step(
     has_aux: bool = False,
     post_update: Callable[[Any, Any], Any] | None = None,
 ) -> Callable[[TrainState, Any], tuple[TrainState, dict[str, Any]]]:
-    """A compiled `step(state, batch) -> (state, metrics)` that donates the old state's buffers.
+    """Build a compiled function that takes one optimizer step on a batch.
+
+    Call the result as `state, metrics = step(state, batch)`. The batch is any pytree of arrays. The step is already
+    under `jax.jit`. It donates the old state's buffers, so use only the state that it returns. The new state is sharded
+    like the old one.
+
+    `metrics` is a dict with these entries, of which the first four are scalars:
+
+    - `"loss"`: the loss, before the update.
+    - `"weight"`: the weight that `loss_fn` returned, summed over the microbatches.
+    - `"grad_norm"`: the global L2 norm of the gradient, before the optimizer clips or scales it.
+    - `"finite"`: False if the step was skipped.
+    - `"aux"`: the loss function's auxiliary output. It is present only with `has_aux=True`.
+
+    A step is skipped if the loss, the gradient, the new params or the new optimizer state has a NaN or an infinity.
+    The params and the optimizer state then stay as they were, and `state.skipped` goes up by 1. `state.step` goes up
+    by 1 whether or not the step is skipped.
 
     Args:
-        loss_fn: `(params, batch, key) -> (mean loss, weight)`, as `next_token_loss` returns; or just the loss. The
-            weight is not an `aux`. The key depends on the state's key and step alone.
-        microbatches: cut the leading axis of every array in the batch into this many parts, and accumulate their
-            gradients in proportion to their weights. That equals the whole batch's gradient however it is padded,
-            if the loss is a mean over tokens or rows. `balance_loss` is not, and is taken for each microbatch alone.
-        has_aux: `loss_fn` returns `(what it otherwise would, aux)`, and the pytree `aux` comes back as
-            `metrics["aux"]`. Over microbatches, its float scalars are averaged like the loss, and the rest is stacked.
-        post_update: `(params, aux) -> params`, which runs after the optimizer, inside the compiled step. It is for
-            state that takes no gradient, such as a running mean or the experts' routing bias. It gets all the params
-            and may change frozen ones too. `aux` is as in the metrics, or None without `has_aux`.
+        loss_fn: A function `(params, batch, key)` that returns `(loss, weight)`, as `next_token_loss` does. The loss
+            is a mean, and the weight is a scalar that says how many items it is the mean of. The function may also
+            return the loss alone, which gets a weight of 1. Its `key` depends only on `state.key`, `state.step` and
+            the microbatch's index, so a resumed run gets the same keys.
+        optimizer: The Optax optimizer that was given to `init_state`. If its `update` takes extra arguments, it gets
+            the loss as `value`.
+        microbatches: The number of microbatches for gradient accumulation. Every array in the batch is split along
+            its leading axis, and the gradients are averaged in proportion to their weights. If the loss is a mean over
+            tokens or rows, the result is the whole batch's gradient, however the batch is padded. `balance_loss` is
+            not such a mean, so it balances each microbatch separately.
+        has_aux: Whether `loss_fn` also returns a pytree `aux`, as `((loss, weight), aux)` or `(loss, aux)`. With
+            microbatches, the float scalars in `aux` are averaged like the loss. Its other arrays are stacked along a
+            new leading axis.
+        post_update: A function `(params, aux)` that returns new params. It runs after the optimizer, inside the
+            compiled step. Use it for state that takes no gradient, such as a running mean or the experts' routing
+            bias. It gets all the params, and may change frozen ones too. Its `aux` is `metrics["aux"]`, or None
+            without `has_aux`.
 
-    The metrics are `loss`, `weight`, `grad_norm` and `finite`. Where the loss, the gradient or the new state is not
-    finite, the params and the optimizer state stay as they were, `finite` is False and `state.skipped` goes up.
+    Returns:
+        The function `step(state, batch)`, which returns the new `TrainState` and the metrics.
+
+    Raises:
+        TypeError: From the step, if `loss_fn` returns none of the forms above.
+        ValueError: From the step, if the number of rows on each device is not a multiple of `microbatches`, or if
+            `post_update` changes the structure or the shapes of the params.
+
+    Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import optax
+        >>> from jaxformer import training
+        >>> def loss_fn(params, batch, key):
+        ...     return jnp.mean((params - batch) ** 2)
+        >>> optimizer = optax.sgd(0.25)
+        >>> state = training.init_state(jnp.zeros(()), optimizer, jax.random.key(0))
+        >>> step = training.make_step(loss_fn, optimizer)
+        >>> state, metrics = step(state, jnp.array([1.0, 3.0]))
+        >>> float(metrics["loss"]), float(state.params), int(state.step)
+        (5.0, 1.0, 1)
     """
     microbatches, has_aux = checks.positive_int("microbatches", microbatches), checks.flag("has_aux", has_aux)
     if not (post_update is None or callable(post_update)):
