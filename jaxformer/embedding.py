@@ -31,9 +31,15 @@ from jaxformer.site.taps import Taps
 
 @parts.part
 class EmbeddingParams(struct.PyTreeNode):
-    """Tables [rows, d_model] of tokens, of learned positions and of BERT's token types, and a norm on their sum.
+    """The parameters of the embedding layer, which maps token ids to vectors.
 
-    In an encoder that shares its decoder's table, `tokens` is None.
+    `init_embedding` makes them, and `embed` applies them.
+
+    Attributes:
+        tokens: The token table, `[vocab_size, d_model]`. It is `None` in an encoder that shares its decoder's table.
+        positions: The table of learned positions, `[max_len, d_model]`, or `None`.
+        token_types: The table of token types, as in BERT, `[types, d_model]`, or `None`.
+        norm: A `Norm` that is applied to the sum of the embeddings, as in BERT, or `None`.
     """
 
     tokens: Any = parts.array("vocab", "embed")
@@ -51,8 +57,25 @@ class EmbeddingParams(struct.PyTreeNode):
 
 @jax.jit
 def init_embedding(key: Array, cfg: Config) -> EmbeddingParams:
-    """Normal tables of deviation 1, as large as the sinusoids. Tied tables also make the logits, so they start at
-    min(0.02, 2 / d_model), which keeps the first loss near log(vocab_size)."""
+    """Create the token table, and a table of positions if they are learned.
+
+    The tables start normal with standard deviation 1, which is about the size of the sinusoidal encoding. If
+    `cfg.embedding_scale` is set, the token table's deviation is divided by it, so that the scaled rows have
+    deviation 1.
+
+    With `cfg.tie_embeddings`, the token table also computes the logits. Both tables then start with deviation
+    `min(0.02, 2 / d_model)`, whatever the scale. That keeps the first loss near `log(vocab_size)`.
+
+    Args:
+        key: A random key.
+        cfg: The model's `Config`. It needs `vocab_size`, and also `max_len` if `positions` is `"learned"`.
+
+    Returns:
+        An `EmbeddingParams` in `cfg.param_dtype`, with no token types and no norm.
+
+    Raises:
+        ValueError: If `cfg` lacks a size that is needed.
+    """
     if cfg.vocab_size is None:
         raise ValueError("an embedding needs cfg.vocab_size, got None")
     tokens, positions = jax.random.split(key)
@@ -76,12 +99,44 @@ def embed(
     token_types: ArrayLike | None = None,
     key: Array | None = None,
 ) -> Float[Array, "*batch length d_model"]:
-    """Each token's row plus its sinusoidal or learned position, scaled only by `cfg.embedding_scale`.
+    r"""Turn token ids into the vectors that the first block takes.
 
-    Padded rows are zeros. `Patches` and `Frames` take images and audio features in place of ids [*batch, length].
+    $$
+    x_t = s \, E_{\text{token}}[\text{id}_t] + E_{\text{pos}}[t]
+    $$
 
-    An id or position outside its table raises; under a trace it turns its batch row NaN. `token_types` defaults to
-    0 where there is a table for it. `key` switches on dropout.
+    The factor $s$ is `cfg.embedding_scale`. By default there is none, so rows are not multiplied by √d_model. The
+    position term is the sinusoidal encoding or a row of the learned table. RoPE and ALiBi add nothing here, because
+    they act in attention. If `params` has token types, their rows are added too. The norm, if there is one, and
+    dropout come last.
+
+    Args:
+        params: An `EmbeddingParams`. It may also be `Patches` for images, `Frames` for audio, or a part of your own.
+        tokens: Token ids, `[*batch, length]`. `Patches` takes images instead, and `Frames` takes audio features.
+        cfg: The model's `Config`.
+        mask: A `Mask` that marks padding and packed sequences.
+        positions: Each token's position, `[*batch, length]`. By default the real tokens of each sequence are counted
+            from 0.
+        token_types: Each token's type, `[*batch, length]`, if `params` has a table of token types. The default is 0.
+        key: A random key, which switches dropout on.
+
+    Returns:
+        The embeddings, `[*batch, length, d_model]`, with zeros at padded tokens. Their dtype is `cfg.dtype`, or by
+        default that of the token table.
+
+    Raises:
+        ValueError: If a real token's id, position or type lies outside its table. Under `jit` the values are not known
+            in time to raise, so that row of the batch becomes NaN. Also if `positions` or `token_types` is given to an
+            embedding that does not use it.
+
+    Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import jaxformer as jf
+        >>> cfg = jf.Config(d_model=16, num_heads=2, vocab_size=10, causal=True)
+        >>> params = jf.init_embedding(jax.random.key(0), cfg)
+        >>> jf.embed(params, jnp.array([[1, 2, 3]]), cfg).shape
+        (1, 3, 16)
     """
     keywords = checked(mask=mask, positions=positions, key=key, token_types=token_types)
     check_ids(params, tokens, keywords)
@@ -110,7 +165,7 @@ def check_ids(params: EmbeddingParams | Any, tokens: Any, keywords: Keywords) ->
     """Raise for any index outside its table that can be seen before tracing."""
     if parts.is_users(params) or isinstance(params, Patches | Frames):
         return
-    if parts.is_plain(params):  # One of ours that wraps the usual embedding.
+    if parts.is_plain(params):  # A built-in wrapper, such as PerLayerEmbedding.
         check_ids(params.inner, tokens, keywords)  # type: ignore[union-attr]
         return
     checks.instance("params", params, EmbeddingParams)
@@ -136,7 +191,7 @@ def read_tokens(tokens: Any, name: str = "tokens") -> Array:
 
 
 def our_embedding(params: Any) -> Any:
-    """`params` if it is one of our embeddings, or else the only one that it wraps, or None."""
+    """`params` if it is a built-in embedding, or else the only built-in embedding that it wraps, or None."""
     found = parts.instances_in(params, EmbeddingParams | Patches | Frames)
     return found[0] if len(found) == 1 else None
 
@@ -171,9 +226,9 @@ def run_embedding(
 def _users_embedding(
     params: Any, inputs: Array, cfg: Config, keywords: Keywords, taps: Taps | None, entries: Entries | None
 ) -> tuple[Array, Record]:
-    """It takes ids [*batch, length], features [*batch, length, n], or what the embedding that it wraps takes.
+    """Run a user's embedding on ids [*batch, length], features [*batch, length, n], or what a wrapped embedding takes.
 
-    Without a site it takes anything.
+    An embedding that does not ask for a site may take any input.
     """
     has_site, are_ids = parts.asks_for_site(params), jnp.issubdtype(inputs.dtype, jnp.integer)
     wrapped = our_embedding(params) if has_site else None
@@ -225,7 +280,10 @@ def _sum_of_rows(params: EmbeddingParams, tokens: Array, record: Record) -> tupl
     cfg, positions, token_types = record.cfg, record.positions, record.token_types
     dtype = params.tokens.dtype if cfg.dtype is None else cfg.dtype
     if cfg.positions == "learned" and params.positions is None:
-        raise ValueError("cfg.positions is 'learned', but params has no table of positions: set positions='none'")
+        raise ValueError(
+            "cfg.positions is 'learned', but params has no table of positions. Make the params with this cfg, "
+            "or set positions='none' for a model without them"
+        )
     lookups = [("tokens", params.tokens, tokens)]
     if params.positions is not None:
         lookups.append(("positions", params.positions, checks.integers("positions for a learned table", positions)))

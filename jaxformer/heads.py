@@ -29,7 +29,25 @@ _AFTER_POOLING = dict.fromkeys(["previous", "scan", "get_state", "set_state"], "
 
 @parts.part
 class HeadParams(struct.PyTreeNode):
-    """`kernel` [d_model, vocab], None when tied to the token table, and `bias`. `transform` and `norm` are BERT's."""
+    r"""The parameters of the language-model head, which maps hidden states to logits over the vocabulary.
+
+    $$
+    \text{logits} = h W + b
+    $$
+
+    BERT's head first applies `transform`, an activation function and `norm` to $h$. The activation is
+    `cfg.head_activation`, or by default `cfg.activation`. `cfg.logit_scale` and `cfg.logit_cap` act on the logits.
+
+    `init_transformer` makes the head. Its kernel starts normal with standard deviation 1 / (4 √d_model), and its bias
+    starts at zero.
+
+    Attributes:
+        transform: A `Linear` from `d_model` to `d_model`, or `None`. The activation is applied only if this is present.
+        norm: A `Norm` that is applied before the kernel, or `None`.
+        kernel: The matrix $W$, `[d_model, vocab_size]`. It is `None` with tied embeddings, where $W$ is the transposed
+            token table.
+        bias: The bias $b$, `[vocab_size]`, or `None`.
+    """
 
     transform: Linear | None = parts.slot(Linear, "embed", "embed", default=None)
     norm: Norm | None = parts.slot(Norm, "embed", default=None)
@@ -44,10 +62,32 @@ class HeadParams(struct.PyTreeNode):
 
 @parts.part
 class TaskHead(struct.PyTreeNode):
-    """classifier(norm(activation(transform(pool(h))))), of which only `classifier` is needed.
+    """A head that classifies sequences, tags tokens or finds spans.
 
-    With a `pooling`, as in `pool`, it classifies whole sequences. Without one it tags each token, or with two labels
-    marks where a span starts and ends.
+    Put it in the `head` slot of a model, and `transformer` returns its logits. It applies `pooling`, `transform`,
+    `activation`, `norm` and `classifier`, in that order. Only `classifier` is required.
+
+    With a `pooling`, it classifies whole sequences, and the logits are `[*batch, labels]`. Without one, it classifies
+    each token, and the logits are `[*batch, length, labels]`. For extractive question answering, use two labels per
+    token, which score the start and the end of the span.
+
+    Attributes:
+        classifier: A `Linear` from the features to the labels. There are `d_model` features, or twice as many with
+            `"first_and_mean"` pooling.
+        transform: A `Linear` that is applied before the classifier, such as BERT's pooler, or `None`.
+        norm: A `Norm` that is applied just before the classifier, or `None`.
+        pooling: `"first"`, `"last"`, `"mean"`, `"max"` or `"first_and_mean"`, as in `pool`. `None` keeps every token.
+        activation: The name of the activation function, as in `Config`. It is applied only if there is a `transform`.
+
+    Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import jaxformer as jf
+        >>> cfg = jf.Config(d_model=16, num_heads=2, vocab_size=10, causal=True)
+        >>> params = jf.init_transformer(jax.random.key(0), cfg)
+        >>> head = jf.TaskHead(jf.init_linear(jax.random.key(1), 16, 4), pooling="last")
+        >>> jf.transformer(params.replace(head=head), jnp.array([[1, 2, 3]]), cfg).shape
+        (1, 4)
     """
 
     classifier: Linear = parts.slot(Linear, "features", "labels")
@@ -68,14 +108,29 @@ class TaskHead(struct.PyTreeNode):
 
 
 def pool(h: Float[ArrayLike, "*batch length d_model"], pooling: str, *, mask: Mask | None = None) -> Array:
-    """One vector [*batch, d_model] for each row, from its real tokens. A row with none gives zeros.
+    """Reduce each sequence's hidden states to one vector, ignoring padding.
 
-    `pooling` is "first", "last", "mean" or "max". "first_and_mean" puts the first beside the mean of the others.
-    The real tokens are those of `mask.valid`. The mask's `pairs` and `rule` say nothing of single tokens, so they
-    are not read, and give a warning.
+    Args:
+        h: The hidden states, `[*batch, length, d_model]`, as `encode` returns them.
+        pooling: `"first"` or `"last"` takes that real token. `"mean"` and `"max"` reduce over the real tokens.
+            `"first_and_mean"` concatenates the first real token and the mean of the others.
+        mask: A `Mask` whose `valid` marks the real tokens. Its `pairs` and `rule` describe pairs of tokens, so they are
+            ignored, with a warning.
 
-    >>> pool(jnp.array([[1.0], [3.0], [9.0]]), "mean", mask=Mask(valid=jnp.array([1, 1, 0]))).tolist()
-    [2.0]
+    Returns:
+        An array `[*batch, d_model]`, or `[*batch, 2 * d_model]` for `"first_and_mean"`. A row with no real token gives
+        zeros.
+
+    Raises:
+        ValueError: If `pooling` is not one of these names, or if `mask` has `segments`. Packed sequences cannot be
+            pooled.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxformer as jf
+        >>> h = jnp.array([[1.0], [3.0], [9.0]])
+        >>> jf.pool(h, "mean", mask=jf.Mask(valid=jnp.array([1, 1, 0]))).tolist()
+        [2.0]
     """
     masks.check_concrete("mask", mask)
     if mask is not None and (mask.pairs is not None or mask.rule is not None):
@@ -115,7 +170,7 @@ def run_head(params: Any, x: Array, record: Record) -> Array:
 
 
 def up_to_logits(params: Any, x: Array, record: Record) -> tuple[Array, Linear]:
-    """A language model's head but for its last step: that step's input, and its map to the vocabulary."""
+    """Run a language model's head up to its last projection. Return that projection's input, and the projection."""
     slot, record = _slot_and_record(params, record)
     return _up_to_logits(slot.part, x, Site(record.holding(slot, x).inside(slot)))
 

@@ -20,17 +20,26 @@ INPUTS = "per-layer inputs"
 
 @parts.plain_part
 class PerLayerEmbedding(struct.PyTreeNode):
-    """A part for the `embedding` slot. It gives x = inner(tokens), and sends an input e to each `PerLayerBlock`.
+    r"""An embedding that also gives each layer its own input for each token, as in Gemma 3n and Gemma 4.
 
-        e = (norm(projection(x) / √d_model) + √width · layer_table[tokens]) / √2
+    It goes in a model's `embedding` slot, and returns `x = inner(tokens)` as usual. It also computes the per-layer
+    inputs $e$, which each `PerLayerBlock` reads:
 
-    It is sent as "per-layer inputs", [*batch, length, num_layers, width].
+    $$
+    e = \frac{\operatorname{norm}(p) + \sqrt{w} \, T[\text{id}]}{\sqrt{2}}
+    $$
+
+    Here $p$ is `projection(x)` divided by √d_model, $T$ is `layer_table`, and $w$ is the width of one layer's input.
+    The part sends $e$, `[*batch, length, num_layers, width]`, with `site.send` under the name `"per-layer inputs"`.
+    That reaches only the layers of the same call. So run the model whole, and not as `embed` and then `stack`.
+
+    `from_pretrained` makes this part. It has no initialiser.
 
     Attributes:
-        inner: the usual embedding.
-        layer_table: [vocab, num_layers · width].
-        projection: a map from d_model to num_layers · width.
-        norm: of [width].
+        inner: The usual embedding, an `EmbeddingParams`.
+        layer_table: The table of per-layer embeddings, `[vocab_size, num_layers * width]`.
+        projection: A `Linear` from `d_model` to `num_layers * width`.
+        norm: A `Norm` of size `width`, or `None`.
     """
 
     inner: Any = parts.slot(EmbeddingParams, "vocab", "embed")
@@ -48,17 +57,30 @@ class PerLayerEmbedding(struct.PyTreeNode):
 
 @parts.plain_part
 class PerLayerBlock(struct.PyTreeNode):
-    """An entry of `stack.blocks`: a block, then a sublayer that reads this layer's input e, then a scale.
+    r"""A block followed by a sublayer that reads the layer's own embedding, as in Gemma 3n and Gemma 4.
 
-        h = block(x)
-        y = layer_scale · (h + post(out(activation(gate(h)) · e)))
+    It is an entry of `stack.blocks`. It first computes `h = block(x)`, and then:
+
+    $$
+    u = f(\operatorname{gate}(h)) \odot e
+    $$
+
+    $$
+    y = s \, (h + \operatorname{post}(\operatorname{out}(u)))
+    $$
+
+    Here $e$ is this layer's input from the model's `PerLayerEmbedding`, $f$ is `cfg.activation`, and $s$ is
+    `layer_scale`.
+
+    `from_pretrained` makes this part. It has no initialiser.
 
     Attributes:
-        block: the usual block.
-        layer_scale: [1].
-        gate, out: maps from d_model to the width of e, and back. With no `gate` there is no such sublayer, and the
-            model needs no `PerLayerEmbedding`.
-        post: a norm of [d_model], or None.
+        block: The usual block, a `BlockParams`.
+        layer_scale: The factor on the layer's output, `[1]`.
+        gate: A `Linear` from `d_model` to the width of $e$. If it is `None`, the sublayer is skipped, and the model
+            needs no `PerLayerEmbedding`.
+        out: A `Linear` from the width of $e$ back to `d_model`, or `None` if there is no `gate`.
+        post: A `Norm` of size `d_model` on the sublayer's output, or `None`.
     """
 
     block: Any = parts.slot(BlockParams)

@@ -32,15 +32,29 @@ def attention(
     title: str | None = None,
     figure: Any = None,
 ) -> Figure:
-    """One panel per head of `pattern` [heads, T, S]: one layer and one example of what `trace` captures.
+    """Draw one layer's attention weights as heat maps, with one panel for each head.
 
-    `tokens` labels the queries, and the keys too unless `key_tokens` is given. Labels are shown as plain text; past
-    64 tokens only some are. `figure` is a Matplotlib figure or subfigure to draw into.
+    Labels and the title are shown as plain text, so a `$` does not start a formula. Labels are cut to 20 characters.
+    With more than 64 tokens, only some are labelled.
+
+    Args:
+        pattern: The weights of one layer for one example, `[heads, queries, keys]`, with at most 256 heads. If `trace`
+            ran on a batch, this is `captured["pattern"][layer, example]`.
+        tokens: One label for each query. They label the keys too, unless `key_tokens` is given.
+        key_tokens: One label for each key, for cross-attention.
+        title: A title for the figure.
+        figure: A Matplotlib figure or subfigure to draw into. By default a new figure is made.
+
+    Returns:
+        The Matplotlib figure. Call its `savefig` method to write it to a file.
+
+    Raises:
+        ValueError: If `pattern` does not have three axes or has too many heads, or if the number of labels is wrong.
     """
     weights = np.asarray(pattern, np.float32)
     if weights.ndim != 3 or not weights.size or len(weights) > _MAX_HEADS:
         raise ValueError(
-            f"pattern must have shape [heads, T, S] with 1 to {_MAX_HEADS} heads, got {weights.shape}. "
+            f"pattern must have shape [heads, queries, keys] with 1 to {_MAX_HEADS} heads, got {weights.shape}. "
             f"Pick one layer and one example: captured['pattern'][layer, example]"
         )
     heads, queries, keys = weights.shape
@@ -85,7 +99,22 @@ def _label(token: Any) -> str:
 
 
 def positional_encoding(length: int, dim: int, *, base: float = 10_000.0) -> Figure:
-    """The sinusoidal encoding of positions 0 to `length` - 1, and the inner product of each two of them."""
+    """Draw the sinusoidal positional encoding, and the inner products between positions.
+
+    The left panel shows `sinusoidal_encoding` by position and channel. The right panel shows the inner product of the
+    encodings of every pair of positions.
+
+    Args:
+        length: The number of positions, counted from 0. It is at most 8,192.
+        dim: The number of channels in the encoding.
+        base: The base of the wavelengths, as in `sinusoidal_encoding`.
+
+    Returns:
+        The Matplotlib figure. Call its `savefig` method to write it to a file.
+
+    Raises:
+        ValueError: If `length` is not between 1 and 8,192.
+    """
     if checks.positive_int("length", length) > 8192:
         raise ValueError(f"length must be at most 8192 to be drawn, got {length}")
     encoding = np.asarray(sinusoidal_encoding(np.arange(length), dim, base=base))

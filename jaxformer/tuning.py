@@ -26,33 +26,55 @@ MOST_RANK = 2**16
 
 
 def add_lora(key: Array, params: T, path: str | Sequence[str], *, rank: int, scale: float = 1.0) -> T:
-    """A copy of `params` with a `LoRA` round each `Linear` or `Quantized` at or below `path`.
+    r"""Add a LoRA adapter (Hu et al., 2021) to each linear layer at or below a path.
 
-    Each `down` is normal with variance 1 / in, and each `up` is zero, so the outputs do not change yet. Both are in at
-    least float32. The other arrays are shared with `params`. To train the adapters alone, give `training.init_state`
-    `trainable=LoRA`.
+    $$
+    y = \operatorname{base}(x) + s \, x A B
+    $$
+
+    Each `Linear` or `Quantized` becomes the `base` of a `LoRA`. The matrix $A$ is its `down`, `[in, rank]`, and starts
+    normal with variance 1 / in. The matrix $B$ is its `up`, `[rank, out]`, and starts at zero, so the model's outputs
+    do not change yet. Both are in at least float32.
+
+    This function freezes nothing. To train only the adapters, pass `trainable=LoRA` to `training.init_state`.
+
+    Weights that are not in a `Linear` get no adapter. These are the token table, the kernel of a `HeadParams`, the two
+    up-projections of `LatentAttention`, and the kernels of `Experts`. In `Experts`, the router and the shared expert do
+    get adapters, and a warning says that the other experts do not.
 
     Args:
-        key: draws the `down` matrices.
-        params: a model, or any part of one, looped or scanned.
-        path: as for `modify`, or several paths.
-        rank: the inner size of each adapter.
-        scale: a factor on each adapter's output. The paper calls it α / rank.
+        key: The random key for the `down` matrices.
+        params: A model, or any part of one. Its layers may be looped or scanned.
+        path: Where to add adapters, such as `"stack"` or `"stack.blocks.*.attention"`. It is a path as for `modify`, or
+            a list of paths that do not overlap.
+        rank: The rank of each adapter, from 1 to 65,536.
+        scale: The factor $s$ on each adapter's output. The paper calls it α / rank, so PEFT's `lora_alpha` is
+            `scale * rank`.
+
+    Returns:
+        A copy of `params` with the adapters in it. It shares all its other arrays with `params`.
 
     Raises:
-        ValueError: if a path leads to no affine map, or to one that has an adapter already.
+        ValueError: If a path matches nothing, leads to no linear layer, leads to one that already has an adapter, or
+            names a quantized kernel of `Experts`.
 
-    >>> import jaxformer as jf
-    >>> block = jf.init_block(jax.random.key(0), jf.Config(d_model=8, num_heads=2))
-    >>> add_lora(jax.random.key(1), block, "attention", rank=2).attention.query.down.shape
-    (8, 2)
+    Examples:
+        >>> import jax
+        >>> import jaxformer as jf
+        >>> block = jf.init_block(jax.random.key(0), jf.Config(d_model=16, num_heads=2))
+        >>> adapted = jf.add_lora(jax.random.key(1), block, "attention", rank=2)
+        >>> adapted.attention.query.down.shape, adapted.attention.query.up.shape
+        ((16, 2), (2, 16))
     """
     rank, scale = checks.positive_int("rank", rank, MOST_RANK), checks.number("scale", scale, least=-math.inf)
     numbers = itertools.count()
 
     def adapted(part: Any) -> Any:
         if isinstance(part, LoRA):
-            raise ValueError(f"{path!r} leads to a LoRA that is there already. To start afresh, call merge_lora first")
+            raise ValueError(
+                f"path {path!r} leads to a layer that already has a LoRA. Use paths that do not overlap, or call "
+                f"merge_lora before you add new adapters"
+            )
         if isinstance(part, Experts):
             warnings.warn("the kernels of Experts take no LoRA: only their router and shared FFN get one", stacklevel=1)
             return _beside_kernels(part, lambda child: _map(adapted, child, _has_kernels))
@@ -69,22 +91,42 @@ def add_lora(key: Array, params: T, path: str | Sequence[str], *, rank: int, sca
 
 
 def merge_lora(params: T, *, dtype: DTypeLike | None = None) -> T:
-    """A copy of `params` with a `Linear` in place of each `LoRA`. The outputs stay the same, to rounding.
+    r"""Merge each LoRA adapter into the weights of its base layer.
 
-    A `Quantized` base comes back as floats, since rounding it again would lose most of a small change. Other
-    `Quantized` parts stay as they are.
+    $$
+    W_{\text{merged}} = W + s \, A B
+    $$
+
+    The model's outputs stay the same, up to rounding. A `Quantized` base is dequantized and stays in floats, because
+    quantizing it again would lose most of a small update. A `Quantized` layer that has no adapter is left as it is.
+    Use `dequantize` for those.
 
     Args:
-        dtype: of the merged kernels. By default each has that of its base. If that has 16 bits, which can lose much of
-            a small change too, there is a warning.
+        params: A model, or any part of one.
+        dtype: The dtype of the merged kernels. By default each keeps the dtype of its base. Rounding to bfloat16 or
+            float16 can lose much of a small update, so such a base gives a warning unless you pass `dtype`.
+
+    Returns:
+        A copy of `params` with a `Linear` in place of each `LoRA`.
+
+    Raises:
+        TypeError: If the base of an adapter is a part of your own, which has no kernel to merge into.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxformer as jf
+        >>> one = jnp.ones((1, 1))
+        >>> lora = jf.LoRA(base=jf.Linear(one), down=one, up=one, scale=0.5)
+        >>> jf.merge_lora(lora).kernel.tolist()
+        [[1.5]]
     """
 
     def merged(lora: LoRA) -> Linear:
         kernel, of_base = lora.kernel, jax.eval_shape(lambda base: base.kernel, lora.base).dtype
         if dtype is None and is_narrow(of_base):
             warnings.warn(
-                f"merging into {of_base} kernels rounds away any change that is small beside a weight. "
-                f"Pass dtype='float32' to keep it, or dtype='{of_base}' to accept that",
+                f"merging into {of_base} kernels rounds away any update that is small compared with its weight. "
+                f"Pass dtype='float32' to keep such updates, or dtype='{of_base}' to accept the rounding",
                 stacklevel=1,
             )
         return Linear(kernel.astype(of_base if dtype is None else checks.float_dtype("dtype", dtype)), lora.bias)
@@ -93,23 +135,42 @@ def merge_lora(params: T, *, dtype: DTypeLike | None = None) -> T:
 
 
 def quantize(params: T, path: str | Sequence[str] | None = None, *, bits: int = 8) -> T:
-    """A copy of `params` with a `Quantized` in place of each `Linear`, and of each kernel of `Experts`.
+    r"""Store the weights of the linear layers as 8-bit or 4-bit integers.
 
-    Each weight is rounded to the nearest multiple of its group's scale. At 8 bits a group is all the inputs of one
-    output. At 4 bits it is 32 of them, or the next larger number that divides the inputs.
+    $$
+    q = \operatorname{round}(w / s)
+    $$
+
+    This is symmetric, weight-only, post-training quantization. It needs no calibration data, and activations are never
+    quantized. A group of weights shares one scale $s$, which is their largest magnitude divided by 127 at 8 bits, or by
+    7 at 4 bits.
+
+    - At 8 bits, a group is all the weights of one output channel.
+    - At 4 bits, a group is 32 consecutive weights of one output channel. If 32 does not divide the number of inputs,
+      the group size is the next larger number that does. With fewer than 32 inputs, they are all one group.
+
+    The kernels of `Experts` are quantized too, but their router only if a path names it. In a `LoRA`, the base is
+    quantized and the adapter is not. The token table, the kernel of a `HeadParams`, norms and biases stay in floats.
 
     Args:
-        params: a model, or any part of one, looped or scanned. Under a `LoRA`, the base is quantized.
-        path: as for `modify`, or several paths. By default it is the layers, an encoder's too. The router of `Experts`
-            is quantized only if a path names it.
+        params: A model, or any part of one. Its layers may be looped or scanned.
+        path: What to quantize, as a path for `modify` or a list of paths. The default is every stack of layers,
+            including an encoder's. If `params` holds no stack, the default is all of it.
         bits: 8 or 4.
 
-    Raises:
-        ValueError: if a path leads to no affine map, or to one that is quantized to other bits.
+    Returns:
+        A copy of `params` with a `Quantized` in place of each chosen `Linear` and each chosen kernel of `Experts`.
 
-    >>> import jaxformer as jf
-    >>> quantize(jf.Linear(jnp.array([[1.27], [-0.504]]))).values.tolist()
-    [[127, -50]]
+    Raises:
+        ValueError: If a path leads to no linear layer, or to one that is already quantized to a different number of
+            bits. Also if `bits` is 4 and a kernel has an odd number of inputs.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxformer as jf
+        >>> layer = jf.Linear(jnp.array([[1.27], [-0.504]]))
+        >>> jf.quantize(layer).values.tolist()
+        [[127, -50]]
     """
     if type(bits) is not int or bits not in (4, 8):
         raise ValueError(f"bits must be 8 or 4, got {bits!r}")
@@ -138,7 +199,17 @@ def quantize(params: T, path: str | Sequence[str] | None = None, *, bits: int = 
 
 
 def dequantize(params: T) -> T:
-    """A copy of `params` with float weights in place of each `Quantized`. The outputs stay the same, to rounding."""
+    """Convert quantized weights back to floats.
+
+    The outputs stay those of the quantized model, up to rounding. The precision that `quantize` lost does not come
+    back. Each kernel gets the dtype that it had before it was quantized.
+
+    Args:
+        params: A model, or any part of one.
+
+    Returns:
+        A copy of `params` with a `Linear` in place of each `Quantized`, and with float kernels in `Experts`.
+    """
 
     def in_floats(part: Quantized | Experts) -> Linear | Experts:
         if isinstance(part, Quantized):

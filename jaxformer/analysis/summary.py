@@ -36,16 +36,28 @@ def _rows(node: Any, owner: str = "") -> Iterator[_Row]:
 
 
 def summary(params: Any) -> str:
-    """A table of every array's path, part, shape, count and bytes, with the total. Layers that are alike share rows.
+    """List a model's parameters as a table, with their paths, shapes and sizes.
 
-    `params` is any pytree of arrays, or of their shapes from `jax.eval_shape`.
+    Each row is one array. It gives the array's path, the class of the part that holds it, its dtype and shape, its
+    number of elements and its bytes. The last row has the totals. You can pass the paths to `modify`.
 
-    >>> import jaxformer as jf
-    >>> print(summary(jf.init_linear(jax.random.key(0), 100, 20)))
-    path    part    shape             count  bytes
-    kernel  Linear  float32[100, 20]  2,000  8,000
-    bias    Linear  float32[20]          20     80
-    total                             2,020  8,080
+    When all the layers of a looped stack are alike, they share rows, with `*` in place of the layer's number. The count
+    is of stored numbers, so two 4-bit weights count as one.
+
+    Args:
+        params: Any pytree of arrays, or of their shapes from `jax.eval_shape`.
+
+    Returns:
+        The table as a string, ready to print.
+
+    Examples:
+        >>> import jax
+        >>> import jaxformer as jf
+        >>> print(jf.summary(jf.init_linear(jax.random.key(0), 100, 20)))
+        path    part    shape             count  bytes
+        kernel  Linear  float32[100, 20]  2,000  8,000
+        bias    Linear  float32[20]          20     80
+        total                             2,020  8,080
     """
     rows = list(_rows(params))
     rows.append(_Row(("total",), "", "", sum(row.weights for row in rows), sum(row.bytes for row in rows)))

@@ -15,17 +15,40 @@ T = TypeVar("T")
 
 
 def modify(params: T, path: str, fn: Callable[[Any], Any]) -> T:
-    """A copy of `params` with `fn(part)` in place of each part or array at `path`.
+    """Replace the parts or arrays at a path in a model's parameters.
 
-    Paths are those of `summary` and of a saved file, and `*` stands for any one name or layer. An empty slot matches
-    only its own name, and `fn` then gets None. A scanned stack takes `*` or a layer's number like a looped one,
-    and its layers may then differ. Without either, `fn` gets all its layers stacked, once for each kind of layer.
-    A path that matches nothing raises.
+    A path is field names and layer numbers joined by dots, such as `"stack.blocks.0.attention.query"`. These are the
+    paths that `summary` prints, and the names in a saved file.
 
-    >>> import jaxformer as jf
-    >>> stack = jf.init_stack(jax.random.key(0), jf.Config(d_model=8, num_heads=2, num_layers=2))
-    >>> [block.ffn for block in modify(stack, "blocks.*.ffn", lambda ffn: None).blocks]
-    [None, None]
+    - `*` matches any one name or layer, as in `"stack.blocks.*.ffn"`. Other shell-style patterns work too, such as
+      `"stack.blocks.[012].ffn"`.
+    - A wildcard skips empty slots. To fill an empty slot, give its exact name. `fn` then gets `None`.
+    - In a scanned stack, choose layers with `*` or with one layer's number. `fn` gets one layer's part at a time, and
+      may make the layers differ. Other patterns do not match scanned layers.
+    - In a scanned stack you can also leave the layer out, as in `"stack.blocks.ffn"`. `fn` then gets the part for all
+      the layers, stacked on a leading axis. If the layers differ, `fn` is called once for each kind of layer.
+
+    Args:
+        params: A model, or any other pytree.
+        path: The path to the parts or arrays to replace.
+        fn: A function that takes what is at the path and returns its replacement. It is called for each match.
+
+    Returns:
+        A copy of `params` with the replacements in it. `params` itself is not changed.
+
+    Raises:
+        ValueError: If the path matches nothing. The message lists the names that were found instead.
+
+    Examples:
+        Remove the feed-forward network from every layer:
+
+        >>> import jax
+        >>> import jaxformer as jf
+        >>> cfg = jf.Config(d_model=16, num_heads=2, num_layers=2)
+        >>> stack = jf.init_stack(jax.random.key(0), cfg)
+        >>> attention_only = jf.modify(stack, "blocks.*.ffn", lambda ffn: None)
+        >>> [block.ffn for block in attention_only.blocks]
+        [None, None]
     """
     checks.instance("path", path, str)
     dead_ends: list[tuple[int, str]] = []

@@ -17,24 +17,56 @@ def trace(
     edit: Mapping[str, Edit] | None = None,
     **kwargs: Any,
 ) -> tuple[Any, dict[str, Any]]:
-    """`fn(params, x, cfg, *args, **kwargs)`, and the activations named in `capture`, each [layers, *batch, …].
+    """Run a model, and capture or edit its activations.
+
+    This calls `fn(params, x, cfg, *args, **kwargs)`. It is a pure function, so it works under `jit`, `vmap` and `grad`.
+
+    These are the names of a standard block's activations, in the order in which they are computed:
+
+    - The layer's input is `"resid_pre"`.
+    - Attention has `"q"`, `"k"`, `"v"`, `"scores"`, `"pattern"`, `"z"`, `"result"` and `"attn_out"`.
+    - The residual stream after attention is `"resid_mid"`.
+    - The feed-forward network has `"mlp_in"`, `"mlp_pre"`, `"mlp_post"` and `"mlp_out"`.
+    - The layer's output is `"resid_post"`.
+
+    Experts, cross-attention and other mixers have further names, and a part of your own adds names with `site.tap`.
+    See "Tracing" in the manual for every name and its shape. If a layer computes an activation several times, `"q#1"`
+    names the first time and `"q#2"` the second.
+
+    A call with `edit` is compiled again every time, because the edit functions may close over any value. To compile it
+    once, put the call inside your own `jax.jit`.
 
     Args:
-        fn: `block`, `stack`, `encode`, `transformer`, `encode_source`, `decode`, `decode_stack`,
-            `training.model_loss` or, with edits only, `generate`.
-        capture: any of resid_pre, q, k, v, scores, pattern, z, result, attn_out, resid_mid, mlp_in, mlp_pre, mlp_post,
-            mlp_out and resid_post; router_logits; attention's names after cross_, and resid_cross; and any
-            name that a part of your own gives to `site.tap`.
-        edit: for any of those names, a function `(value, layer) -> value`. `layer` is an array, so choose a layer with
-            `jnp.where(layer == 2, new, value)`. Captures see edits.
+        fn: The function to run. It is one of `block`, `stack`, `encode`, `transformer`, `encode_source`, `decode`,
+            `decode_stack`, `training.model_loss` and `generate`. `generate` takes edits, but no captures.
+        params: The parameters for `fn`.
+        x: The input for `fn`, such as token ids `[*batch, length]`.
+        cfg: The model's `Config`.
+        *args: Further positional arguments for `fn`, such as the cache for `decode`.
+        capture: The name of the activation to return, or a list of names.
+        edit: A dict from names to functions `(value, layer) -> new_value`. `value` is one layer's activation, and the
+            model goes on with `new_value`, which must have the same shape. `layer` is the layer's index as an array,
+            so choose a layer with `jnp.where(layer == 2, new, value)`, not with `if`.
+        **kwargs: Keyword arguments for `fn`, such as `mask`.
 
-    A call with `edit` is compiled anew each time, since its functions may close over anything: put it under `jit`.
+    Returns:
+        A pair of what `fn` returns and a dict from each name in `capture` to its activation, `[layers, *batch, ...]`.
+        An activation that is also edited is captured after the edit. Layers that lack the name hold zeros.
 
-    >>> import jax, jax.numpy as jnp, jaxformer as jf
-    >>> cfg = jf.Config(d_model=8, num_heads=2, num_layers=3)
-    >>> _, seen = trace(jf.stack, jf.init_stack(jax.random.key(0), cfg), jnp.ones((5, 8)), cfg, capture=["pattern"])
-    >>> seen["pattern"].shape
-    (3, 2, 5, 5)
+    Raises:
+        ValueError: If `fn` cannot be traced, the model has no activation with a given name, an edit changes a shape, or
+            a captured activation has different shapes in different layers.
+
+    Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import jaxformer as jf
+        >>> cfg = jf.Config(d_model=16, num_heads=2)
+        >>> params = jf.init_block(jax.random.key(0), cfg)
+        >>> x = jnp.ones((2, 8, 16))
+        >>> y, captured = jf.trace(jf.block, params, x, cfg, capture="pattern")
+        >>> captured["pattern"].shape  # Layers, batch, heads, queries, keys
+        (1, 2, 2, 8, 8)
     """
     if fn not in TRACEABLE:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""`check` itself: which modes apply, and running each."""
+"""`check` itself, which decides which modes apply and runs each."""
 
 import contextlib
 from typing import Any
@@ -32,45 +32,78 @@ MODES = {
 
 
 def check(params: Any, x: ArrayLike, cfg: Config, **keywords: Any) -> Report:
-    """Test that a model gives one answer per token, and if it does not, name the first part at fault.
+    """Test that batching, padding, packing and cached decoding do not change a model's outputs.
 
-    Each sequence is run alone, and must give no NaN. That is compared with the same sequence in a batch; with junk as
-    padding on its left, on its right and in its middle; packed between others; with its later tokens changed, if the
-    model is causal; and decoded from a cache in uneven chunks. A mode that does not apply is skipped, with the reason.
-    One in which a part raises an exception fails, and the others still run.
+    Use it after you put a part of your own into a model. It runs each sequence alone, and compares that output with the
+    output in each other mode. If they differ, it names the first part at which they do.
 
-    The sequences are the 8 longest in `x`, and one that is made up, so a single row is enough. Shorter ones are
-    repeated to the length of the longest. Make that longer than any window or chunk of your parts.
+    | Mode | How the sequence is run |
+    |---|---|
+    | `"alone"` | By itself. The output must have no NaN. |
+    | `"batched"` | In a batch with the other sequences |
+    | `"padded left"`, `"padded right"`, `"padded middle"` | With random values as padding in that place |
+    | `"packed"` | Packed into one row between two other sequences |
+    | `"causal"` | With its later tokens changed, which must not affect earlier ones |
+    | `"decoded"` | From a cache, in chunks of uneven size |
 
-    All is computed in at least float32, at the highest matmul precision. A difference is a share of the token's largest
-    value. It may be 2e-5, or up to 1e-2 in a model that is measured to magnify rounding.
+    A mode that does not apply, such as `"causal"` for a model that is not causal, is skipped with a reason. If a part
+    raises an exception, that mode fails and the others still run. If `"alone"` fails, no other mode runs.
+
+    The test uses the 8 longest sequences in `x` and one random sequence, so a single row is enough. Shorter sequences
+    are repeated up to the length of the longest. Make that length greater than any window or chunk size in your parts.
+
+    Everything is computed in at least float32, at the highest matmul precision. The `"cudnn"` and `"splash"` back ends
+    multiply in 16 bits, so `"auto"` runs in their place. Each token's difference is measured relative to its largest
+    output value. The tolerance is 2e-5. It rises to at most 1e-2 for a model that is measured to amplify rounding.
+
+    `check` does not test sharding, and cannot be called under `jit`.
 
     Args:
-        params: a block, a layer of your own, a stack or a model. Of an encoder-decoder, only the decoder is checked.
-        x: what `block`, `stack` or `transformer` takes with these params: activations, tokens, images or audio.
-        keywords: theirs too, but for `key`, since dropout differs between calls, and `context_mask.pairs`. They move
-            with the tokens. An array in `cond` is per token if its shape starts with [*batch, length], per row if it
-            starts with [*batch], and otherwise shared. If a width equals the length, write [*batch, 1, width].
+        params: A block, a layer of your own, a stack or a whole model. For an encoder-decoder, only the decoder is
+            checked, and the report gives the call that checks the encoder.
+        x: The input that `block`, `stack` or `transformer` takes with these parameters. It may be activations
+            `[*batch, length, d_model]`, token ids `[*batch, length]`, images or audio features.
+        cfg: The model's `Config`.
+        **keywords: Any of `mask`, `bias`, `positions`, `token_types`, `cond`, `context` and `context_mask`, as in your
+            own call. They are rearranged along with the tokens. An array in `cond` is read as per token if its shape
+            starts with `[*batch, length]`, as per row if it starts with `[*batch]`, and otherwise as shared. If a
+            per-row array's width equals the length, give it the shape `[*batch, 1, width]`.
 
     Returns:
-        A report that is true if no mode failed, and prints as a table. Parts are named by their paths, as for `modify`.
-        It also lists, without failing, the weights that get no gradient: a gate at zero hides any fault behind it.
+        A report that prints as a table. It is true if no mode failed, so you can write `assert check(...)`. Its field
+        `results` is a dict from each mode's name to a named tuple of four fields. These are the `verdict` (`"ok"`,
+        `"FAILED"` or `"skipped"`), the largest `difference`, the path of the first `part` that differs, and the
+        `reason` for a skip, an exception or a NaN. The last three are `None` where they do not apply. The report's
+        `remarks` are the notes under the table, as a list of strings. Its `without_gradient` lists the paths of
+        parameters whose gradient is zero. Those are not failures, but a gate at zero hides any fault behind it, so
+        check again after some training.
 
-    >>> import jaxformer as jf
-    >>> cfg = jf.Config(d_model=8, num_heads=2, causal=True)
-    >>> block = jf.init_block(jax.random.key(0), cfg)
-    >>> running_sum = jax.tree_util.Partial(lambda h: h.cumsum(axis=-2))
-    >>> check(block.replace(ffn=running_sum), np.ones((6, 8), np.float32), cfg)  # doctest: +SKIP
-    mode           result  difference
-    alone          ok      0
-    batched        ok      0
-    padded left    ok      1e-07
-    padded right   ok      1e-07
-    padded middle  ok      1e-07
-    packed         FAILED  4e-01       first at ffn
-    causal         ok      0
-    decoded        FAILED  5e-01       first at ffn
-    2 sequences of 6 tokens. Tolerance: 2e-05.
+    Raises:
+        TypeError: If `params` is not a block, a layer, a stack or a model, or if a keyword is not among those above.
+        ValueError: If no sequence has 2 real tokens, if `context_mask` has `pairs`, or if you pass a `key`. Dropout
+            differs between calls of different shapes, so it cannot be checked.
+
+    Examples:
+        A running sum over the tokens ignores the boundaries of packed sequences, and keeps nothing in the cache:
+
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import jaxformer as jf
+        >>> cfg = jf.Config(d_model=8, num_heads=2, causal=True)
+        >>> block = jf.init_block(jax.random.key(0), cfg)
+        >>> running_sum = jax.tree_util.Partial(lambda h: h.cumsum(axis=-2))
+        >>> faulty = block.replace(ffn=running_sum)
+        >>> jf.check(faulty, jnp.ones((6, 8)), cfg)  # doctest: +SKIP
+        mode           result  difference
+        alone          ok      0
+        batched        ok      0
+        padded left    ok      1e-07
+        padded right   ok      1e-07
+        padded middle  ok      1e-07
+        packed         FAILED  4e-01       first at ffn
+        causal         ok      0
+        decoded        FAILED  5e-01       first at ffn
+        2 sequences of 6 tokens. Tolerance: 2e-05.
     """
     subject = Subject.of(params, cfg)
     x, keywords = widen((np.asarray(x), _read_keywords(subject, keywords)))
@@ -120,7 +153,7 @@ def _read_keywords(subject: Subject, keywords: Keywords) -> Keywords:
     if "token_types" in keywords and not subject.is_model:
         raise TypeError("token_types= is for a whole model, but check got a block or a stack")
     if "context_mask" in keywords and keywords["context_mask"].pairs is not None:
-        raise ValueError("check reads valid, segments and rule of context_mask, but got pairs")
+        raise ValueError("check supports only valid, segments and rule in context_mask, but got pairs")
     return keywords
 
 

@@ -47,7 +47,7 @@ class Sample:
         found = found[:MOST_SEQUENCES]
         self.length = len(found[0][1]) if found else 0
         if self.length < 2:
-            raise ValueError(f"check needs a sequence of 2 real tokens at least, but the longest has {self.length}")
+            raise ValueError(f"check needs a sequence of at least 2 real tokens, but the longest has {self.length}")
         if self.kind == "audio" and ours.positions is not None:  # Padding, too, must fit its table.
             self.length = min(self.length, max(2, len(ours.positions) - EXTRA))
         found.append(found[0])  # The one that is made up takes the first one's keywords.
