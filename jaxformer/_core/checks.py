@@ -150,6 +150,6 @@ def positions(value: Any, valid: Any = None) -> None:
         return
     if lost.any():
         raise ValueError(
-            f"positions must be integers under 2³¹, or floats that float32 holds to the unit; got "
+            f"positions must be integers under 2³¹, or floats small enough for float32 to resolve a step of 1; got "
             f"{np.broadcast_to(given, lost.shape)[lost][0]}. Count from a recent origin, or enable x64"
         )

@@ -46,7 +46,10 @@ def prepare(
 def rotate(record: Record, x: Array, width: int) -> Array:
     """RoPE on the first `width` channels of `x` [*batch, length, heads, head_dim]."""
     if width % 2 or not width:
-        raise ValueError(f"RoPE turns pairs of channels, but {record.who} asks it to turn {width} of shape {x.shape}")
+        raise ValueError(
+            f"RoPE rotates pairs of channels, so it needs a positive, even number of them, "
+            f"but {record.who} asks it to rotate {width} channels of an array of shape {x.shape}"
+        )
     waves = None if record.relations is None else record.relations.rotation
     if waves is None or 2 * waves[0].shape[-1] != width:
         waves = rotation(record.positions, width, record.cfg, record.stream)
@@ -59,14 +62,20 @@ def _relations(record: Record) -> Relations:
         return relations
     if record.entries is not None and record.is_in_a_layer:
         record.entries.refuse(f"{record.who} attends, and its layer has no entry for keys")
-    raise ValueError(f"site.attend works on the tokens of a layer, and {record.who} does not run on those")
+    raise ValueError(
+        f"{record.who} calls site.attend, which works only on the tokens of a layer. It cannot be called in "
+        f"the embedding, the final norm or the head, or in a part that computes the context's keys or values"
+    )
 
 
 def _checked(record: Record, relations: Relations, q: Any, k: Any, v: Any, data: Any, share: Any) -> Any:
     """The arrays, with zeros at padding. Those of our own parts are finite there already."""
     q = checks.floats("q", q, "length", "heads", "head_dim")
     if q.shape[:-2] != record.shape:
-        raise ValueError(f"site.attend takes q [{record.shape}, heads, head_dim], got {q.shape}")
+        raise ValueError(
+            f"site.attend takes q of shape [*batch, length, heads, head_dim] "
+            f"with [*batch, length] = {record.shape}, got {q.shape}"
+        )
     if k is None:
         if share is None or v is not None or data is not None:
             raise ValueError("site.attend with k=None reads shared keys: give share=, and neither v nor data")
@@ -76,8 +85,8 @@ def _checked(record: Record, relations: Relations, q: Any, k: Any, v: Any, data:
     v = None if v is None else checks.floats("v", v, "length", "heads", "head_dim").astype(q.dtype)
     if k.shape[:-2] != relations.source_shape or (v is not None and v.shape[:-1] != k.shape[:-1]):
         raise ValueError(
-            f"site.attend takes k and v [{relations.source_shape}, kv_heads, head_dim]; "
-            f"got {k.shape} and {None if v is None else v.shape}"
+            f"site.attend takes k and v of shape [*batch, length, kv_heads, width] with the same kv_heads, and with "
+            f"[*batch, length] = {relations.source_shape}; got k {k.shape} and v {None if v is None else v.shape}"
         )
     if data is not None:
         data = _checked_data(record, data, q.shape[-2])
@@ -107,10 +116,14 @@ def _check_heads(q: Array, source: keys.Source) -> None:
     heads, width = source.key_shape
     if q.shape[-1] != width or q.shape[-2] % heads:
         raise ValueError(
-            f"k must have q's head_dim, and heads that divide q's; got q {q.shape}, and {heads} of {width}"
+            f"k must have the head_dim of q, and a number of heads that divides the number in q; "
+            f"got q of shape {q.shape}, and k with {heads} heads of width {width}"
         )
     if any(x.shape[-2] not in (1, q.shape[-2]) for x in jax.tree.leaves(source.new_data)):
-        raise ValueError(f"the data that came with the shared keys is not for {q.shape[-2]} heads, as q is")
+        raise ValueError(
+            f"q has {q.shape[-2]} heads, but the data= that was shared with the keys has another number. "
+            f"Give that data one head, or as many as q has"
+        )
 
 
 def _scoring(record: Record, relations: Relations, q: Array, source: keys.Source, score: Any) -> Scoring:
@@ -121,7 +134,7 @@ def _scoring(record: Record, relations: Relations, q: Array, source: keys.Source
     named = {name: fn for name, fn in named.items() if fn is not None}
     if not named:
         if source.new_data is not None and source.name is None:
-            raise ValueError("nothing reads data=: it goes to score=, as at.query_data and at.key_data")
+            raise ValueError("nothing reads data=: pass a score= function that uses at.query_data or at.key_data")
         return relations.scoring
     query_data = jax.tree.map(lambda x: x.swapaxes(-2, -3), source.new_data)
     key_data = jax.tree.map(lambda x: jnp.moveaxis(x, -3, -1), source.all_data())
@@ -165,7 +178,10 @@ def over_filled_slots(
 def in_full_view(q: Array, k: Array, v: Array, scoring: Scoring, key: Any, record: Record) -> Sequence[Array]:
     """Dense attention, whose scores and weights `trace` can see."""
     if callable(record.cfg.backend):
-        raise ValueError("'scores' and 'pattern' run dense attention, which would replace the function in cfg.backend")
+        raise ValueError(
+            "tracing 'scores' or 'pattern' runs dense attention, which would replace the function in cfg.backend. "
+            "To trace them, use cfg.replace(backend='dense')"
+        )
     valid, is_square = record.mask.valid, not (scoring.cached or record.is_cross)
 
     def without_padding(x: Array, fill: float) -> Array:

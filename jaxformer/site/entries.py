@@ -103,8 +103,8 @@ class Entries:
     def refuse(self, reason: str) -> NoReturn:
         raise ValueError(
             f"the cache does not fit these params: {reason}. "
-            f"Make it with init_cache(cfg, batch_shape, max_len, params=params), which holds what each part keeps. "
-            f"A part must keep the same for one token as for many"
+            f"Make it with init_cache(cfg, batch_shape, max_len, params=params), which makes room for every part. "
+            f"The shapes that a part stores must not depend on the number of tokens in a call"
         )
 
     def _slots(self) -> int:
@@ -114,21 +114,22 @@ class Entries:
         """Raise unless there is an entry with the shapes of `like`. A dry run makes one."""
         if unstable.current_trace() != self._trace:
             raise ValueError(
-                f"{who} writes to the cache from inside a vmap, scan, cond, checkpoint or jit of a part's own, which "
-                f"the entry cannot leave. Call the site from the part itself, in a Python loop if it needs one"
+                f"{who} writes to the cache from inside a vmap, scan, cond, checkpoint or jit that a part has "
+                f"opened, so the write would be lost. Call the site outside that transform. To repeat a call, use a "
+                f"Python loop"
             )
         if self.is_dry_run and name not in self.stores:
             self.stores[name] = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like)
         what = "state" if is_state(name) else repr(name)
         if name not in self.stores:
-            self.refuse(f"{who} keeps {what}, for which it has no entry")
+            self.refuse(f"{who} keeps {what}, for which the cache has no entry")
 
         def shape_in_one_layer(store: Array) -> tuple[int, ...]:
             axis = self._layer_axis
             return store.shape if self.row is None else store.shape[:axis] + store.shape[axis + 1 :]
 
         if jax.tree.map(shape_in_one_layer, self.stores[name]) != jax.tree.map(jnp.shape, like):
-            self.refuse(f"{who} keeps {what} of {as_shapes(like)}, and it has {as_shapes(self.stores[name])}")
+            self.refuse(f"{who} keeps {what} of {as_shapes(like)}, but the cache has {as_shapes(self.stores[name])}")
 
     def _unrolled_with(self, store: Array, new: Array) -> Array:
         """A copy of a rolling store, oldest token first, followed by the new tokens."""

@@ -41,7 +41,7 @@ def kept(record: Record, k: Array, v: Array | None, data: Any, share: str | None
 def shared(record: Record, share: Any) -> Source:
     """The keys that an earlier call gave under this name."""
     if _name(record, share) not in record.sent:
-        raise ValueError(f"{record.who} reads the keys shared as {share!r}, but no earlier site.attend gave any")
+        raise ValueError(f"{record.who} reads the keys shared as {share!r}, but no earlier site.attend shared them")
     _keep_every_token(None if record.is_cross else record.entries, record)
     arrays, new_data = record.sent[_name(record, share)]
     return Source(_reader_of(arrays), arrays["k"].shape[-2:], "v" in arrays, new_data, share)
@@ -61,7 +61,7 @@ def _reader_of(arrays: dict[str, Any]) -> Callable[[str, int | None], Any]:
 def _stored(new: dict[str, Any], entries: Entries, record: Record) -> Callable[[str, int | None], Any]:
     size, window = ring_size(entries.stores), record.cfg.window
     if size is not None and (window is None or window > size or record.cfg.positions == "alibi"):
-        entries.refuse(f"it keeps the last {size} tokens of a layer that needs more")
+        entries.refuse(f"it is a rolling cache that keeps only the last {size} tokens of a layer that needs more")
     calls = record.count("attend with a cache")
     suffix = "" if calls == 1 else f"#{calls}"
     for name, x in new.items():
@@ -78,4 +78,4 @@ def _keep_every_token(entries: Entries | None, record: Record) -> None:
     if entries is not None and entries.is_dry_run:
         entries.stores[SHARES] = None
     elif entries is not None and ROLLING in entries.stores:
-        entries.refuse(f"{record.who} shares keys, which a rolling layer cannot")
+        entries.refuse(f"{record.who} shares keys, which a layer with a rolling cache cannot do")

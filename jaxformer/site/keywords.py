@@ -24,7 +24,7 @@ def refuse_unread(keywords: Keywords, params: Any, cfg: Config, *, embedding_rea
     if not ("cond" in keywords or "positions" in keywords) or parts.any_asks_for_site(params):
         return
     if "cond" in keywords:
-        raise ValueError("nothing here reads cond=: it goes to a part whose __call__ takes `site`, as site.cond")
+        raise ValueError("nothing here reads cond=: only a part whose __call__ takes `site` can read it, as site.cond")
     if getattr(keywords.get("mask"), "rule", None) is not None or has_score(params):
         return
     if not (embedding_reads_positions or any(layer.positions in ("rope", "alibi") for layer in period(cfg))):

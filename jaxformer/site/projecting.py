@@ -46,7 +46,8 @@ def _in_heads(site: "Site", name: str, projection: Any, norm: Any, h: Array, hea
     y, width = site.apply(projection, h), site.cfg.head_size
     if y.shape[-1] != heads * width:
         raise ValueError(
-            f"the {name} projection gives {y.shape[-1]} features, but cfg has {heads} heads of {width} there"
+            f"the {name} projection gives {y.shape[-1]} features, "
+            f"but cfg expects {heads} heads of {width} features each"
         )
     shape = (*y.shape[:-1], heads, width)
     scale = None if parts.is_users(norm) else getattr(norm, "scale", None)

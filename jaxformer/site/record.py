@@ -153,7 +153,9 @@ class Record:
             is_in_a_layer=False,
             is_over_context=True,
             has_tokens=True,
-            refusals=dict.fromkeys(["send", "receive"], "it makes a context's keys, which a cache does only once"),
+            refusals=dict.fromkeys(
+                ["send", "receive"], "it computes the context's keys or values, which are cached only once"
+            ),
             relations=None,
             entries=None,
             is_cross=False,

@@ -129,7 +129,10 @@ def linear_attention(record: Record, q: Any, k: Any, v: Any, log_decay: Any, bet
     q, k, v = shown("linear_q", q), shown("linear_k", k), shown("linear_v", v)
     log_decay, beta = shown("log_decay", log_decay), shown("beta", beta)
     if jnp.ndim(v) != len(record.shape) + 2:
-        raise ValueError(f"site.linear_attention takes v [{record.shape}, heads, value_dim], got {jnp.shape(v)}")
+        raise ValueError(
+            f"site.linear_attention takes v of shape [*batch, length, heads, value_dim] "
+            f"with [*batch, length] = {record.shape}, got {jnp.shape(v)}"
+        )
     name, state = record.numbered(f"state of linear_attention in {record.path}"), linear.empty_state(k, v)
     if record.entries is not None:
         state = record.entries.state(name, state, record.who)
@@ -143,7 +146,10 @@ def linear_attention(record: Record, q: Any, k: Any, v: Any, log_decay: Any, bet
 def get_state(record: Record, name: str, init: Any) -> Any:
     init = _per_row(record, "site.get_state", init)
     if record.uses[_state_name(record, name)]:
-        raise ValueError(f"{record.who} gets the state {name!r} after it has set it. Give each state a name of its own")
+        raise ValueError(
+            f"{record.who} gets the state {name!r} after it has set it. "
+            f"Call get_state before set_state, and give each state its own name"
+        )
     if record.entries is None:
         return init
     return record.entries.state(_state_name(record, name), init, record.who)
@@ -169,14 +175,16 @@ def _as_state(x: Any) -> Array:
 def _per_row(record: Record, method: str, tree: Any) -> Any:
     tree, batch = jax.tree.map(_as_state, tree), record.shape[:-1]
     if any(x.shape[: len(batch)] != batch for x in jax.tree.leaves(tree)):
-        raise ValueError(f"{method} takes arrays that lead with the batch axes {batch}, got {as_shapes(tree)}")
+        raise ValueError(f"{method} takes arrays whose shapes start with the batch axes {batch}, got {as_shapes(tree)}")
     return jax.tree.map(lambda x: _by_rows(record, x), tree)
 
 
 def _per_token(record: Record, method: str, x: Any) -> Array:
     x = jnp.asarray(x)
     if not record.shape or x.shape[: len(record.shape)] != record.shape:
-        raise ValueError(f"{method} takes arrays that lead with [*batch, length] = {record.shape}, got {x.shape}")
+        raise ValueError(
+            f"{method} takes arrays whose shapes start with [*batch, length] = {record.shape}, got {x.shape}"
+        )
     return x
 
 

@@ -30,8 +30,8 @@ class Relations(struct.PyTreeNode):
     def at(self, batch: tuple[int, ...], heads: int) -> At:
         if self.positions is None or self.positions[1] is None:
             raise ValueError(
-                "a score function or a rule cannot be decoded with positions=, since the cache does not keep those of "
-                "earlier tokens. Leave positions= out, and they are counted"
+                "a score function or a rule cannot be decoded with positions=, since the cache does not keep the "
+                "positions of earlier tokens. Leave positions= out, so that they are counted from the start of each row"
             )
         return locate(batch, heads, self.positions[0], self.positions[1])
 

@@ -94,6 +94,8 @@ def check_fits(slot: Slot, path: str) -> None:
     found = type(slot.part).__name__
     if slot.kind is None:
         if not (callable(slot.part) or hasattr(slot.part, "_run")):
-            raise TypeError(f"site.apply takes a part, which is one of ours or a callable pytree; got {found}")
+            raise TypeError(
+                f"site.apply takes a part, such as a Linear, a BlockParams or a callable pytree; got {found}"
+            )
     elif not (isinstance(slot.part, slot.kind) or getattr(slot.part, "_stands_in_for", None) == slot.kind.__name__):
         raise TypeError(f"{path or 'params'} must be a {slot.kind.__name__}, got {found}")

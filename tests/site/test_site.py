@@ -86,7 +86,7 @@ def attend(h, site):
         ("attention", lambda h, site: attend(attend(h, site), site), "keeps 'k#2'.*params=params"),
         ("attention", lambda h, site: site.attend(*[h.reshape(4, 2, 8)] * 3), r"float32\[2, 8, 8\].*params=params"),
         ("ffn", lambda h, site: site.previous(h, 1)[:, 0], "in 'ffn' keeps state.*params=params"),
-        ("ffn", lambda h: (h, 0.0), "leaves through site.tap"),
+        ("ffn", lambda h: (h, 0.0), "such as an auxiliary loss, use site.tap"),
         ("ffn_post", lambda h: h[:1], r"'ffn_post' must return its input's shape \(4, 16\)"),
     ],
 )

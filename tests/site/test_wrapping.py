@@ -207,7 +207,7 @@ def in_heads(h):
         (lambda h, site: site.attend(in_heads(h), None, None, share="a"), "no earlier site.attend"),
         (lambda h, site: site.attend(*[in_heads(h)] * 3, data=h[:, :4]), "nothing reads data="),
         (lambda h, site: site.attend(*[in_heads(h)] * 3, data=h[:, :2]), "heads or 1"),
-        (lambda h, site: site.previous(h[0], 1), "lead with"),
+        (lambda h, site: site.previous(h[0], 1), r"shapes start with \[\*batch, length\]"),
         (lambda h, site: site.previous(h, 10**6), "at most 4,096"),
         (lambda h, site: site.scan(lambda s, x: (x, x), 0.0, h), "a state like init"),
         (lambda h, site: site.scan(lambda s, x: (x[0], x), 0, h), "its init has int32"),
