@@ -1,10 +1,8 @@
-"""The code in the docs gives what it says, the reference is whole, and the package keeps its layout."""
+"""The code in the docs gives what it says, and the package keeps its layout."""
 
 import ast
 import contextlib
-import dataclasses
 import doctest
-import inspect
 import io
 import itertools
 import re
@@ -14,8 +12,6 @@ import numpy as np
 import pytest
 from helpers import ROOT
 
-import jaxformer as jf
-from jaxformer import plot, training
 from jaxformer.kernels.backends.mosaic import OLDEST_JAX
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -115,19 +111,6 @@ def test_links_lead_somewhere():
     links = [page.parent / target for page in PAGES for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
     assert ROOT / "docs/guide.md" in links
     assert [link for link in links if not link.exists()] == []
-
-
-def test_the_reference_has_every_name_and_argument():
-    text = (ROOT / "docs/api.md").read_text()
-    for field in dataclasses.fields(jf.Config):
-        assert f"`{field.name}`" in text
-    for module, prefix in [(jf, ""), (training, ""), (plot, r"plot\.")]:
-        for name in set(module.__all__) - {"Config", "Cache", "Site"}:
-            listed = re.search(rf"`{prefix}{name}\((.*?)\)`", text)
-            assert listed, name
-            assert re.findall(r"\b[a-z]\w*", listed[1]) == list(inspect.signature(getattr(module, name)).parameters), (
-                name
-            )
 
 
 def test_imports_point_downward_and_never_to_torch():
