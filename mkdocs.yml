@@ -19,7 +19,7 @@ nav:
       - Generating: generating.md
       - Published models: pretrained.md
       - Supported model families: families.md
-      - Saving and loading: saving.md
+      - Saving and exporting: saving.md
       - Tracing activations: tracing.md
   - Training:
       - Training: training.md
@@ -50,9 +50,7 @@ nav:
       - Testing kernels without a device: testing-kernels.md
 
 not_in_nav: /source/
-exclude_docs: |
-  /theme/hooks.py
-  __pycache__/
+exclude_docs: /ruff.toml
 
 validation:
   omitted_files: warn
@@ -74,8 +72,8 @@ theme:
       scheme: slate
       primary: indigo
 
-extra_css: [theme/extra.css]
-hooks: [docs/theme/hooks.py]
+extra_css: [extra.css]
+hooks: [mkdocs_hooks.py]
 
 markdown_extensions:
   - toc: {permalink: true, toc_depth: 3}

@@ -45,7 +45,8 @@ class Mask(struct.PyTreeNode):
         bidirectional: Tokens that are exempt from causality, `[*batch, S]`, as booleans or 0/1 integers. The tokens in
             each contiguous run of marked tokens see each other in both directions. Use it for the prefix of a prefix
             language model, or for an image's patches. Padding does not break a run. The window and the other fields
-            still apply, and recurrent mixers stay causal. With a KV cache, a whole run must arrive in one call.
+            still apply. `GatedDelta` and `Mamba2` refuse this field, and a convolution stays causal. With a KV cache, a
+            whole run must arrive in one call.
 
     Examples:
         One row holds sequences of two and three tokens, followed by one token of padding:

@@ -38,7 +38,7 @@ def faults_of_class(cls):
     doc = inspect.cleandoc(cls.__doc__ or "")
     faults = faults_of_first_line(doc)
     fields = [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
-    described = names_in_section(doc, "Attributes") + ["parent", "name"]  # Flax adds these two to a Linen module.
+    described = [*names_in_section(doc, "Attributes"), "parent", "name"]  # Flax adds these two to a Linen module.
     faults += [f"Attributes lacks {name}" for name in fields if name not in described and not name.startswith("_")]
     for name, member in vars(cls).items():
         if name.startswith("_") or name in ("replace", "setup"):  # Flax's own names

@@ -151,7 +151,7 @@ def to_torch_state(params: BlockParams | StackParams, cfg: Config) -> dict[str, 
 
     Load the result with `module.load_state_dict({k: torch.from_numpy(v) for k, v in state.items()})`. It holds weights
     only. Build the module with the same sizes, activation and norm placement, and give it any causal or sliding-window
-    mask when you call it. `cfg.residual_scale` is not carried over.
+    mask when you call it.
 
     Args:
         params: `BlockParams` for a `TransformerEncoderLayer`, or `StackParams` for a `TransformerEncoder`. Params with
@@ -177,6 +177,7 @@ def to_torch_state(params: BlockParams | StackParams, cfg: Config) -> dict[str, 
         "qk_norm": cfg.qk_norm,
         "attention_scale": cfg.attention_scale is not None,
         "score_cap": cfg.score_cap is not None,
+        "residual_scale": cfg.residual_scale is not None,
     }
     if names := [f"{name}={getattr(cfg, name)!r}" for name, found in unsupported.items() if found]:
         raise ValueError(f"torch.nn.TransformerEncoderLayer cannot express {', '.join(names)}")

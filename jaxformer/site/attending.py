@@ -24,6 +24,11 @@ def prepare(
     record: Record, q: Any, k: Any, v: Any, *, score: Any, scale: Any, with_rope: bool, data: Any, share: str | None
 ) -> tuple[Array, keys.Source, Scoring]:
     """The queries, the keys and values that they attend to, and all that lies between Q Kᵀ and the softmax."""
+    if record.is_cross and parts.is_plain(record.part):  # It would take its own tokens for the context's.
+        raise TypeError(
+            f"{record.who} attends to a layer's own tokens, so it cannot run inside the cross_attention. "
+            f"Apply an AttentionParams there"
+        )
     relations = _relations(record)
     q, k, v, data = _checked(record, relations, q, k, v, data, share)
     if with_rope and relations.rotation is not None:

@@ -67,6 +67,7 @@ def test_nnx_nested_and_trained(name, scan):
         assert old.ndim < 2 + scan or not np.array_equal(old, new)
     assert not np.allclose(model(x), model(x))
     assert np.array_equal(*(nnx.view(model, deterministic=True)(x) for _ in range(2)))
+    assert "dropout is off" in nnx.view_info(model)
     model.eval()
     close(model.body(x), getattr(jf, name.lower())(model.body.to_params(), x, cfg))
     model.train()

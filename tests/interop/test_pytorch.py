@@ -62,3 +62,5 @@ def test_activations_and_dtypes_are_read_or_refused():
 def test_what_pytorchs_layer_cannot_express_is_refused():
     with pytest.raises(ValueError, match="num_kv_heads=2"):
         jf.to_torch_state(make(jf.init_block, SMALL), SMALL)
+    with pytest.raises(ValueError, match=r"residual_scale=0\.5"):
+        jf.to_torch_state(make(jf.init_block, SMALL), SMALL.replace(residual_scale=0.5))

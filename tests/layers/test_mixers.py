@@ -362,6 +362,9 @@ def test_refusals():
         run(shapes(jf.init_block, HYBRID.for_layer(2)), cfg, mask=jf.Mask(pairs=np.ones((5, 5), bool)))
     with pytest.raises(TypeError, match="a LatentAttention mixes a layer's own tokens"):
         run(block.replace(cross_attention=shapes(jf.init_latent_attention, cfg)), cfg, context=normal(5, 16))
+    wrapped = jax.tree_util.Partial(lambda part, h, site: site.apply(part, h), shapes(jf.init_latent_attention, cfg))
+    with pytest.raises(TypeError, match=r"LatentAttention .* cannot run inside the cross_attention"):
+        run(block.replace(cross_attention=wrapped), cfg, context=normal(5, 16))
     with pytest.raises(ValueError, match="nothing was sent"):
         run(shapes(init_sharing, SHARING).stack.blocks[0], SHARING)
 

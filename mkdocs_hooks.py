@@ -14,8 +14,10 @@ from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
 from mkdocs.structure.pages import Page
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parent
+MIXERS = ["gated_delta", "latent_attention", "mamba2", "short_conv"]  # The manual offers these files to copy.
 SCRIPTS = ["train_toy.py", "examples/*.py", "benchmarks/*.py", "benchmarks/*.sh"]
+SCRIPTS += [f"jaxformer/layers/{name}.py" for name in MIXERS]
 
 LINK = re.compile(r"\]\((?!https?:)([^)#]+)")
 EQUATION = re.compile(r'<(div|span) class="arithmatex">\\[\[(](.*?)\\[\])]</\1>', re.DOTALL)
