@@ -1,7 +1,7 @@
 site_name: jaxformer
 site_description: The Transformer block as pure, jit-compiled JAX functions over pytrees
 site_dir: site
-use_directory_urls: false  # The built pages also open straight from disk.
+use_directory_urls: false  # The built pages also open straight from disk, though search needs a server.
 watch: [README.md, jaxformer, examples]
 
 nav:
