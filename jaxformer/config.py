@@ -238,6 +238,11 @@ class Config:
         settle(rate, "embedding_dropout", optional=True)
         settle(checks.float_dtype, "param_dtype")
         settle(checks.float_dtype, "dtype", optional=True)
+        if callable(self.mixer):
+            raise ValueError(
+                f"mixer must be the name of a built-in mixer, got {self.mixer!r}. "
+                f"To use a mixer of your own, put it in a block's attention slot with modify"
+            )
         for name, choices in _CHOICES.items():
             checks.one_of(name, getattr(self, name), choices)
         if self.head_activation is not None:

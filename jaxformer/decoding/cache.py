@@ -119,7 +119,10 @@ def _check_rewind(cache: Cache, n: np.ndarray | None, length: np.ndarray | None)
         return
     advice = "Keep the cache from before those tokens instead"
     if names := state_names(cache):
-        raise ValueError(f"cannot rewind the {names[0]}, because the cache holds only its latest value. {advice}")
+        raise ValueError(
+            f"cannot rewind a model with recurrent or convolutional layers, because the cache holds only their "
+            f"latest state, such as the {names[0]}. {advice}"
+        )
     for size in filter(None, map(ring_size, each_layer(cache.layers))):
         if n is None or length is None or ((n > 0) & (length > size)).any():
             raise ValueError(

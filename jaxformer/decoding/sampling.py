@@ -125,7 +125,7 @@ def generate(
     """
     if requested().capture:
         raise ValueError(
-            "under trace, generate takes edits only, and cannot capture activations. "
+            "with jaxformer.trace, generate takes edits only, and cannot capture activations. "
             "To capture them, trace transformer on the prompt followed by the new tokens"
         )
     keywords = checked(mask=mask, key=key, cond=cond, context=context, context_mask=context_mask)

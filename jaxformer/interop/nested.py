@@ -59,7 +59,7 @@ def to_dict(node: Any) -> Any:
             "unstack_layers"
         )
     if isinstance(node, SharingAttention) and node.value is None and node.value_norm is None:
-        raise TypeError("a Linen module cannot tell this SharingAttention from an AttentionParams: use the NNX one")
+        raise TypeError("a Linen module cannot tell this SharingAttention from an AttentionParams: use the NNX module")
     if isinstance(node, LoRA | Quantized):
         raise TypeError(
             "a Linen module cannot hold a LoRA or quantized weights: call merge_lora and dequantize first, or use "

@@ -202,7 +202,10 @@ def to_torch_state(params: BlockParams | StackParams, cfg: Config) -> dict[str, 
 
 def _layer_state(params: BlockParams) -> dict[str, Array | None]:
     if not isinstance(params, BlockParams) or any(map(callable, jax.tree.leaves(params, is_leaf=callable))):
-        raise TypeError("PyTorch's layer has no slot for a custom layer: merge it into plain Linear weights first")
+        raise TypeError(
+            "PyTorch's layer has no slot for a custom layer, a LoRA or quantized weights. "
+            "For the last two, call merge_lora and dequantize first"
+        )
     ffn, posts = params.ffn, (params.attention_post, params.ffn_post)
     if (
         not isinstance(params.attention, AttentionParams)

@@ -24,6 +24,8 @@ def partition_specs(params: Any, cfg: Config, mesh: Any, *, fsdp: Axes = None, t
     These arrays are replicated instead of being split:
 
     - A vector whose size is not a multiple of the number of devices.
+    - A convolution's filters.
+    - An axis of a LoRA adapter or of quantization scales, if it is not a multiple of the number of devices.
     - A bare array in a part of your own. The library's parts inside your part are split as usual.
     - The key and value heads, over `tensor`, if their number is not a multiple of its devices.
 
@@ -71,7 +73,7 @@ def partition_specs(params: Any, cfg: Config, mesh: Any, *, fsdp: Axes = None, t
     for layer in layers:
         for name, size in (("num_heads", layer.num_heads), ("d_ff", layer.ffn_size)):
             if size % devices:
-                raise ValueError(f"{name}={size} does not divide over the {devices} devices of tensor={tensor!r}")
+                raise ValueError(f"{name}={size} is not a multiple of the {devices} devices of tensor={tensor!r}")
 
     # Tensor parallelism splits heads and hidden units, and FSDP takes each matrix's other axis.
     by_tensor = {
@@ -114,7 +116,7 @@ def partition_specs(params: Any, cfg: Config, mesh: Any, *, fsdp: Axes = None, t
             if size % ways(names):
                 raise ValueError(
                     f"params{jax.tree_util.keystr(path)} has shape {shape}, and its axis of {size} "
-                    f"does not divide over the {ways(names)} devices of mesh axes {names}"
+                    f"is not a multiple of the {ways(names)} devices of mesh axes {names}"
                 )
         return PartitionSpec(*[None] * leading, *(names[0] if len(names) == 1 else names or None for names in axes))
 

@@ -24,7 +24,8 @@ def prepare(
     record: Record, q: Any, k: Any, v: Any, *, score: Any, scale: Any, with_rope: bool, data: Any, share: str | None
 ) -> tuple[Array, keys.Source, Scoring]:
     """The queries, the keys and values that they attend to, and all that lies between Q Kᵀ and the softmax."""
-    if record.is_cross and parts.is_plain(record.part):  # It would take its own tokens for the context's.
+    is_our_mixer = parts.is_plain(record.part) and not parts.is_users(record.part)
+    if record.is_cross and is_our_mixer:  # It would take its own tokens for the context's.
         raise TypeError(
             f"{record.who} attends to a layer's own tokens, so it cannot run inside the cross_attention. "
             f"Apply an AttentionParams there"

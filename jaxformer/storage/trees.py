@@ -170,7 +170,7 @@ def _check_like(node: dict[str, Any], like: Any, names: list[str], path: list[st
     if like is None:
         raise Mismatch(
             f"{_spelt(path)} is a {node['class']}, which load cannot build by itself: "
-            f"pass like=, a tree that has that class in the same place"
+            f"pass like=, a tree that has that class in the same place. Its layers must be scanned if the file's are"
         )
     if sorted(names) != sorted(saved) or type(like).__name__ != node["class"]:
         raise Mismatch(

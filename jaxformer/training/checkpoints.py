@@ -239,7 +239,8 @@ class Checkpoints:
         if was is not None and was != now:
             raise ValueError(
                 f"cannot resume from {self.directory}: it holds another optimizer, whose state was "
-                f"{', '.join(was)} and is now {', '.join(now)}"
+                f"{', '.join(was)} and is now {', '.join(now)}. Use the same optimizer, and the same trainable= in "
+                f"init_state"
             )
         if reason := contents.misfit(saved, current):
             raise ValueError(f"cannot resume from {self.directory}: {reason}")

@@ -78,5 +78,8 @@ def _deal(count: int, x: Array) -> Array:
     rows, *rest = layouts.spec(x)
     ways = layouts.ways(rows, x)
     if len(x) % (count * ways):
-        raise ValueError(f"a batch of {len(x)} does not divide into microbatches={count} on each of {ways} devices")
+        raise ValueError(
+            f"the batch size {len(x)} must be a multiple of microbatches={count} times the number of devices that "
+            f"share the batch, {ways}"
+        )
     return jnp.reshape(x, (len(x) // count, count, *x.shape[1:]), out_sharding=layouts.sharding((rows, None, *rest), x))

@@ -360,7 +360,10 @@ def balance_loss(
             f"{cfg.num_layers} layers; got router_logits of shape {logits.shape}"
         )
     if chosen is not None and checks.integers("chosen", chosen).shape[:-1] != logits.shape[:-1]:
-        raise ValueError(f"chosen must have shape [{logits.shape[:-1]}, active_experts], got {jnp.shape(chosen)}")
+        raise ValueError(
+            f"chosen must have the leading axes of router_logits, {logits.shape[:-1]}, and then one for the active "
+            f"experts; got shape {jnp.shape(chosen)}"
+        )
     valid, experts = masks.read(mask, logits.shape[1:-1]).valid, logits.shape[-1]
 
     def mean_over_tokens(x: Array) -> Array:

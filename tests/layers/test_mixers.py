@@ -321,7 +321,7 @@ def test_flax_never_takes_keys_as_values_for_plain_attention():
     usual = block.attention
     block = block.replace(attention=jf.SharingAttention(usual.query, usual.out, usual.key))
     chex.assert_trees_all_equal(jf_nnx.Block(SMALL, params=block).to_params(), block)
-    with pytest.raises(TypeError, match="use the NNX one"):
+    with pytest.raises(TypeError, match="use the NNX module"):
         linen.Block.from_params(block)
 
 
@@ -349,6 +349,8 @@ def test_refusals():
         jf.init_gated_delta(key, cfg, key_heads=3)
     with pytest.raises(ValueError, match="taps must be"):
         jf.init_short_conv(key, cfg, taps=10**6)
+    with pytest.raises(ValueError, match="attention slot with modify"):
+        cfg.replace(mixer=jf.Mamba2)
     with pytest.raises(ValueError, match="state_dim must be"):
         jf.init_mamba2(key, cfg, state_dim=0)
     block = shapes(jf.init_block, cfg)

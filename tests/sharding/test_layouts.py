@@ -254,7 +254,7 @@ def test_stacked_blocks_on_their_own():
 @pytest.mark.parametrize(
     ("changes", "axes", "message"),
     [
-        ({"num_heads": 2}, {"tensor": "data"}, "num_heads=2 does not divide over the 4 devices"),
+        ({"num_heads": 2}, {"tensor": "data"}, "num_heads=2 is not a multiple of the 4 devices"),
         ({"d_model": 18, "head_dim": 8}, {"fsdp": "data"}, r"tokens has shape \(13, 18\).*4 devices"),
         ({}, {"fsdp": "batch"}, "must name axes of the mesh"),
         ({}, {"fsdp": "model", "tensor": "model"}, "different mesh axes"),

@@ -80,7 +80,7 @@ def _import(repository: Repository, dtype: Any, task_head: bool) -> tuple[Transf
     for what, count in (("layers", cfg.num_layers), ("experts", experts)):
         if count > len(checkpoint.tensors):
             raise ValueError(
-                f"cannot import {name}: config.json has {count} {what}, "
+                f"cannot load {name}: config.json has {count} {what}, "
                 f"but the weights hold only {len(checkpoint.tensors)} tensors"
             )
     plan = _with_untied_tables(Plan(family, settings, cfg, None), checkpoint)
@@ -97,7 +97,7 @@ def _import(repository: Repository, dtype: Any, task_head: bool) -> tuple[Transf
     ]
     if checkpoint.problems:
         problems = list(dict.fromkeys(checkpoint.problems))  # Several places may lie in one tensor.
-        raise ValueError(f"cannot import {name}: {_listed(problems, '; ')}")
+        raise ValueError(f"cannot load {name}: {_listed(problems, '; ')}")
     if unused and is_multimodal(whole):
         counts = collections.Counter(plain.partition(".")[0] for plain in unused)
         modules = [f"{module} ({count} tensors)" for module, count in sorted(counts.items())]

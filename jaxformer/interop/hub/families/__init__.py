@@ -90,4 +90,4 @@ def recognise_or_refuse(published: Settings, name: str) -> tuple[Family, Setting
         return recognise(published)
     except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError) as error:
         reason = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise ValueError(f"cannot import {name}: in config.json, {reason}") from error
+        raise ValueError(f"cannot load {name}: in config.json, {reason}") from error
