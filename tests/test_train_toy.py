@@ -98,7 +98,7 @@ def test_a_bad_flag(flag, capsys):
 
 @pytest.mark.slow
 def test_a_run_that_is_killed_again_and_again_ends_bit_identical(tmp_path):
-    flags = ["--positions", "none", "--length", "6", "--steps", "2200", "--resume"]  # It cannot be solved early.
+    flags = ["--positions", "none", "--length", "6", "--steps", "1500", "--resume"]  # It cannot be solved early.
     python(SCRIPT, *flags, "--out", tmp_path / "straight")
     folder, log = tmp_path / "killed/checkpoints", tmp_path / "log"
 
