@@ -130,7 +130,8 @@ def test_experiments(tmp_path, name, flags, expected):
     ],
 )
 def test_examples_that_learn(name, expected):
-    assert re.search(expected, python(EXAMPLES / f"{name}.py").stdout)
+    flags = QUICK if name in ("stochastic_depth", "policy_gradient", "balance_experts") else {}
+    assert re.search(expected, python(EXAMPLES / f"{name}.py", **flags).stdout)
 
 
 @pytest.mark.slow
