@@ -90,7 +90,7 @@ plugins:
           options:
             docstring_style: google
             docstring_section_style: list
-            docstring_options: {returns_multiple_items: false, returns_named_value: false}
+            docstring_options: {ignore_init_summary: true, returns_multiple_items: false, returns_named_value: false}
             filters: ["!^_", "!^setup$"]
             heading_level: 2
             line_length: 72

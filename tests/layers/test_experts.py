@@ -93,6 +93,6 @@ def test_on_a_mesh(experts, kind, spec):
     close(found, expected, 1e-4)
     assert pieces(args[0].stack.blocks.ffn.up) == pieces(found.stack.blocks.ffn.up) == 4
     assert on_four.cost_analysis()["flops"] < 0.5 * on_one.cost_analysis()["flops"]  # For each device.
-    if kind == AxisType.Explicit:  # On Auto axes the compiler gathers them, as docs/models.md says.
+    if kind == AxisType.Explicit:  # On Auto axes the compiler gathers them, as docs/sharding.md says.
         all_of_a_layers_experts = f"f32[{experts},16,8]"
         assert all_of_a_layers_experts in on_one.as_text() and all_of_a_layers_experts not in on_four.as_text()
