@@ -110,7 +110,7 @@ def test_another_optimizer_is_refused_as_such(adam_run, other):
 
 
 def test_format_1_tells_adamw_from_adam_by_its_chain(tmp_path):
-    from freeze import CFG
+    from frozen import LOOPED as CFG
 
     shutil.copytree(ROOT / "tests/data/2afab19/checkpoints", tmp_path / "run")
     params = make(jf.init_transformer, CFG)
