@@ -19,6 +19,8 @@ def stand_in(
 ):  # fmt: skip
     (batch, queries, heads, width), keys = q.shape, k.shape[1]
     assert implementation == "cudnn" and isinstance(scale, float)
+    if v.shape != k.shape or k.shape[-1] != width:
+        raise ValueError("q, k and v must have one width, and k and v one shape")
     if q.dtype not in (jnp.bfloat16, jnp.float16) or width % 8 or width > 256:
         raise NotImplementedError(f"unsupported {q.dtype} with head dim {width}")
     if mask is not None:

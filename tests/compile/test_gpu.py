@@ -1,5 +1,6 @@
 """Programs built by XLA's GPU compiler and cuDNN, with no GPU. `.ci/compile gpu` runs these. Nothing is executed."""
 
+import re
 from unittest import mock
 
 import jax
@@ -64,6 +65,38 @@ def test_cudnn_builds_its_plans_both_ways(chip, dtype, length, width, features, 
 )
 def test_heads_of_256(chip, kernels):
     assert build(*attention((1, 1024, 4, 256), BF16), chip=chip).kernels == kernels
+
+
+@pytest.mark.parametrize("bias_shape", [(2048, 2048), (1, 16, 2048, 2048)])
+def test_a_constant_bias_gets_no_gradient(chip, bias_shape):
+    """Its gradient would take 4,295 MB."""
+    *args, given = attention((32, 2048, 16, 64), BF16, "bias")
+    program = build(*args, {"bias": given["bias"].update(shape=bias_shape)}, chip=chip)
+    assert program.kernels == {"cudnn"} and program.scratch < 1000
+
+    # The backward pass is traced with a mask, whose place the forward pass's bias must have taken.
+    calls = re.findall(rf"custom-call\((.*?)\), {CUDNN}", program.text)
+    forward, *_, backward = (re.findall(r"%[\w.-]+", operands) for operands in calls)
+    assert backward[5] == forward[3]
+
+
+@pytest.mark.parametrize(("key_dim", "value_dim", "scratch"), [(192, 128, 200), (64, 128, 150), (20, 12, 50)])
+def test_keys_and_values_of_any_width(chip, key_dim, value_dim, scratch):
+    both_ways, q, k, v, _, given = attention((2, 2048, 16, key_dim), BF16)
+    v = v.update(shape=(*v.shape[:3], value_dim))
+    program = build(both_ways, q, k, v, v, given, chip=chip)
+    assert program.kernels == {"cudnn"} and program.count(CUDNN) == 2 and program.scratch < scratch
+
+
+@pytest.mark.parametrize(
+    ("chip", "kernels", "scratch"),
+    [("h100", {"cudnn"}, 300), ("blackwell", {"cudnn", "dense"}, 2000)],
+    indirect=["chip"],
+)
+def test_latent_attention_with_keys_of_192_and_values_of_128(chip, kernels, scratch):
+    cfg = DECODER.replace(mixer="latent", num_heads=16, num_kv_heads=None, head_dim=128)
+    program = build(*training_step(cfg, 2, 2048), chip=chip)
+    assert program.kernels == kernels and program.scratch < scratch
 
 
 @pytest.mark.parametrize("chip", ["blackwell"], indirect=True)

@@ -106,7 +106,7 @@ def test_a_model_and_its_second_derivative_lower(cudnn_detected, platform, backe
         ("cuda", Q.update(shape=(2, 16, 4, 64)), {}, "dense: 16 x 16"),
         ("cuda", Q.update(dtype=jnp.float32), {}, "dense: .*bfloat16 or float16"),
         ("cuda", LONG.update(dtype=jnp.float32), {}, "tiled: .*bfloat16 or float16"),
-        ("cuda", Q.update(shape=(2, 256, 4, 20)), {}, "dense: .*multiple of 8"),
+        ("cuda", Q.update(shape=(2, 256, 4, 20)), {}, "cudnn"),
         ("cuda", Q.update(shape=(2, 256, 4, 256)), {}, "dense: .*head dim must be"),
         ("cuda", Q, {"dropout": 0.1, "key": jax.random.key(0)}, "dense: .*dropout"),
         ("cuda", Q, {"dropout": 0.1}, "cudnn"),
@@ -158,6 +158,24 @@ def test_a_learned_bias_leaves_cudnn_for_the_backward_pass_only(cudnn_detected):
     fn = jax.value_and_grad(lambda bias, q: jf.attention(q, q, q, bias=bias).sum())
     forward, backward = jf.which_backend(fn, bias, Q, platform="cuda")
     assert forward.startswith("cudnn") and re.match("dense: .*not support gradients for a bias", backward)
+
+
+def test_a_constant_bias_stays_on_cudnn(cudnn_detected):
+    fn = jax.grad(lambda q, bias: jf.attention(q, q, q, bias=bias).sum())
+    text = lowered(fn, "cuda", Q, jax.ShapeDtypeStruct((512, 512), jnp.bfloat16))
+    assert cudnn_calls(text)[-1] == "fmhaScaleBiasSoftmaxBackward"
+
+
+@pytest.mark.parametrize(
+    ("version", "batch", "expected"), [((0, 11, 0), 16, "cudnn"), ((0, 11, 0), 17, "tiled"), ((0, 11, 1), 17, "cudnn")]
+)
+@pytest.mark.parametrize(("field", "dtype"), [("bias", jnp.bfloat16), ("pairs", bool)])
+def test_an_old_jax_gets_no_dense_mask_whose_gradient_is_too_large(version, batch, expected, field, dtype):
+    q, slots = Q.update(shape=(batch, 2048, 16, 64)), np.arange(2048, dtype=np.int32)
+    per_pair = {field: jax.ShapeDtypeStruct((1, 1, 2048, 2048), dtype)}
+    call = Call(q, q, q, Scoring(slots.reshape(1, 1, -1, 1), slots.reshape(1, 1, 1, -1), **per_pair), backward=True)
+    with cudnn_or_stand_in(), mock.patch("jax.__version_info__", version):
+        assert registry.choose("auto", call, Target("cuda")).kernel.name == expected
 
 
 @pytest.mark.parametrize(("platform", "fused"), [("cuda", "cudnn"), ("tpu", "splash")])

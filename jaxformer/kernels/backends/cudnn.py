@@ -1,7 +1,8 @@
 """NVIDIA's fused attention, through `jax.nn.dot_product_attention`, with its quirks papered over.
 
 cuDNN aligns causality top-left, has only causal windows, wants even lengths, takes padding only on the right, and
-leaves rubbish in rows that see nothing. A call goes to it in one of three forms:
+leaves rubbish in rows that see nothing. JAX gives it only queries, keys and values of one width, a multiple of 8, so
+they are padded to that with zeros. A call goes to it in one of three forms:
 
 - as it is, when cuDNN's own causal flag and window say everything;
 - compacted, when padding is all that is left: real tokens are moved to the front of each row;
@@ -12,6 +13,9 @@ cuDNN takes no cotangent for the logsumexp, which sinks need. But its backward p
     d_scores = weights · (d_out Vᵀ - d_out · out)
 
 from the `out` that it is given, and that cotangent only adds to the bracket. So it is given another `out`.
+
+JAX asks cuDNN for the gradient of any bias, which takes memory for every score. It asks for none for a boolean mask,
+though it turns that into a bias too. So the backward pass is traced with a mask, and then given the real bias.
 """
 
 import math
@@ -25,7 +29,13 @@ from jaxformer._core.dtypes import widened
 from jaxformer.kernels.backends import fused
 from jaxformer.kernels.protocol import SCORE_BUDGET, Call, Kernel, Target
 from jaxformer.kernels.scoring import Scoring
-from jaxformer.kernels.tiles import pad_axis, pad_scoring, round_up
+from jaxformer.kernels.tiles import pad_axis, pad_scoring, round_up, whole
+
+OLDEST_JAX_WITHOUT_MASK_GRADIENTS = (0, 11, 1)
+
+
+def _width(call: Call) -> int:
+    return round_up(max(call.q.shape[-1], call.v.shape[-1]), 8)
 
 
 def _flag_says_causality(call: Call) -> bool:
@@ -49,30 +59,32 @@ def _needs_dense_mask(call: Call) -> bool:
 
 
 def refusal(call: Call, target: Target) -> str | None:
-    dtype, width, capability = call.q.dtype, call.q.shape[-1], target.compute_capability
+    dtype, width, capability = call.q.dtype, _width(call), target.compute_capability
     if dtype not in (jnp.bfloat16, jnp.float16):
         return f"it takes bfloat16 or float16, not {dtype}"
     if capability is not None and capability < 8:
         return f"it needs compute capability 8.0, and this GPU has {capability}"
-    if width % 8 or width > (128 if capability is not None and capability < 9 else 256):
-        return f"head_dim must be a multiple of 8 up to 128 (256 from Hopper on), not {width}"
+    if width > (128 if capability is not None and capability < 9 else 256):
+        return f"it takes keys and values up to 128 wide (256 from Hopper on), not {width}"
     if call.backward and width > 128 and int(capability or 0) != 9:
-        return f"its backward pass takes head_dim {width} on Hopper only"
+        return "its backward pass takes keys or values over 128 wide on Hopper only"
     try:  # JAX checks that cuDNN is installed, and has limits of its own.
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), call[:4])
         jax.eval_shape(lambda *arrays: forward(Call(*arrays), target), *shapes)
-        if call.through_logsumexp:
-            jax.eval_shape(lambda *arrays: _check_out_can_be_replaced(Call(*arrays)), *shapes)
+        if call.through_logsumexp or (call.backward and call.scoring.has_offsets):
+            jax.eval_shape(lambda *arrays: _check_saved_arrays_can_be_replaced(Call(*arrays)), *shapes)
     except (RuntimeError, NotImplementedError) as error:
         return str(error).rstrip(".")
     return None
 
 
-def _check_out_can_be_replaced(call: Call) -> None:
+def _check_saved_arrays_can_be_replaced(call: Call) -> None:
     form = _Form(call)
-    out, pullback = jax.vjp(form.kernel, *form.arrange(*call[:3]))
+    out, pullback = jax.vjp(form.kernel_for_gradients, *form.arrange(*call[:3]))
     if not any(leaf is out for leaf in jax.tree.leaves(pullback)):
         raise NotImplementedError(f"JAX {jax.__version__} keeps its output in an unknown form")
+    if form.bias is not None and fused.find(pullback, form.bias.shape, form.bias.dtype) is None:
+        raise NotImplementedError(f"JAX {jax.__version__} keeps its mask in an unknown form")
 
 
 def caution(call: Call, target: Target) -> str | None:
@@ -88,6 +100,10 @@ def caution(call: Call, target: Target) -> str | None:
     entries = math.prod(jnp.broadcast_shapes(*(x.shape for x in jax.tree.leaves(scoring))))
     if entries > 2 * SCORE_BUDGET * target.ways:  # They take two bytes each, and scores four.
         return "its dense mask would exceed the memory budget"
+    if call.backward and jax.__version_info__ < OLDEST_JAX_WITHOUT_MASK_GRADIENTS:
+        gradient_entries = math.prod(whole(call))
+        if gradient_entries > 8 * SCORE_BUDGET * target.ways:  # Up to here, tiles would take as much memory.
+            return f"JAX {jax.__version__} would make a gradient for its dense mask, beyond the memory budget"
     return None
 
 
@@ -99,9 +115,11 @@ class _Form:
         dense = _needs_dense_mask(call)
         multiple = 128 if dense else 2  # With a mask and a length of 64 modulo 128, cuDNN 9.20 gives NaN gradients.
         self.queries, self.keys = round_up(self.length, multiple), round_up(keys, multiple)
+        self.width = _width(call)
         self.options: dict[str, Any] = {"scale": scoring.scale, "implementation": "cudnn"}
         self.query_order = self.key_order = self.real_keys = None
         self.sees_keys: Array | None = None  # [batch, T, heads], in the caller's order. None if every query does.
+        self.bias: Array | None = None
         self.shift: Array | float = 0.0  # What was taken off each query's scores.
 
         if _flag_says_causality(call):
@@ -137,14 +155,23 @@ class _Form:
         peak = jnp.where(empty, 0, peak)
         # Each row's peak is moved to 0, where 16 bits are finest. cuDNN overflows near bfloat16's least value.
         floor = max(float(jnp.finfo(dtype).min), -(2.0**40))
-        self.options["bias"] = jnp.where(empty, 0, jnp.maximum(scores - peak, floor)).astype(dtype)
+        self.bias = jnp.where(empty, 0, jnp.maximum(scores - peak, floor)).astype(dtype)
         self.sees_keys, self.shift = self._per_query(~empty), self._per_query(peak)
 
     def _per_query(self, x: Array) -> Array:
         return x[:, :, : self.length, 0].mT
 
     def kernel(self, q: Array, k: Array, v: Array) -> Array:
-        return jax.nn.dot_product_attention(q, k, v, **self.options)
+        return jax.nn.dot_product_attention(q, k, v, bias=self.bias, **self.options)
+
+    def kernel_for_gradients(self, q: Array, k: Array, v: Array) -> Array:
+        """The kernel, with a mask that holds the place of any bias."""
+        if self.bias is None:
+            return self.kernel(q, k, v)
+        return jax.nn.dot_product_attention(q, k, v, mask=jnp.ones(self.bias.shape, bool), **self.options)
+
+    def pad_width(self, x: Array) -> Array:
+        return pad_axis(x, 3, self.width)
 
     def arrange_queries(self, x: Array) -> Array:
         return pad_axis(_reorder(self.fill_blind_rows(x, 0), self.query_order), 1, self.queries)
@@ -155,6 +182,7 @@ class _Form:
         return pad_axis(x, 1, self.keys)
 
     def arrange(self, q: Array, k: Array, v: Array) -> tuple[Array, Array, Array]:
+        q, k, v = map(self.pad_width, (q, k, v))
         return self.arrange_queries(q), self.arrange_keys(k), self.arrange_keys(v)
 
     def restore_queries(self, x: Array, fill: float) -> Array:
@@ -172,6 +200,7 @@ def _reorder(x: Array, order: Array | None) -> Array:
 def forward(call: Call, target: Target) -> tuple[Array, Array]:
     form, (batch, _, heads, _) = _Form(call), call.q.shape
     out, logsumexp = fused.run(form.kernel, form.arrange(*call[:3]), (batch, heads, form.queries))
+    out = out[..., : call.v.shape[-1]]
     return form.restore_queries(out, 0), form.restore_queries(logsumexp.mT[..., None], -jnp.inf)[..., 0] + form.shift
 
 
@@ -180,6 +209,7 @@ def backward(
 ) -> tuple[Array, ...]:
     form = _Form(call)
     qkv, restore = jax.vjp(form.arrange, *call[:3])
+    out, d_out = form.pad_width(out), form.pad_width(d_out)
     if call.scoring.has_offsets:  # A large shift has swallowed the logsumexp's last digits, so cuDNN makes it again.
         out, logsumexp = fused.run(form.kernel, qkv, (len(out), out.shape[2], form.queries))
     else:
@@ -187,7 +217,8 @@ def backward(
 
     def pull_back(v: Array, out: Array, d_out: Array) -> tuple[Array, ...]:
         gain = _gain(call, d_out)
-        grads = fused.pull_back(form.kernel, (*qkv[:2], v), out, logsumexp, _times(d_out, gain).astype(v.dtype))
+        d_out = _times(d_out, gain).astype(v.dtype)
+        grads = fused.pull_back(form.kernel_for_gradients, (*qkv[:2], v), out, logsumexp, d_out, form.bias)
         return tuple(_times(x, None if gain is None else 1 / gain) for x in grads)
 
     v, d_out = qkv[2], form.arrange_queries(d_out)
@@ -201,7 +232,7 @@ def backward(
 
     # float16 lacks the range for that. So there is a second pass, in which the bracket is just the cotangent.
     dq, dk, dv = pull_back(v, out, d_out)
-    more_dq, more_dk, _ = pull_back(jnp.zeros_like(v), jnp.full_like(out, -1), pad_axis(d_logsumexp, 3, out.shape[3]))
+    more_dq, more_dk, _ = pull_back(jnp.zeros_like(v), jnp.full_like(out, -1), form.pad_width(d_logsumexp))
     return restore((dq + more_dq, dk + more_dk, dv))
 
 
@@ -253,6 +284,7 @@ KERNEL = Kernel(
             "bias",
             "ALiBi",
             "gradients through the logsumexp",
+            "values whose width is not head_dim",
         }
     ),
     refusal=refusal,
