@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax_peers import equinox_block, flax_block
-from timing import check, describe, print_header, race, ratio, timer
+from timing import Failures, check, describe, print_header, race, ratio, timer
 from torch_peer import TorchPeer
 
 import jaxformer as jf
@@ -114,8 +114,9 @@ def matmul_timer(dtype: str):
 
 
 def measure(
-    name: str, shape: Shape, peers: list[str], torch: TorchPeer | None, rounds: int, dtype: str, labels: list[str]
+    name: str, peers: list[str], torch: TorchPeer | None, rounds: int, dtype: str, labels: list[str], failures: Failures
 ) -> None:
+    shape = (SHAPES | CARD_SHAPES)[name]
     cfg = jf.Config(
         d_model=shape.d_model, num_heads=shape.heads, causal=shape.causal, window=shape.window, param_dtype=dtype
     )
@@ -147,7 +148,8 @@ def measure(
         )
     limit = 2e-3 if dtype == "float32" and jax.default_backend() == "cpu" else 0.1
     for who, result in results.items():
-        check(who, result, results["jaxformer"][: len(result)], limit)
+        with failures.noted(name):
+            check(who, result, results["jaxformer"][: len(result)], limit)
 
     backend = jf.which_backend(jf.block, params, x, cfg, mask=mask)[0].split(":")[0]
     matmul, matmul_flops = matmul_timer(dtype)
@@ -186,8 +188,11 @@ def main() -> None:
     peers = [PEERS[peer][0] for peer in args.peers]
     scratch = f"scratch MB: {' / '.join(['ours', *peers])}"
     print_header("shape", "pass", "back end", "ms", *peers, "PyTorch", "TFLOP/s", "of matmul", scratch)
+    failures = Failures()
     for name in args.shapes:
-        measure(name, (SHAPES | CARD_SHAPES)[name], args.peers, torch, args.rounds, args.dtype, args.passes)
+        with failures.noted(name):
+            measure(name, args.peers, torch, args.rounds, args.dtype, args.passes, failures)
+    failures.exit_if_any()
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from timing import check, describe, print_header, race, ratio, timer
+from timing import Failures, check, describe, print_header, race, ratio, timer
 
 import jaxformer as jf
 
@@ -53,6 +53,25 @@ def flex(case, *arrays):
     return both_ways
 
 
+def measure(case: str, dtype: str, shape: tuple[int, ...], rounds: int, failures: Failures) -> None:
+    tokens = jax.random.normal(jax.random.key(0), (4, *shape), dtype)
+    arrays = *tokens, jax.random.normal(jax.random.key(1), (32, shape[2]))
+    backends = ["mosaic", "tiled", "cudnn"] if (case, dtype) == ("plain", "bfloat16") else ["mosaic", "tiled"]
+    contenders = {backend: ours(backend, case, *arrays) for backend in backends}
+    expected = contenders["mosaic"]()
+    for backend in backends[1:]:
+        with failures.noted(f"{case} in {dtype}"):
+            check(backend, contenders[backend](), expected, 0.02)
+    if case != "dropout" and torch.cuda.is_available():
+        contenders["FlexAttention"] = flex(case, *arrays)
+        with failures.noted(f"{case} in {dtype}"):
+            check("FlexAttention", [x.float().cpu() for x in contenders["FlexAttention"]()], expected, 0.02)
+    times = race({name: timer(call) for name, call in contenders.items()}, rounds)
+    ratios = [f"{ratio(times, [peer], 'mosaic'):.2f}" if peer in times else "" for peer in PEERS]
+    milliseconds = f"{statistics.median(times['mosaic']) * 1e3:.2f}"
+    print("|", " | ".join([case, dtype, milliseconds, *ratios]), "|", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", default="8,2048,16,64", metavar="BATCH,LENGTH,HEADS,HEAD_DIM")
@@ -68,21 +87,11 @@ def main() -> None:
 
     print(f"{describe('torch')}; {args.shape}\n")
     print_header("case", "dtype", "ms", *PEERS)
+    failures = Failures()
     for case, dtype in CASES:
-        tokens = jax.random.normal(jax.random.key(0), (4, *shape), dtype)
-        arrays = *tokens, jax.random.normal(jax.random.key(1), (32, shape[2]))
-        backends = ["mosaic", "tiled", "cudnn"] if (case, dtype) == ("plain", "bfloat16") else ["mosaic", "tiled"]
-        contenders = {backend: ours(backend, case, *arrays) for backend in backends}
-        expected = contenders["mosaic"]()
-        for backend in backends[1:]:
-            check(backend, contenders[backend](), expected, 0.02)
-        if case != "dropout" and torch.cuda.is_available():
-            contenders["FlexAttention"] = flex(case, *arrays)
-            check("FlexAttention", [x.float().cpu() for x in contenders["FlexAttention"]()], expected, 0.02)
-        times = race({name: timer(call) for name, call in contenders.items()}, args.rounds)
-        ratios = [f"{ratio(times, [peer], 'mosaic'):.2f}" if peer in times else "" for peer in PEERS]
-        milliseconds = f"{statistics.median(times['mosaic']) * 1e3:.2f}"
-        print("|", " | ".join([case, dtype, milliseconds, *ratios]), "|", flush=True)
+        with failures.noted(f"{case} in {dtype}"):
+            measure(case, dtype, shape, args.rounds, failures)
+    failures.exit_if_any()
 
 
 if __name__ == "__main__":

@@ -1,12 +1,14 @@
 """Interleaved timing, shared by the benchmarks."""
 
+import contextlib
 import itertools
 import os
 import platform
 import statistics
 import sys
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
 
@@ -54,6 +56,31 @@ def check(name: str, theirs, ours, limit: float) -> None:
         a, b = np.asarray(a, np.float32), np.asarray(b, np.float32)
         if not (error := np.linalg.norm(a - b) / np.linalg.norm(b)) < limit:
             sys.exit(f"{name}'s {'gradient' if index else 'output'} differs from ours by {error:.1e}")
+
+
+class Failures:
+    """Lets a benchmark go on after a mismatch or an error, and fail once it has run the rest."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+
+    @contextlib.contextmanager
+    def noted(self, case: str) -> Iterator[None]:
+        try:
+            yield
+        except SystemExit as stop:  # As from `check`.
+            self._note(f"FAILED: {case}: {stop}")
+        except Exception as error:
+            traceback.print_exc()
+            self._note(f"FAILED: {case}: {type(error).__name__}")
+
+    def _note(self, line: str) -> None:
+        print(line, file=sys.stderr, flush=True)
+        self.lines.append(line)
+
+    def exit_if_any(self) -> None:
+        if self.lines:
+            sys.exit("\n".join(["", *self.lines]))
 
 
 def print_header(*columns: str) -> None:
