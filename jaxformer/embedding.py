@@ -220,7 +220,13 @@ def run_embedding(
         record = _record_of_signal(params, inputs, cfg, keywords, taps)
     else:
         record = Record.open(cfg, read_tokens(inputs).shape, keywords, taps, entries)
-    return run_alone(Slot("embedding", params), inputs, record), record.replace(embedding=params)
+    return run_alone(Slot("embedding", params), inputs, record), _after_embedding(record, params, inputs)
+
+
+def _after_embedding(record: Record, params: Any, inputs: Array) -> Record:
+    """With what a head may need: the table that it is tied to, and the ids by which it finds a text's end."""
+    are_ids = inputs.shape == record.shape and jnp.issubdtype(inputs.dtype, jnp.integer)
+    return record.replace(embedding=params, token_ids=inputs if are_ids else None)
 
 
 def _users_embedding(
@@ -249,7 +255,7 @@ def _users_embedding(
     x, expected = run_alone(Slot("embedding", params), inputs, record), (*record.shape, cfg.d_model)
     if not record.shape or x.shape != expected:
         raise ValueError(f"the {type(params).__name__} in 'embedding' must return {expected}, got {x.shape}")
-    return record.clear(read_input(x, cfg, name="the embedding's output")), record.replace(embedding=params)
+    return record.clear(read_input(x, cfg, name="the embedding's output")), _after_embedding(record, params, inputs)
 
 
 def _record_of_signal(params: Patches | Frames, x: Array, cfg: Config, keywords: Keywords, taps: Any) -> Record:

@@ -1,6 +1,5 @@
 """From hidden states to logits: over the vocabulary, or for a task."""
 
-import warnings
 from typing import Any
 
 import jax
@@ -14,7 +13,7 @@ from jaxformer._core import checks, parts
 from jaxformer._core.activations import ACTIVATIONS
 from jaxformer._core.dtypes import widened
 from jaxformer.config import Config, warn_of_unused
-from jaxformer.embedding import token_table
+from jaxformer.embedding import poison, token_table
 from jaxformer.layers.linear import Linear, affine, is_linear
 from jaxformer.layers.norms import Norm
 from jaxformer.masks import Mask
@@ -61,6 +60,7 @@ class HeadParams(struct.PyTreeNode):
 
 
 @parts.part
+@parts.grown("pad_id")
 class TaskHead(struct.PyTreeNode):
     """A head that classifies sequences, tags tokens or finds spans.
 
@@ -78,6 +78,9 @@ class TaskHead(struct.PyTreeNode):
         norm: A `Norm` that is applied just before the classifier, or `None`.
         pooling: `"first"`, `"last"`, `"mean"`, `"max"` or `"first_and_mean"`, as in `pool`. `None` keeps every token.
         activation: The name of the activation function, as in `Config`. It is applied only if there is a `transform`.
+        pad_id: A token id that `"last"` pooling passes over at the end of a sequence, even where the mask calls it
+            real, or `None`. Transformers' decoders classify in this way, so `from_pretrained` sets it to their
+            `pad_token_id`. It acts only in a call that takes token ids, and so not in `unembed`.
 
     Examples:
         >>> import jax
@@ -95,16 +98,37 @@ class TaskHead(struct.PyTreeNode):
     norm: Norm | None = parts.slot(Norm, "embed", default=None)
     pooling: str | None = parts.setting(None)
     activation: str = parts.setting("tanh")
+    pad_id: int | None = parts.setting(None)
 
     def _run(self, h: Array, *, site: Site) -> Array:
         checks.one_of("activation", self.activation, ACTIVATIONS)
         record = site._record
+        if self.pad_id is not None:
+            if self.pooling != "last":
+                raise ValueError(f"TaskHead.pad_id needs pooling='last', got {self.pooling!r}. Set pad_id=None")
+            h, record = _without_pad_id(h, self.pad_id, record)
         if self.pooling is not None:
             h = _pool(h, self.pooling, record.mask)
             record = record.replace(shape=h.shape[:-1], mask=Mask(), positions=jnp.int32(0), refusals=_AFTER_POOLING)
         h = _transformed(self, h, self.activation, record)
         head = self.replace(classifier=jax.tree.map(layouts.gathered, self.classifier))
         return record.clear(Site(record.replace(part=head)).apply(head.classifier, h))
+
+
+def _without_pad_id(h: Array, pad_id: int, record: Record) -> tuple[Array, Record]:
+    """Mask the tokens with this id. A row that has no others keeps its first."""
+    if record.token_ids is None:
+        return h, record
+    ids = record.token_ids.astype(jnp.int32)
+    ids = layouts.place(ids, (*layouts.spec(ids)[:-1], None))  # Masks are whole along the length.
+    real = jnp.ones_like(ids, bool)
+    if record.mask.valid is not None:
+        real &= record.mask.valid
+    others = real & (ids != pad_id)
+    if record.entries is not None:  # The token to read would lie in an earlier call.
+        h = poison(h, real.any(axis=-1) & ~others.any(axis=-1))
+    first = real & (real.cumsum(axis=-1, dtype=jnp.int32) == 1)
+    return h, record.replace(mask=record.mask.replace(valid=others | first))
 
 
 def pool(h: Float[ArrayLike, "*batch length d_model"], pooling: str, *, mask: Mask | None = None) -> Array:
@@ -114,16 +138,15 @@ def pool(h: Float[ArrayLike, "*batch length d_model"], pooling: str, *, mask: Ma
         h: The hidden states, `[*batch, length, d_model]`, as `encode` returns them.
         pooling: `"first"` or `"last"` takes that real token. `"mean"` and `"max"` reduce over the real tokens.
             `"first_and_mean"` concatenates the first real token and the mean of the others.
-        mask: A `Mask` whose `valid` marks the real tokens. Its `pairs` and `rule` describe pairs of tokens, so they are
-            ignored, with a warning.
+        mask: A `Mask` whose `valid` marks the real tokens.
 
     Returns:
         An array `[*batch, d_model]`, or `[*batch, 2 * d_model]` for `"first_and_mean"`. A row with no real token gives
         zeros.
 
     Raises:
-        ValueError: If `pooling` is not one of these names, or if `mask` has `segments`. Packed sequences cannot be
-            pooled.
+        ValueError: If `pooling` is not one of these names, or if `mask` has `segments`, `pairs` or a `rule`. Those
+            may divide a row into several sequences, and a row gives only one vector.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -134,7 +157,7 @@ def pool(h: Float[ArrayLike, "*batch length d_model"], pooling: str, *, mask: Ma
     """
     masks.check_concrete("mask", mask)
     if mask is not None and (mask.pairs is not None or mask.rule is not None):
-        warnings.warn("pool reads only mask.valid, not pairs or a rule: pass Mask(valid=mask.valid)", stacklevel=2)
+        raise ValueError("pool reads only mask.valid, not pairs or a rule: pass Mask(valid=mask.valid)")
     h = checks.floats("h", h, "length", "d_model")
     return _pool(h, pooling, masks.read(mask, h.shape[:-1]))
 

@@ -60,6 +60,7 @@ class Record:
     cond: Any = None
     context: Context | None = None
     token_types: Any = None
+    token_ids: Any = None  # If the model's input was ids.
     real_frames: Any = None  # The mask of audio features, where it has an entry for each frame.
     embedding: Any = None  # The model's, since a head may be tied to its table.
     context_readers: set[str] = dataclasses.field(default_factory=set)  # Their paths, in any layer.
