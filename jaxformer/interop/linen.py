@@ -97,7 +97,7 @@ class Block(_Module):
     The variables are nested dicts with the names of `BlockParams`, such as
     `variables["params"]["attention"]["query"]["kernel"]`. The class methods `to_params` and `from_params` convert
     between the two forms. A Linen module holds plain weights only, so use the NNX module for custom parts, LoRA or
-    quantized weights. See "Coming from PyTorch or Flax" in the manual.
+    quantized weights. See "Other libraries' models" in the manual.
 
     Attributes:
         cfg: The model's `Config`.

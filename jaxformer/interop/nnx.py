@@ -1,6 +1,5 @@
 """Flax NNX modules over jaxformer's functions."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -117,7 +116,11 @@ def _unwrap(node: Any, kind: type | None, *, is_root: bool = False) -> Any:
     if isinstance(node, _Own):
         return node.treedef.unflatten(_unwrap(getattr(node, name), None) for name in node.names)
     if isinstance(node, _Module) and type(node).__call__ is not _Module.__call__ and not is_root:
-        warnings.warn(f"{type(node).__name__}.__call__ is never run here: only its weights are used", stacklevel=1)
+        raise TypeError(
+            f"{type(node).__name__}.__call__ would never run inside another jaxformer module, which uses only its "
+            f"weights. Move that code to a plain nnx.Module that holds the block, whose __call__(self, x, *, site) "
+            f"runs it with site.apply(self.block, x)"
+        )
     if not isinstance(node, _Part):
         if isinstance(node, nnx.Module):
             return (_FrozenWithSite if callable(node) and parts.asks_for_site(node) else _Frozen)(*nnx.split(node))
@@ -127,11 +130,17 @@ def _unwrap(node: Any, kind: type | None, *, is_root: bool = False) -> Any:
     for name, child in vars(node).items():
         if name in declared or isinstance(child, nnx.Param | nnx.List | _Part):  # `from_dict` refuses the misnamed.
             tree[name] = _unwrap(child, declared.get(name, {}).get("kind"))
-        elif isinstance(child, nnx.Module | nnx.Variable) and type(node).__module__ == __name__:
-            warnings.warn(
-                f"{name} is never applied, because this module's slots are {', '.join(declared)}", stacklevel=1
+        elif _looks_like_a_part(child) and type(node).__module__ == __name__:  # A subclass may apply it itself.
+            raise ValueError(
+                f"{name} would never be applied, because this module's slots are {', '.join(declared)}. Put it in one "
+                f"of those, or in a module of your own"
             )
     return tree
+
+
+def _looks_like_a_part(node: Any) -> bool:
+    """What `sow` and `perturb` leave on a module does not."""
+    return isinstance(node, nnx.Module | nnx.Variable) and not isinstance(node, nnx.Intermediate | nnx.Perturbation)
 
 
 class _Module(_Part):
@@ -215,7 +224,7 @@ class Block(_Module):
 
     Each weight is an `nnx.Param` at the path that it has in `BlockParams`, such as `module.attention.query.kernel`.
     `module.to_params()` returns the weights as plain params. You can replace a linear layer, a norm or the FFN with an
-    NNX module of your own. See "Coming from PyTorch or Flax" in the manual.
+    NNX module of your own. See "Other libraries' models" in the manual.
 
     Args:
         cfg: The model's `Config`.

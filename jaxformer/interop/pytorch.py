@@ -37,8 +37,8 @@ def from_torch(module: Any) -> tuple[BlockParams | StackParams, Config]:
 
     Raises:
         TypeError: If `module` is none of those four classes.
-        ValueError: If one `Config` cannot describe the module. Its layers must have the same settings, and must not
-            override `forward` or its sublayer methods. The activation must be ReLU, GELU, SiLU or tanh. The norms must
+        ValueError: If one `Config` cannot describe the module. Its layers must have the same settings, and nothing may
+            override `forward` or a sublayer's method. The activation must be ReLU, GELU, SiLU or tanh. The norms must
             be all `LayerNorm` or all `RMSNorm`, with the same `eps`. Attention must not use `add_bias_kv`,
             `add_zero_attn`, `kdim` or `vdim`.
     """
@@ -49,6 +49,7 @@ def from_torch(module: Any) -> tuple[BlockParams | StackParams, Config]:
             f"module must be a torch.nn.TransformerEncoderLayer, TransformerEncoder, TransformerDecoderLayer or "
             f"TransformerDecoder, got {type(module).__name__}"
         )
+    _refuse_overrides(module, "forward")
     blocks, configs = zip(*map(_read_layer, module.layers), strict=True)
     if len(set(configs)) > 1:
         raise ValueError("the module's layers must all have the same settings, because they will share one Config")
@@ -63,6 +64,12 @@ def from_torch(module: Any) -> tuple[BlockParams | StackParams, Config]:
 
 def _is(module: Any, name: str) -> bool:
     return any(kind.__name__ == name and kind.__module__.startswith("torch.") for kind in type(module).__mro__)
+
+
+def _refuse_overrides(module: Any, *methods: str) -> None:
+    for method in methods:
+        if not getattr(module, method).__module__.startswith("torch."):
+            raise ValueError(f"{type(module).__name__} overrides {method}, so it may not compute a standard block")
 
 
 def _array(tensor: Any) -> Any:
@@ -106,9 +113,7 @@ def _read_attention(attention: Any) -> AttentionParams:
 
 def _read_layer(layer: Any) -> tuple[BlockParams, Config]:
     is_decoder, attention = _is(layer, "TransformerDecoderLayer"), layer.self_attn
-    for method in ("forward", "_sa_block", "_ff_block", *["_mha_block"] * is_decoder):
-        if not getattr(layer, method).__module__.startswith("torch."):
-            raise ValueError(f"{type(layer).__name__} overrides {method}, so it may not compute a standard block")
+    _refuse_overrides(layer, "forward", "_sa_block", "_ff_block", *["_mha_block"] * is_decoder)
     numbers = "123" if is_decoder else "12"
     norms = [getattr(layer, f"norm{number}") for number in numbers]
     if (

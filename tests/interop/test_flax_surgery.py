@@ -58,12 +58,33 @@ def test_surgery_that_cannot_take_effect_says_so():
         block(X)
     block.eval()
     block.attn_norm = nnx.LayerNorm(16, rngs=nnx.Rngs(0))
-    with pytest.warns(UserWarning, match="attn_norm is never applied"):
+    with pytest.raises(ValueError, match="attn_norm would never be applied"):
         block(X)
     model = jf_nnx.Transformer(CFG, rngs=nnx.Rngs(0))
     model.embedding.tokens = nnx.Embed(13, 16, rngs=nnx.Rngs(0))
     with pytest.raises(TypeError, match="tokens must be an array"):
         model([1, 2])
+
+
+def test_a_subclass_inside_a_stack_is_refused_and_a_wrapper_runs():
+    class Doubled(jf_nnx.Block):
+        def __call__(self, x):
+            return 2 * super().__call__(x)
+
+    class Wrapper(nnx.Module):
+        def __init__(self, block):
+            self.block = block
+
+        def __call__(self, x, *, site):
+            return 2 * site.apply(self.block, x)
+
+    params = make(jf.init_stack, cfg := CFG.replace(num_layers=1))
+    stack = jf_nnx.Stack(cfg, params=params)
+    stack.blocks[0] = Doubled(cfg, params=params.blocks[0])
+    with pytest.raises(TypeError, match=r"Doubled\.__call__ would never run"):
+        stack(X)
+    stack.blocks[0] = Wrapper(jf_nnx.Block(cfg, params=params.blocks[0]))
+    close(stack(X), 2 * reference.block(params.blocks[0], X, cfg))
 
 
 @pytest.mark.parametrize("scan", [False, True])

@@ -58,6 +58,13 @@ def test_activations_and_dtypes_are_read_or_refused():
     with pytest.raises(TypeError, match="got MultiheadAttention"):
         jf.from_torch(torch.nn.MultiheadAttention(8, 2))
 
+    class Doubled(torch.nn.TransformerDecoder):
+        def forward(self, x, memory):
+            return 2 * super().forward(x, memory)
+
+    with pytest.raises(ValueError, match="Doubled overrides forward"):
+        jf.from_torch(Doubled(torch.nn.TransformerDecoderLayer(8, 2, 8), 1))
+
 
 def test_what_pytorchs_layer_cannot_express_is_refused():
     with pytest.raises(ValueError, match="num_kv_heads=2"):
