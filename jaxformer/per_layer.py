@@ -9,7 +9,7 @@ from jaxformer._core import parts
 from jaxformer._core.activations import ACTIVATIONS
 from jaxformer._core.dtypes import widened
 from jaxformer.blocks import BlockParams
-from jaxformer.embedding import EmbeddingParams, table_rows
+from jaxformer.embedding import EmbeddingParams, our_embedding, table_rows
 from jaxformer.layers.linear import Linear, feature_vector
 from jaxformer.layers.mixing import in_heads
 from jaxformer.layers.norms import Norm
@@ -37,7 +37,8 @@ class PerLayerEmbedding(struct.PyTreeNode):
 
     Attributes:
         inner: The usual embedding, an `EmbeddingParams`.
-        layer_table: The table of per-layer embeddings, `[vocab_size, num_layers * width]`.
+        layer_table: The table of per-layer embeddings, `[vocab_size, num_layers * width]`. If you drop layers, drop
+            their columns here and in `projection`.
         projection: A `Linear` from `d_model` to `num_layers * width`.
         norm: A `Norm` of size `width`, or `None`.
     """
@@ -48,6 +49,12 @@ class PerLayerEmbedding(struct.PyTreeNode):
     norm: Norm | None = parts.slot(Norm, "unsplit")
 
     def __call__(self, tokens: Array, *, site: Site) -> Array:
+        table = getattr(our_embedding(self.inner), "tokens", None)
+        if table is not None and len(table) > len(self.layer_table):
+            raise ValueError(
+                f"the token table has {len(table)} rows, but the embedding's layer_table has only "
+                f"{len(self.layer_table)}. Add a row to both for each new token"
+            )
         x, layers = site.apply(self.inner, tokens), site.cfg.num_layers
         projected = site.apply(self.norm, in_heads(site.apply(self.projection, x) * x.shape[-1] ** -0.5, layers))
         looked_up = in_heads(table_rows(self.layer_table, tokens), layers).astype(widened(x).dtype)

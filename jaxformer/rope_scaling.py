@@ -36,6 +36,7 @@ class RopeScaling:
 
     def __post_init__(self) -> None:
         _check_blend(self)
+        checks.number("low_turns", self.low_turns, below=self.high_turns)
 
     def stretch(self, rates: np.ndarray, base: float) -> tuple[np.ndarray, float]:
         """Scale RoPE's frequencies.
@@ -96,7 +97,7 @@ class YarnScaling:
         original_len: The context length that the model was first trained at.
         low_turns: A pair that makes fewer full rotations than this in `original_len` tokens is slowed by the whole
             `factor`. The paper calls it α. The default is 1.
-        high_turns: A pair that makes more rotations than this is unchanged. It must be above `low_turns`. The paper
+        high_turns: A pair that makes more rotations than this is unchanged. It must be at least `low_turns`. The paper
             calls it β. The default is 32.
         amplitude: The factor on the rotated queries and keys. The default, `None`, means `1 + log(factor) / 10`.
         truncate: Whether the two ends of the blend are rounded outwards to whole pairs. The default is `True`.
@@ -178,7 +179,8 @@ class ProportionalScaling:
 def _check_blend(scaling: RopeScaling | YarnScaling) -> None:
     checks.number("factor", scaling.factor, least=1.0)
     checks.positive_int("original_len", scaling.original_len)
-    checks.number("low_turns", scaling.low_turns, below=checks.number("high_turns", scaling.high_turns))
+    if checks.number("low_turns", scaling.low_turns) > checks.number("high_turns", scaling.high_turns):
+        raise ValueError(f"low_turns must not exceed high_turns, got {scaling.low_turns} and {scaling.high_turns}")
 
 
 Scaling = RopeScaling | LinearScaling | YarnScaling | ProportionalScaling
