@@ -114,7 +114,7 @@ def replacing_files(folder: epath.Path, names: tuple[str, ...]) -> Iterator[Path
     """A local folder in which to write some of the files `names`, which then take their places in `folder`.
 
     Nothing changes until all are whole, and other files there are kept. A new local folder appears in one step.
-    Otherwise each file is replaced, in the order of `names`, and keeps its mode.
+    Otherwise each file is replaced, in the order of `names`, and keeps its mode. A name may be in a subfolder.
     """
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file")
@@ -131,11 +131,12 @@ def replacing_files(folder: epath.Path, names: tuple[str, ...]) -> Iterator[Path
     with tempfile.TemporaryDirectory(prefix=".", suffix=".tmp", dir=target.parent if is_new else target) as private:
         (draft := Path(private, "draft")).mkdir()
         yield draft
-        for file in draft.iterdir():
-            _finish(file, target / file.name, usual_mode=draft.stat().st_mode & 0o666)
+        written = [name for name in names if (draft / name).exists()]
+        for name in written:
+            _finish(draft / name, target / name, usual_mode=draft.stat().st_mode & 0o666)
         if is_new:
             draft.rename(target)
             return
-        for name in names:
-            if (draft / name).exists():
-                (draft / name).replace(target / name)
+        for name in written:
+            (target / name).parent.mkdir(exist_ok=True)
+            (draft / name).replace(target / name)

@@ -100,8 +100,6 @@ def _with_rope(config: Settings, family: Family, s: Settings, cfg: Config) -> Se
     config = {name: value for name, value in config.items() if name not in stale}
     if family.has_rope_by_kind:
         sets = {_kind(layer): _scaling(layer.rope_scaling) | {"rope_theta": layer.rope_base} for layer in period(cfg)}
-        if any(rope.get("truncate") is False for rope in sets.values()):
-            raise ValueError(f"cfg.rope_scaling has truncate=False, which Transformers ignores in {family.name}")
         return config | {"rope_parameters": sets}
     layer = cfg.for_layer(0)
     rope = _scaling(layer.rope_scaling)

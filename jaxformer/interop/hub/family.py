@@ -88,12 +88,12 @@ class Family:
     renormalize_experts: bool | None = None
     absent: tuple[str, ...] = ()  # Modules that the table implies and the model lacks.
     unused: tuple[str, ...] = ()  # Starts of the names of tensors that the output does not depend on.
-    extra_layers: tuple[str, ...] = ()  # Starts of the names of layers that are left out, with a warning.
+    extra_layers: tuple[str, ...] = ()  # Starts of the names of layers for multi-token prediction.
     reads_per_layer_config: bool = False
     base_class: str = "Model"
     renaming: Renaming | None = None
     default_labels: int = 2
-    overflows_float16: bool = False  # Its published models' residual streams pass 65,504.
+    overflows_float16: bool = False  # Its residual stream may pass 65,504.
 
     def replace(self, **changes: Any) -> "Family":
         return dataclasses.replace(self, **changes)
@@ -109,6 +109,11 @@ class Family:
         classes = [str(name) for name in settings.get("architectures") or []]
         tasks = {ending: head for ending, head in self.heads.items() if head.classifier is not None}
         return next((head for ending, head in tasks.items() if any(name.endswith(ending) for name in classes)), None)
+
+    def is_in_a_layer(self, tensor: str) -> bool:
+        """Whether a tensor's name, without the prefix, places it in one of the model's own layers."""
+        starts = tuple(names["layer"].partition("{")[0] for names in (self.names, self.encoder_names) if names)
+        return tensor.startswith(starts) and not tensor.startswith(self.extra_layers)
 
     @property
     def shares_table(self) -> bool:

@@ -1,6 +1,5 @@
 """A generation_config.json as keywords for `generate` or `beam_search`."""
 
-import warnings
 from typing import Any
 
 from jaxformer._core import checks
@@ -8,14 +7,14 @@ from jaxformer.decoding.published import PublishedRules
 from jaxformer.interop.hub.family import Settings
 
 # Settings that change Transformers' tokens and are not implemented, each with the value at which it does nothing.
-_LEFT_OUT: dict[str, Any] = {
+_REFUSED: dict[str, Any] = {
     "constraints": None, "diversity_penalty": 0, "dola_layers": None, "encoder_no_repeat_ngram_size": 0,
     "encoder_repetition_penalty": 1, "exponential_decay_length_penalty": None, "force_words_ids": None,
     "guidance_scale": 1, "max_time": None, "num_beam_groups": 1, "num_return_sequences": 1, "penalty_alpha": 0,
     "remove_invalid_values": False, "return_timestamps": False, "sequence_bias": None, "stop_strings": None,
     "token_healing": False, "watermarking_config": None,
 }  # fmt: skip
-_LEFT_OUT_OF_SAMPLING = {"epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None, "typical_p": 1}
+_REFUSED_OF_SAMPLING = {"epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None, "typical_p": 1}
 _MOST_BANNED_SEQUENCES = 1024  # Each adds steps to the compiled program.
 
 
@@ -27,13 +26,14 @@ def generation_keywords(
         keywords = _keywords(s, start_ids, eos_ids)
     except (TypeError, ValueError) as error:
         raise ValueError(f"the generation settings of {name} are not in Transformers' form: {error}") from error
-    idle = dict(_LEFT_OUT)
+    idle = dict(_REFUSED)
     if s.get("do_sample"):
-        idle |= {"do_sample": False} if "beams" in keywords else _LEFT_OUT_OF_SAMPLING
-    if left_out := [f"{setting}={s[setting]!r:.60}" for setting in idle if s.get(setting) not in (None, idle[setting])]:
-        warnings.warn(
-            f"{name}: these generation settings are not implemented and are left out: {', '.join(left_out)}",
-            stacklevel=3,
+        idle |= {"do_sample": False} if "beams" in keywords else _REFUSED_OF_SAMPLING
+    if unknown := [setting for setting in idle if s.get(setting) not in (None, idle[setting])]:
+        raise ValueError(
+            f"{name} has generation settings that are not implemented, so the tokens would differ from Transformers': "
+            f"{', '.join(f'{setting}={s[setting]!r:.60}' for setting in unknown)}. To generate without them, call "
+            f"pretrained_info with generation_config={dict.fromkeys(unknown)}"
         )
     return keywords
 

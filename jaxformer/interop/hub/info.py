@@ -1,15 +1,16 @@
 """`pretrained_info`: what a published model says about its own use."""
 
 import os
-import warnings
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jaxformer.interop.hub.families import recognise_or_refuse
 from jaxformer.interop.hub.family import Settings
 from jaxformer.interop.hub.generation import generation_keywords
 from jaxformer.interop.hub.labels import label_names
+from jaxformer.interop.hub.languages import LANGUAGE_CODES
 from jaxformer.interop.hub.multimodal import text_settings
-from jaxformer.interop.hub.repository import GENERATION, MODULES, Repository
+from jaxformer.interop.hub.repository import CONFIG, GENERATION, MODULES, Repository, read_json
 
 _POOLINGS = {
     "cls": "first", "cls_token": "first", "mean": "mean", "mean_tokens": "mean", "max": "max", "max_tokens": "max",
@@ -37,12 +38,18 @@ class PretrainedInfo(_Facts):
         return generation_keywords(*self._published, self.start_ids, self.eos_ids)
 
 
-def pretrained_info(name_or_folder: str | os.PathLike[str], *, revision: str | None = None) -> PretrainedInfo:
+def pretrained_info(
+    name_or_folder: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    generation_config: Mapping[str, Any] | None = None,
+) -> PretrainedInfo:
     """Read a published model's special tokens, generation settings, labels and pooling.
 
     No weights are downloaded. The result has these attributes:
 
-    - `eos_ids`: A tuple of the end-of-sequence (EOS) token ids. Pass it as `eos_id`.
+    - `eos_ids`: A tuple of the end-of-sequence (EOS) token ids. Pass it as `eos_id`. For a decoder it includes
+      the tokenizer's `eos_token`, which ends a chat model's turn.
     - `start_ids`: A tuple of the token ids that the decoder starts from, including any forced first tokens. Use it as
       the prompt of an encoder-decoder. For a decoder-only model, it holds the `bos_token_id`, if there is one.
     - `labels`: A tuple with a name for each output of the task head.
@@ -50,12 +57,34 @@ def pretrained_info(name_or_folder: str | os.PathLike[str], *, revision: str | N
       Pass it to `pool`. It is None for other models.
     - `normalize`: Whether a sentence-transformers model scales the pooled vector to length 1.
     - `generation`: The model's generation settings, as a dict of keyword arguments. They are for `beam_search` if the
-      dict has the key `"beams"`, and otherwise for `generate` or `stream`. Reading this attribute warns of any
-      setting that is not implemented. See "Published models" in the manual.
+      dict has the key `"beams"`, and otherwise for `generate` or `stream`. Reading this attribute raises `ValueError`
+      if a setting that would change the tokens is not implemented. Sampling combined with beam search is one.
+
+    The generation settings are translated as follows.
+
+    | In the file | In `generation` |
+    |---|---|
+    | `max_new_tokens` | The same name, less 1 if there is a forced first token, which `start_ids` hold |
+    | `max_length`, if there is no `max_new_tokens` | `max_new_tokens`, less the length of `start_ids` |
+    | `eos_token_id` | `eos_id` |
+    | `repetition_penalty` | The same name |
+    | `num_beams` | `beams`, and `length_offset` if there is a forced first token |
+    | `length_penalty`, `early_stopping` | The same names, if there are beams |
+    | `temperature`, `top_k`, `top_p`, `min_p` | The same names, if `do_sample` is set. `top_k` defaults to 50. |
+    | `no_repeat_ngram_size`, `bad_words_ids`, `suppress_tokens`, `begin_suppress_tokens` | Part of `process` |
+    | `min_length`, `min_new_tokens`, `renormalize_logits` | Part of `process` |
+    | `forced_bos_token_id`, `forced_eos_token_id` | Part of `process` |
+
+    `process` takes the real tokens of your prompt into account. If you call it from a function of your own, it assumes
+    that the prompt is `start_ids`. `bad_words_ids` may hold at most 1,024 sequences of more than one token. As in
+    Transformers' `generate`, `task_specific_params` are not applied.
 
     Args:
         name_or_folder: A model's name on the Hugging Face Hub, or its folder, as for `from_pretrained`.
         revision: A branch, tag or commit on the Hub. It cannot be given with a folder.
+        generation_config: Settings that take the place of those in the model's `generation_config.json`, under
+            Transformers' names. A value of None removes one. For Whisper, `{"language": "fr", "task": "translate"}`
+            chooses the `start_ids`.
 
     Returns:
         A named tuple `(eos_ids, start_ids, labels, pooling, normalize)`. `generation` is an attribute only, and is not
@@ -68,15 +97,19 @@ def pretrained_info(name_or_folder: str | os.PathLike[str], *, revision: str | N
     """
     with Repository(name_or_folder, revision) as repository:
         config = text_settings(repository.settings())
-        family, settings, _ = recognise_or_refuse(config, repository.name)
-        generation = repository.optional_json(GENERATION) or {}
+        family, settings, cfg = recognise_or_refuse(config, repository.name)
+        in_file = repository.optional_json(GENERATION) if cfg.causal or repository.has(GENERATION) else None
+        overrides = dict(generation_config or {})
+        generation = (in_file or {}) | overrides
         try:
             ends = _ids(generation.get("eos_token_id")) or _ids(config.get("eos_token_id"))
+            if cfg.causal and cfg.encoder is None and "eos_token_id" not in overrides:
+                ends += tuple(token for token in _end_of_turn(repository) if token not in ends)
             names = label_names(family, settings)
             info = PretrainedInfo(ends, _start(config, generation), names, *_pooling(repository))
         except (TypeError, AttributeError, KeyError) as error:
             raise ValueError(f"the settings of {repository.name} are not in Transformers' form: {error!r}") from error
-    published = generation or config  # Older models keep those settings in config.json.
+    published = (in_file or config) | overrides  # Older models keep those settings in config.json.
     info._published = repository.name, published | {"max_target_positions": settings.get("max_target_positions")}
     return info
 
@@ -85,38 +118,50 @@ def _ids(value: Any) -> tuple[int, ...]:
     return () if value is None else tuple(map(int, value if isinstance(value, list) else [value]))
 
 
+def _end_of_turn(repository: Repository) -> list[int]:
+    """The id of the tokenizer's eos_token. Some chat models name the token that ends a turn nowhere else."""
+    settings = repository.optional_json("tokenizer_config.json") or {}
+    end = settings.get("eos_token")
+    if (end := end["content"] if isinstance(end, dict) else end) is None:
+        return []
+    added = [token | {"id": index} for index, token in (settings.get("added_tokens_decoder") or {}).items()]
+    added = added or (repository.optional_json("tokenizer.json") or {}).get("added_tokens", [])
+    return [int(token["id"]) for token in added if token["content"] == end]
+
+
 def _start(config: Settings, generation: Settings) -> tuple[int, ...]:
     both = config | {name: value for name, value in generation.items() if value is not None}
     if not (start := _ids(both.get("decoder_start_token_id"))):
         return _ids(both.get("bos_token_id"))
-    forced = {1: both.get("forced_bos_token_id")}
-    if languages := both.get("lang_to_id"):  # Whisper's language and task. The defaults are English and transcription.
-        forced = {1: languages.get("<|en|>"), 2: both.get("task_to_id", {}).get("transcribe")}
-    for source in (config, generation):
-        forced |= {place: token for place, token in source.get("forced_decoder_ids") or () if token is not None}
-    if languages and both.get("task"):
-        forced[2] = both["task_to_id"][both["task"]]
-    if languages and (language := both.get("language")):
-        forced[1] = languages.get(f"<|{language.lower().replace('english', 'en').strip('<|>')}|>")
-        if forced[1] is None:
-            warnings.warn(
-                f"the model's language={language!r} is not a code such as 'en', so start_ids hold only the start "
-                f"token. Get the language and task tokens from the tokenizer",
-                stacklevel=3,
-            )
-            return start
+    forced = _language_and_task(both) if both.get("lang_to_id") else {1: both.get("forced_bos_token_id")}
+    if not (both.get("lang_to_id") and (both.get("language") or both.get("task"))):  # These overrule the older field.
+        for source in (config, generation):
+            forced |= {place: token for place, token in source.get("forced_decoder_ids") or () if token is not None}
     while forced.get(len(start)) is not None:
         start += _ids(forced[len(start)])
-    return start + tuple(token for token in _ids(both.get("no_timestamps_token_id")) if token not in start)
+    no_timestamps = () if both.get("return_timestamps") else _ids(both.get("no_timestamps_token_id"))
+    return start + tuple(token for token in no_timestamps if token not in start)
+
+
+def _language_and_task(s: Settings) -> dict[int, int | None]:
+    """Whisper's two tokens, by their places. The defaults are English and transcription."""
+    language, tasks = (s.get("language") or "en").lower().strip("<|>"), s.get("task_to_id", {})
+    token = f"<|{LANGUAGE_CODES.get(language, language)}|>"
+    if token not in s["lang_to_id"]:
+        raise ValueError(
+            f"the model has no token for the language {language!r}. Call pretrained_info with one that it has, "
+            f"such as generation_config={{'language': {next(iter(s['lang_to_id']))!r}}}"
+        )
+    if s.get("task") and s["task"] not in tasks:
+        raise ValueError(f"the task must be {' or '.join(tasks)}, got {s['task']!r}")
+    return {1: s["lang_to_id"][token], 2: tasks.get(s.get("task") or "transcribe")}
 
 
 def _pooling(repository: Repository) -> tuple[str | None, bool]:
     folders = repository.modules()
     if "Pooling" not in folders:
         return None, "Normalize" in folders
-    if not folders["Pooling"].replace("_", "").isalnum():
-        raise ValueError(f"in the modules.json of {repository.name}, {folders['Pooling']!r} is not a folder's name")
-    settings = repository.required_json(f"{folders['Pooling']}/config.json", named_in=MODULES)
+    settings = read_json(repository.required(f"{folders['Pooling']}/{CONFIG}".lstrip("/"), named_in=MODULES))
     modes = settings.get("pooling_mode") or [
         name.removeprefix("pooling_mode_")
         for name, is_on in settings.items()

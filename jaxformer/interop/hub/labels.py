@@ -1,7 +1,6 @@
 """What a config.json says about a task's head: the names of its labels, and the token that a decoder classifies by."""
 
-import warnings
-
+from jaxformer.heads import TaskHead
 from jaxformer.interop.hub.family import Family, Settings
 from jaxformer.interop.hub.plan import Plan
 
@@ -24,7 +23,7 @@ def label_names(family: Family, settings: Settings) -> tuple[str, ...]:
 def relabelled(config: Settings, plan: Plan) -> Settings:
     """`config` with the labels of the plan's head. The old ones stay only if they can be this head's."""
     old_task, old_names = plan.family.task_of(plan.settings), label_names(plan.family, plan.settings)
-    is_task = plan.head is not None and plan.head.classifier is not None
+    is_task = plan.task is not None
     if old_task is None and not is_task:
         return config
     if old_task in (None, plan.head) and (len(old_names) or plan.family.default_labels) == plan.labels:
@@ -36,27 +35,16 @@ def relabelled(config: Settings, plan: Plan) -> Settings:
     return config | {"id2label": dict(enumerate(names)), "label2id": {name: i for i, name in enumerate(names)}}
 
 
-def _is_decoder_classifier(plan: Plan) -> bool:
-    return plan.head is not None and plan.head.pooling == "last" and plan.cfg.encoder is None
-
-
-def warn_of_pooling(plan: Plan, name: str, *, stacklevel: int) -> None:
-    """Transformers finds a decoder's last token by its id, and we by the mask. They differ if texts end in that id."""
-    pad, ends = plan.settings.get("pad_token_id"), plan.settings.get("eos_token_id")
-    may_end_a_text = ends is None or pad in (ends if isinstance(ends, list) else [ends])
-    if _is_decoder_classifier(plan) and pad is not None and may_end_a_text:
-        warnings.warn(
-            f"{name}: Transformers classifies a text by its last token that is not pad_token_id={pad}, even where "
-            f"that id is the text's end token. jaxformer uses the mask. For the same logits, pass "
-            f"mask=jf.Mask(valid & (jnp.cumsum(tokens[:, ::-1] != {pad}, axis=1)[:, ::-1] > 0))",
-            stacklevel=stacklevel,
+def with_pad_token(config: Settings, plan: Plan, head: TaskHead) -> Settings:
+    """`config` with the pad_token_id under which Transformers classifies a text by the same token as `head` does."""
+    if head.pad_id is not None:
+        return config | {"pad_token_id": head.pad_id}
+    pad, ends = plan.pad_id, plan.settings.get("eos_token_id")
+    if pad is not None and (ends is None or pad in (ends if isinstance(ends, list) else [ends])):
+        raise ValueError(
+            f"Transformers would classify a text by its last token that is not pad_token_id={pad}, but params.head "
+            f"reads the last token even if it is that one. If none of your texts ends in it, save "
+            f"params.head.replace(pad_id={pad}). Otherwise set pad_id to a token that ends no text, and make the "
+            f"tokenizer pad with that"
         )
-
-
-def warn_of_no_pad_token(plan: Plan, name: str, *, stacklevel: int) -> None:
-    if _is_decoder_classifier(plan) and plan.settings.get("pad_token_id") is None:
-        warnings.warn(
-            f"{name}: the config has no pad_token_id, so Transformers will classify only one unpadded text at a time. "
-            f"For batches, load it there with pad_token_id= set to the id that you pad with",
-            stacklevel=stacklevel,
-        )
+    return config

@@ -26,6 +26,11 @@ class Place:
     default: Callable[[], np.ndarray] | None = None  # For a tensor that files may leave out.
     is_wide: bool = False  # Half precision would spoil it, so it is read in at least float32.
 
+    @property
+    def stays_wide(self) -> bool:
+        """With an offset too, since 1 + w would lose most of w in half precision."""
+        return self.is_wide or bool(self.offset)
+
     def narrowed(self, shape: tuple[int, ...], view: View) -> Any:
         """The place of a leaf of `shape` that `view` takes from this one."""
         first = self.view or np.asarray

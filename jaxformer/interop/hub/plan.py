@@ -1,6 +1,7 @@
 """A model's params with, at each leaf, the place in a checkpoint that holds it. Reading and writing both follow it."""
 
 import dataclasses
+import operator
 from typing import Any
 
 import numpy as np
@@ -35,12 +36,27 @@ class Plan:
             return ""
         return self.family.prefix if self.head.prefix is None else self.head.prefix
 
+    @property
+    def task(self) -> Head | None:
+        """The head, if it is a task's."""
+        return self.head if self.head is not None and self.head.classifier is not None else None
+
+    @property
+    def pad_id(self) -> int | None:
+        """The token that a decoder's classifier passes over at the end of a text."""
+        is_decoder_classifier = self.task is not None and self.task.pooling == "last" and self.cfg.encoder is None
+        pad = self.settings.get("pad_token_id")
+        return operator.index(pad) if is_decoder_classifier and pad is not None else None
+
+    def replace(self, **changes: Any) -> "Plan":
+        return dataclasses.replace(self, **changes)
+
     def with_encoder_table(self, *modules: str) -> "Plan":
         """With a table of the encoder's own, in the first of these modules that the file has."""
         assert self.family.encoder_names is not None and self.cfg.encoder is not None
         family = self.family.replace(encoder_names={**self.family.encoder_names, "tokens": modules})
         cfg = self.cfg.replace(encoder=self.cfg.encoder.replace(vocab_size=self.cfg.vocab_size))
-        return dataclasses.replace(self, family=family, cfg=cfg)
+        return self.replace(family=family, cfg=cfg)
 
     def model(self) -> TransformerParams:
         family, cfg = self.family, self.cfg
@@ -193,7 +209,7 @@ class Plan:
             if head.classifier == "score":  # A decoder's, which has none where it classifies whole sequences.
                 has_bias = head.pooling is None and self.settings.get("token_classification_bias", True)
             classifier = Linear(kernel, tensor(f"{head.classifier}.bias", self.labels) if has_bias else None)
-            return TaskHead(classifier, transform, norm, head.pooling, head.activation)
+            return TaskHead(classifier, transform, norm, head.pooling, head.activation, self.pad_id)
         bias = Place(head.bias, (vocab,), (vocab,)) if head.bias else None
         if head.bias == ("final_logits_bias",):
             bias = Place(

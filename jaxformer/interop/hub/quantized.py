@@ -22,7 +22,10 @@ def check_method(published: Settings) -> None:
     if config is None or config.get("quant_method") == "mxfp4":
         return
     if config.get("quant_method") != "fp8":
-        raise ValueError(f"quantization_config={config!r} is not implemented; only quant_method 'mxfp4' and 'fp8' are")
+        raise ValueError(
+            f"a quantization_config with quant_method={config.get('quant_method')!r} is not implemented; only 'mxfp4' "
+            f"and 'fp8' are. Load an unquantized version of the model, and call jaxformer.quantize"
+        )
     require(config, activation_scheme="dynamic")
     _fp8_block(config)
 

@@ -4,15 +4,25 @@ import contextlib
 import json
 import os
 import re
-import warnings
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from jaxformer._core import paths
-from jaxformer.interop.hub.downloads import Downloads
+from jaxformer.interop.hub.downloads import Snapshot
 
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
-ADAPTER, MODULES, GENERATION = "adapter_config.json", "modules.json", "generation_config.json"
+CONFIG, GENERATION = "config.json", "generation_config.json"
+WEIGHTS, INDEX, ADAPTER = "model.safetensors", "model.safetensors.index.json", "adapter_config.json"
+TOKENIZER = (
+    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json",
+    "vocab.txt", "merges.txt", "bpe.codes", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model",
+    "sentencepiece.model", "spm.model", "tekken.json", "source.spm", "target.spm", "target_vocab.json",
+    "normalizer.json",
+)  # fmt: skip
+CHAT_TEMPLATES = ("chat_template.jinja", "chat_template.json")
+PREPROCESSOR = ("preprocessor_config.json", "processor_config.json")
+MODULES = "modules.json"
+SENTENCE_SETTINGS = (MODULES, "sentence_bert_config.json", "config_sentence_transformers.json")
+_SMALL = [CONFIG, f"*/{CONFIG}", GENERATION, *TOKENIZER, *CHAT_TEMPLATES, *PREPROCESSOR, *SENTENCE_SETTINGS]
 
 
 class Repository(contextlib.ExitStack):
@@ -20,96 +30,102 @@ class Repository(contextlib.ExitStack):
 
     def __init__(self, name_or_folder: paths.PathLike, revision: str | None) -> None:
         super().__init__()
-        self.name = os.fspath(name_or_folder)
+        self.name, self.revision = os.fspath(name_or_folder), revision
         self.folder = paths.resolve(self.name)
-        self.hub: Downloads | None = None
+        self.hub: Snapshot | None = None
         if self.folder.is_dir():
             if revision is not None:
                 raise ValueError(f"revision={revision!r} applies to a Hub name, but {self.name} is a folder")
         elif self.folder.exists():
             raise ValueError(f"{self.name} is a file: pass the folder that holds config.json, or use jaxformer.load")
         elif isinstance(name_or_folder, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.name):
-            self.hub = Downloads(self.name, revision)
+            self.hub = Snapshot(self.name, revision, _SMALL)
+            self.folder = paths.resolve(self.hub.folder)
         else:
             raise FileNotFoundError(f"{self.name} is neither a folder nor a Hugging Face model name")
 
+    def has(self, filename: str) -> bool:
+        """Whether the file is known to exist. This fetches nothing."""
+        return (self.folder / filename).is_file() if self.hub is None else self.hub.has(filename)
+
     def find(self, filename: str) -> Path | None:
-        """The file's local path, after fetching it if need be; None if the repository has no such file."""
+        """The file's local path, or None if there is no such file. It raises if that cannot be found out."""
         if self.hub is not None:
-            return self.hub.find(filename)
+            self.hub.fetch([filename])
         path = self.folder / filename
         return self.enter_context(paths.readable(path)) if path.is_file() else None
 
-    def is_out_of_reach(self, filename: str) -> bool:
-        return self.hub is not None and self.hub.is_out_of_reach(filename)
-
-    def is_at_hand(self, filename: str) -> bool:
-        """Whether the file can be had now. This neither waits for the Hub nor raises, so it suits a warning."""
-        try:
-            return not self.is_out_of_reach(filename) and self.find(filename) is not None
-        except ConnectionError:
-            return False
-
-    def settings(self) -> dict[str, Any]:
-        if (path := self.find("config.json")) is None:
-            adapter = ". It holds a PEFT adapter: merge that into its base model" if self.find(ADAPTER) else ""
-            raise FileNotFoundError(f"{self.name} has no config.json{adapter}")
-        return _read_json(path)
-
-    def required_json(self, filename: str, *, named_in: str) -> dict[str, Any]:
+    def required(self, filename: str, *, named_in: str) -> Path:
         """A file that must be there, since another one names it."""
         if (path := self.find(filename)) is None:
             raise FileNotFoundError(f"{self.name} lacks {filename}, which {named_in} lists")
-        return _read_json(path)
+        return path
 
     def optional_json(self, filename: str, kind: type = dict) -> Any:
-        """None if the model lacks the file. With no network the cache may not know that, so this warns."""
-        if self.hub is not None and self.hub.is_out_of_reach(filename) and self.hub.is_offline:
-            warnings.warn(
-                f"{self.name}: {filename} is not in the local cache and the Hugging Face Hub cannot be reached, so "
-                f"the model is assumed to have no such file",
-                stacklevel=3,
-            )
-            return None
         path = self.find(filename)
-        return None if path is None else _read_json(path, kind)
+        return None if path is None else read_json(path, kind)
+
+    def settings(self) -> dict[str, Any]:
+        if (path := self.find(CONFIG)) is None:
+            adapter = ". It holds a PEFT adapter: merge that into its base model" if self.has(ADAPTER) else ""
+            raise FileNotFoundError(f"{self.name} has no config.json{adapter}")
+        return read_json(path)
 
     def modules(self) -> dict[str, str]:
-        """The class of each sentence-transformers module, with its folder."""
-        listed = [x if isinstance(x, dict) else {"type": x} for x in self.optional_json(MODULES, list) or []]
-        return {str(module.get("type")).rpartition(".")[2]: str(module.get("path", "")) for module in listed}
-
-    def extras(self) -> list[str]:
-        """What else the repository holds that changes the model's output, as far as that can be found out."""
-        found = []
-        if self.is_at_hand(ADAPTER):
-            found.append(f"its PEFT adapter ({ADAPTER})")
-        if self.is_at_hand(MODULES):
-            others = [kind for kind in self.modules() if kind not in ("Transformer", "Pooling", "Normalize")]
-            found += [f"the sentence-transformers module {kind} (in {MODULES})" for kind in others]
-        return found
+        """The class of each sentence-transformers module, with its folder. Raises for any that is not implemented."""
+        listed = self.optional_json(MODULES, list) if self.has(MODULES) else []
+        folders = {}
+        for module in listed:
+            module = module if isinstance(module, dict) else {"type": module}
+            kind, folder = str(module.get("type")).rpartition(".")[2], str(module.get("path", ""))
+            if kind not in ("Transformer", "Pooling", "Normalize", "LogitScore"):  # The last only reads logits.
+                raise ValueError(
+                    f"{self.name} has the sentence-transformers module {kind}, which is not implemented, and its "
+                    f"embeddings would be wrong without it. To load only the Transformer and apply the rest yourself, "
+                    f"use a copy of the model's folder without {MODULES}"
+                )
+            if not re.fullmatch(r"\w*", folder):
+                raise ValueError(f"in the {MODULES} of {self.name}, {folder!r} is not a folder's name")
+            folders[kind] = folder
+        return folders
 
     def weight_files(self) -> list[Path]:
-        has_only_shards_at_hand = self.is_out_of_reach(_WEIGHTS) and self.is_at_hand(_INDEX)
-        if not has_only_shards_at_hand and (single := self.find(_WEIGHTS)):
-            return [single]
-        if (index := self.find(_INDEX)) is None:
-            raise FileNotFoundError(
-                f"{self.name} has neither {_WEIGHTS} nor {_INDEX}. Weights that exist only as a pickle "
-                f"(pytorch_model.bin) are never loaded, since a pickle can run code: convert them to safetensors"
-            )
-        weight_map = _read_json(index).get("weight_map")
-        if not isinstance(weight_map, dict) or not all(
-            isinstance(x, str) and Path(x).name == x for x in weight_map.values()
-        ):
-            raise ValueError(f"{index} must have a weight_map from tensor names to files in its own folder")
-        shards = {name: self.find(name) for name in sorted(set(weight_map.values()))}
-        if missing := [name for name, path in shards.items() if path is None]:
-            raise FileNotFoundError(f"{self.name} lacks {', '.join(missing)}, which {_INDEX} lists")
-        return [path for path in shards.values() if path is not None]
+        name = self.name_of_weights()
+        if not name.endswith(".index.json"):
+            return [self.required(name, named_in=CONFIG)]
+        weight_map = read_json(self.required(name, named_in=CONFIG)).get("weight_map")
+        if not isinstance(weight_map, dict) or not all(map(_is_inside, weight_map.values())):
+            raise ValueError(f"{self.name}: {name} must have a weight_map from tensor names to files in its own folder")
+        shards = sorted(set(weight_map.values()))
+        if self.hub is not None:
+            self.hub.fetch(shards)  # Side by side.
+        return [self.required(shard, named_in=name) for shard in shards]
+
+    def name_of_weights(self) -> str:
+        """The file that Transformers would open."""
+        if (name := (self.optional_json(CONFIG) or {}).get("transformers_weights")) is not None:
+            if not _is_inside(name) or not name.endswith((".safetensors", ".safetensors.index.json")):
+                raise ValueError(
+                    f"cannot load {self.name}: in config.json, transformers_weights must name a safetensors file or "
+                    f"index in the model's folder, got {name!r:.80}"
+                )
+            return name
+        if self.has(INDEX) and not self.has(WEIGHTS):
+            return INDEX
+        if self.has(WEIGHTS) or self.find(WEIGHTS):
+            return WEIGHTS
+        raise FileNotFoundError(
+            f"{self.name} has neither {WEIGHTS} nor {INDEX}. Weights that exist only as a pickle "
+            f"(pytorch_model.bin) are never loaded, since a pickle can run code: convert them to safetensors"
+        )
 
 
-def _read_json(path: Path, kind: type = dict) -> Any:
+def _is_inside(name: Any) -> bool:
+    """Whether a name that some file gives stays within the model's folder."""
+    return isinstance(name, str) and not re.search(r"^/|[\\:]", name) and ".." not in PurePosixPath(name).parts
+
+
+def read_json(path: Path, kind: type = dict) -> Any:
     try:
         value = json.loads(path.read_bytes())  # From bytes, json finds the encoding and skips a byte-order mark.
     except (ValueError, RecursionError) as error:

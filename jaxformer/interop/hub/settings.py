@@ -1,7 +1,6 @@
 """Reading the fields of a config.json that many families share."""
 
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +13,23 @@ _ACTIVATIONS = {
     "relu": "relu", "relu2": "relu2", "gelu": "gelu", "gelu_python": "gelu", "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "silu": "silu", "swish": "silu", "tanh": "tanh",
 }  # fmt: skip
+_TYPES = {int: "an integer", float: "a number", bool: "true or false"}
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
+
+
+def typed(published: Settings, defaults: Settings) -> Settings:
+    """`published`, if each field has the type of its default. A whole number may be written as 8.0, a flag as 0."""
+    fields = dict(published)
+    for name, value in published.items():
+        kind = type(defaults.get(name))
+        if value is None or kind not in _TYPES:
+            continue
+        is_number = isinstance(value, int | float) and math.isfinite(value) and (kind is bool or value is not True)
+        if not is_number or kind(value) != value:
+            raise ValueError(f"{name} must be {_TYPES[kind]}, got {value!r}")
+        if kind is not float:
+            fields[name] = kind(value)
+    return fields
 
 
 def require(s: Settings, **implemented: Any) -> None:
@@ -55,13 +70,23 @@ def rope_of_kind(s: Settings, kind: str, base: float, *, is_scaled: bool) -> Set
     sets, scaling = s.get("rope_parameters") or {}, s.get("rope_scaling") or {}
     if _is_nested(scaling):
         sets, scaling = scaling, {}
-    if sets and not _is_nested(sets):
-        warnings.warn(
-            f"in config.json, rope_parameters={sets} is ignored, as it is in Transformers. This family needs separate "
-            f"entries in it for {FULL} and {SLIDING}",
-            stacklevel=2,
-        )
     rope = (sets.get(kind) or {}) | (scaling if is_scaled else {})
+    found = _rope_with_base(s, rope, base)
+    if sets and not _is_nested(sets) and _rope_with_base(s, sets, base) != found:
+        raise ValueError(
+            f"rope_parameters has one set for all layers, which Transformers ignores in this family. Give it an entry "
+            f"for each of {FULL} and {SLIDING}"
+        )
+    yarn, truncate = found["rope_scaling"], sets.get("truncate", True)
+    if isinstance(yarn, YarnScaling) and yarn.truncate != truncate:
+        raise ValueError(
+            f"the YaRN of {kind} has truncate={yarn.truncate}, but in this family Transformers uses {truncate} "
+            f"whatever that says. For its result, set truncate to {truncate} there"
+        )
+    return found
+
+
+def _rope_with_base(s: Settings, rope: Settings, base: float) -> Settings:
     if rope.get("rope_type") == "proportional":
         scaling = ProportionalScaling(fraction=rope.get("partial_rotary_factor", 1.0), factor=rope.get("factor", 1.0))
         require(s, partial_rotary_factor=1)
@@ -78,10 +103,9 @@ def rope_parameters(s: Settings) -> Settings:
     for name, default in (("rope_theta", 10_000.0), ("partial_rotary_factor", 1.0)):
         used = older.get(name) or s.get(name) or default
         if newer.get(name) not in (None, used):
-            warnings.warn(
-                f"in config.json, rope_scaling takes the place of rope_parameters, as it does in Transformers. So "
-                f"{name} is {used}, and not {newer[name]}. To keep both, move the scaling into rope_parameters",
-                stacklevel=2,
+            raise ValueError(
+                f"rope_parameters has {name}={newer[name]}, but Transformers would use {used}, since rope_scaling "
+                f"takes the place of all of it. Move the scaling into rope_parameters, and remove rope_scaling"
             )
     return older
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxformer._core.dtypes import at_least_float32
-from jaxformer.interop.hub.family import Settings
+from jaxformer.interop.hub.family import Family, Settings
 from jaxformer.interop.hub.places import Place, Stacked
 from jaxformer.interop.hub.quantized import Dequantized, with_dequantized
 from jaxformer.storage.tensor_files import Stored, read_header
@@ -29,13 +29,23 @@ class Tensors:
     def __init__(self, paths: list[Path], prefix: str, settings: Settings) -> None:
         self.prefix, in_files = prefix, dict[str, Stored]()
         self.used: set[str] = set()
+        self.metadata: dict[str, str] = {}
         for path in paths:
-            for name, stored in read_header(path)[1].items():
+            metadata, in_file = read_header(path)
+            self.metadata |= metadata
+            for name, stored in in_file.items():
                 plain = _TEXT_MODEL.sub("", _WRAPPERS.sub("", name)).removeprefix(prefix)
                 plain = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", plain))
                 if not _BUFFERS.search(plain):
                     in_files[plain] = stored
         self.tensors, self.problems = with_dequantized(in_files, settings)
+
+    def naming_of(self, family: Family) -> Family:
+        """`family` with the names that these files use. Layers that are left out may use others."""
+        names = [name for name in self.tensors if not name.startswith(family.extra_layers)]
+        if family.renaming is not None and any(family.renaming.sign in name for name in names):
+            return family.renamed(family.renaming)
+        return family
 
     def find(self, *names: str) -> Tensor | None:
         """The first of these that is there, with or without the prefix."""
@@ -77,8 +87,8 @@ class Tensors:
             out = _aligned(place.shape, dtype)
             for one, entry in zip(place.places, out, strict=True):
                 self._fill(entry, one)
-        else:  # 1 + w would lose most of w in half precision.
-            out = _aligned(place.shape, at_least_float32(dtype) if place.offset or place.is_wide else dtype)
+        else:
+            out = _aligned(place.shape, at_least_float32(dtype) if place.stays_wide else dtype)
             self._fill(out, place)
         return jax.device_put(out, may_alias=True).block_until_ready()
 
@@ -93,6 +103,10 @@ class Tensors:
             out[...] = (place.view(whole) if place.view else whole).reshape(out.shape)
         if place.offset:
             out += place.offset
+
+
+def listed(items: list[str], separator: str, most: int = 12) -> str:
+    return separator.join(items[:most]) + (f"{separator}and {len(items) - most} more" if len(items) > most else "")
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -1,6 +1,7 @@
 """`save_pretrained`: params as a folder that Transformers loads."""
 
 import dataclasses
+import functools
 import json
 import math
 import warnings
@@ -11,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
-from etils import epath
 
 from jaxformer._core import checks, parts, paths
 from jaxformer._core.printing import as_shapes
@@ -21,12 +21,13 @@ from jaxformer.heads import TaskHead
 from jaxformer.interop.hub.amending import amended, has_more_tokens
 from jaxformer.interop.hub.families import recognise_or_refuse
 from jaxformer.interop.hub.family import ENCODER_TABLE, SHARED_TABLE, Family, Settings
-from jaxformer.interop.hub.labels import relabelled, warn_of_no_pad_token, warn_of_pooling
-from jaxformer.interop.hub.multimodal import is_multimodal, text_settings
+from jaxformer.interop.hub.labels import relabelled, with_pad_token
+from jaxformer.interop.hub.multimodal import text_settings
+from jaxformer.interop.hub.overwriting import ORIGIN, origin_for
 from jaxformer.interop.hub.places import Place, Stacked
 from jaxformer.interop.hub.plan import Plan
-from jaxformer.interop.hub.preprocessing import TOKENIZER, files_to_copy
-from jaxformer.interop.hub.repository import ADAPTER, GENERATION, MODULES, Repository
+from jaxformer.interop.hub.preprocessing import files_to_copy
+from jaxformer.interop.hub.repository import CONFIG, GENERATION, TOKENIZER, WEIGHTS, Repository
 from jaxformer.interop.hub.tensors import Tensors
 from jaxformer.layers.linear import Linear
 from jaxformer.layers.lora import LoRA
@@ -44,9 +45,8 @@ _FREE = (
 _OUTSIDE_LAYERS = ("norm", "norm_eps", "activation", "positions")
 # Fields of a config.json that describe the original's files, and would mislead Transformers about ours.
 _OF_THE_FILES = ("auto_map", "torch_dtype", "transformers_weights", "quantization_config")
-# Fields of a generation_config.json that override config.json's.
-_TOKEN_IDS = ("eos_token_id", "bos_token_id", "pad_token_id", "decoder_start_token_id")
-_OURS = ("model.safetensors", GENERATION, "config.json")
+# Fields that count the layers for multi-token prediction, which are never loaded.
+_EXTRA_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
 
 def save_pretrained(
@@ -54,18 +54,39 @@ def save_pretrained(
 ) -> None:
     """Save a model as a folder that Hugging Face Transformers can load.
 
-    The folder gets `config.json`, one `model.safetensors`, and the tokenizer or preprocessor files of `like`. A
-    language model also gets the `generation_config.json` of `like`, if there is one. If the folder already holds a
-    tokenizer, that tokenizer is kept. Nothing in the folder changes until every new file is complete.
+    The folder gets `config.json` and one `model.safetensors`. Each weight keeps its dtype, and the config names one
+    that holds them all, so Transformers rounds none. Of a multimodal checkpoint, only the text model is written.
+
+    These files of `like` are copied: the tokenizer and chat template, or the preprocessor config; a language model's
+    `generation_config.json`; and the pooling of a sentence-transformers model, unless you gave it a task head. A
+    tokenizer, template or preprocessor that the folder already holds is kept. Code, pickles and the folder
+    `additional_chat_templates` are never copied.
+
+    A folder that holds a model is overwritten only if it is `like` itself, or was saved with the same `like`. Nothing
+    changes until every new file is complete. A new local folder appears atomically. In one that exists, the files are
+    replaced one after another and keep their permissions. Other files stay, and so do old shards, which are not read.
 
     Besides the values of the weights, you may have changed these things, as long as `cfg` describes the result:
 
-    - The head may be any that Transformers has for the family, with any number of labels.
-    - The vocabulary may have grown.
+    - The head may be any that Transformers has for the family, with any number of labels. The labels keep their names
+      if the task and their number are unchanged. Otherwise they become `LABEL_0`, `LABEL_1` and so on.
+    - The vocabulary may have grown. If the tokenizer of `like` is copied, a warning reminds you to save your own.
     - Layers may have been dropped.
-    - RoPE may have another base, scaling or maximum length.
+    - RoPE may have another base, scaling or maximum length. It is written under the keys that `like` uses. Gemma 3,
+      Gemma 4, OLMo 3 and ModernBERT may have one RoPE for full attention and another for sliding windows. Theirs is
+      written as `rope_parameters`, which needs Transformers 5. In other families all layers must have the same.
 
-    See "Published models" in the manual.
+    The new `config.json` is read back and compared with `cfg` before anything is written. These changes fail that test:
+
+    | Family | Cannot be saved |
+    |---|---|
+    | Gemma 3, Gemma 4, OLMo 3, ModernBERT | YaRN with `truncate=False`, which Transformers ignores there |
+    | Phi-3 | Any `rope_scaling` |
+    | ModernBERT | Dropping the first layer, the only one with no norm before its attention |
+    | DeepSeek-V3 | `rope_scaling=None` while `attention_scale` still includes YaRN's factor |
+    | Gemma 4 | A last layer with a sliding window |
+    | Gemma 4 | A layer that reuses keys and values that no layer shares |
+    | Gemma 4 | A layer that shares keys and values that no layer reuses. Set its `share` to `None`. |
 
     Args:
         folder: The folder to write, which may be in a bucket. It is created if it does not exist.
@@ -78,6 +99,8 @@ def save_pretrained(
     Raises:
         ValueError: If `params` or `cfg` has a change that the family cannot express. The message gives its path. Also
             if `params` hold LoRA adapters or quantized weights: call `merge_lora` and `dequantize` first.
+        FileExistsError: If the folder holds another model, an adapter, or weights that `params` lack, such as a head or
+            a vision tower that was not loaded. The folder is left as it was.
         OSError: If `like` cannot be read, or the folder cannot be written.
     """
     checks.instance("params", params, TransformerParams)
@@ -86,7 +109,7 @@ def save_pretrained(
     target, params = paths.resolve(folder), _looped(params, cfg)
     _check_sizes(params, cfg, "")
     with Repository(like, revision) as repository:
-        published = text_settings(whole := repository.settings())
+        published = text_settings(repository.settings())
         original = recognise_or_refuse(published, repository.name)[2]
         config = amended(published, params, cfg, original)
         family, settings, readable = recognise_or_refuse(config, repository.name)
@@ -95,36 +118,30 @@ def save_pretrained(
             plan = plan.with_encoder_table(ENCODER_TABLE)
         _check_config(cfg, plan.cfg, "cfg", repository.name)
         ending, plan = _plan_for(params, plan.family, settings, plan.cfg)
+        if isinstance(head := params.head, TaskHead):
+            config = with_pad_token(config, plan, head)
+            plan = plan.replace(settings=plan.settings | {"pad_token_id": head.pad_id})
         tensors = _tensors(params, plan, _never_loaded(repository, plan, original))
         if plan.head and plan.head.kernel and plan.cfg.tie_embeddings and not original.tie_embeddings:
             # Its config asks for a head.
             tensors[f"{plan.head.kernel}.weight"] = np.array(token_table(params.embedding), order="C")
-        files = {"config.json": _config_json(config, plan, ending, tensors)}
-        generation = repository.optional_json(GENERATION) if plan.head and plan.head.kernel else None
-        if not generation and (target / GENERATION).exists():
-            generation = _with_own_token_ids(folder, repository)
-        if generation:
-            files[GENERATION] = generation
-        if plan.head is None and repository.is_at_hand(MODULES) and "Pooling" in repository.modules():
-            warnings.warn(f"the sentence-transformers modules of {repository.name} are not written", stacklevel=2)
-        if is_multimodal(whole):
-            warnings.warn(f"{repository.name} is multimodal, but only its text model is written", stacklevel=2)
-        _warn_of_foreign_files(target, repository)
-        copies = files_to_copy(repository, target, family)
-        if has_more_tokens(cfg, original) and copies.keys() & TOKENIZER:
-            warnings.warn(
-                f"the vocabulary has grown, but the tokenizer that is copied is that of {repository.name}. If you "
-                f"added tokens, save your own tokenizer to {folder}",
-                stacklevel=2,
-            )
-    warn_of_no_pad_token(plan, str(folder), stacklevel=3)
-    warn_of_pooling(plan, str(folder), stacklevel=3)
+        files = files_to_copy(repository, target, plan)
+        if plan.head and plan.head.kernel and (generation := repository.optional_json(GENERATION)):
+            files[GENERATION] = json.dumps(generation, indent=2).encode()
+        origin = origin_for(target, repository, plan, {*tensors, *files})
+    if has_more_tokens(cfg, original) and files.keys() & TOKENIZER:
+        warnings.warn(
+            f"the vocabulary has grown, but the tokenizer that is copied is that of {like}. If you added tokens, save "
+            f"your own tokenizer to {folder}",
+            stacklevel=2,
+        )
+    config = _config_json(config, plan, ending, _common_dtype(params, plan))
     try:
-        with paths.replacing_files(target, (*copies, *_OURS)) as draft:
-            safetensors.numpy.save_file(tensors, draft / "model.safetensors", metadata={"format": "pt"})
-            for name, content in files.items():
-                (draft / name).write_text(json.dumps(content, indent=2))
-            for name, data in copies.items():
+        with paths.replacing_files(target, (*files, WEIGHTS, CONFIG)) as draft:
+            safetensors.numpy.save_file(tensors, draft / WEIGHTS, metadata={"format": "pt", ORIGIN: origin})
+            (draft / CONFIG).write_text(json.dumps(config, indent=2))
+            for name, data in files.items():
+                (draft / name).parent.mkdir(exist_ok=True)
                 (draft / name).write_bytes(data)
     except (OSError, safetensors.SafetensorError) as error:
         raise OSError(f"could not save {folder}: {error}") from error
@@ -147,28 +164,6 @@ def _check_has_plain_weights(params: TransformerParams) -> None:
 def _has_encoder_table(params: TransformerParams) -> bool:
     embedding = getattr(params.encoder, "embedding", None)
     return getattr(embedding, "tokens", None) is not None
-
-
-def _with_own_token_ids(folder: paths.PathLike, like: Repository) -> Settings | None:
-    """The folder's generation_config.json with the token ids of `like`, or None if it names no others."""
-    with Repository(folder, None) as target:
-        found = target.optional_json(GENERATION)
-    of_like = text_settings(like.settings()) | (like.optional_json(GENERATION) or {})
-    foreign = {name: found[name] for name in _TOKEN_IDS if found.get(name) not in (None, of_like.get(name))}
-    if not foreign:
-        return None
-    warnings.warn(f"{folder}: {foreign} in {GENERATION} is replaced by the token ids of {like.name}", stacklevel=3)
-    return found | {name: of_like.get(name) for name in foreign}
-
-
-def _warn_of_foreign_files(target: epath.Path, like: Repository) -> None:
-    for name in (ADAPTER, MODULES):
-        if (target / name).exists() and not like.is_at_hand(name):
-            warnings.warn(
-                f"{target} holds a {name} that {like.name} lacks. It will be applied when this model is loaded. "
-                f"Remove the file unless you want that",
-                stacklevel=3,
-            )
 
 
 def _looped(params: TransformerParams, cfg: Config) -> TransformerParams:
@@ -252,13 +247,14 @@ def _plan_for(params: TransformerParams, family: Family, settings: Settings, cfg
 
 def _tensors(params: TransformerParams, plan: Plan, originals: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """The tensors to write: `originals`, with the params laid over them."""
-    tensors = dict(originals)
+    tensors, dtypes = dict(originals), dict[str, np.dtype]()
 
     def put(x: np.ndarray, place: Place) -> None:
         whole = tensors.get(name := place.names[0])
         if whole is None or whole.shape != place.stored_shape:
             whole = np.zeros(place.stored_shape, x.dtype)
-        whole = tensors[name] = whole.astype(x.dtype, copy=False)
+        dtypes[name] = _wider(dtypes.get(name, x.dtype), x.dtype)  # Several leaves may share the tensor.
+        whole = tensors[name] = whole.astype(dtypes[name], copy=False)
         view = place.view(whole) if place.view else whole
         view[...] = (x - place.offset if place.offset else x).reshape(view.shape)
         if name.endswith("decoder.bias"):  # Transformers keeps this bias under both its names.
@@ -298,7 +294,7 @@ def _never_loaded(repository: Repository, plan: Plan, original: Config) -> dict[
     """The original's tensors that the params hold nothing of, such as a pooler, or not all, such as its positions."""
     starts = tuple(start for start in plan.family.unused if start != "pooler." or plan.head is None)
     if plan.cfg.num_layers != original.num_layers:  # The layers' numbers are no longer the original's.
-        starts = tuple(start for start in starts if not start.startswith(plan.family.names["layer"].partition("{")[0]))
+        starts = tuple(start for start in starts if not plan.family.is_in_a_layer(start))
     if plan.family.unused_positions:
         starts += tuple(f"{names['positions']}." for names in (plan.family.names, plan.family.encoder_names) if names)
     if not starts:
@@ -313,11 +309,22 @@ def _never_loaded(repository: Repository, plan: Plan, original: Config) -> dict[
     return tensors
 
 
-def _config_json(published: Settings, plan: Plan, ending: str, tensors: dict[str, np.ndarray]) -> Settings:
-    largest = max(tensors.values(), key=np.size)
+def _common_dtype(params: TransformerParams, plan: Plan) -> np.dtype:
+    """One that holds all the weights, apart from the few that are in float32 whatever dtype was asked for."""
+    pairs = zip(jax.tree.leaves(params), jax.tree.leaves(plan.model()), strict=True)
+    dtypes = {x.dtype for x, place in pairs if isinstance(place, Stacked) or not place.stays_wide}
+    return functools.reduce(_wider, dtypes)
+
+
+def _wider(a: np.dtype, b: np.dtype) -> np.dtype:
+    with jax.numpy_dtype_promotion("standard"):
+        return a if a == b else jnp.promote_types(a, b)
+
+
+def _config_json(published: Settings, plan: Plan, ending: str, dtype: np.dtype) -> Settings:
     config = {name: value for name, value in published.items() if name not in _OF_THE_FILES}
     config |= {"model_type": plan.settings["model_type"], "architectures": [plan.family.name + ending]}
-    config["dtype"] = jnp.dtype(largest.dtype).name
+    config |= {name: 0 for name in _EXTRA_LAYERS if name in plan.settings} | {"dtype": dtype.name}
     if plan.head is not None and plan.head.kernel is not None and not plan.cfg.tie_embeddings and not plan.cfg.encoder:
         config["tie_word_embeddings"] = False
     return relabelled(config, plan)

@@ -26,3 +26,15 @@ def publish(folder, tensors=TENSORS, config=GPT2, shards=1, encoding="utf-8"):
     if shards > 1:
         (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     return folder
+
+
+def publish_embedder(folder):
+    (publish(folder) / "modules.json").write_text('[{"type": "Pooling", "path": "1_Pooling"}]')
+    (folder / "generation_config.json").write_text('{"eos_token_id": 7}')
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text('{"pooling_mode_mean_tokens": true}')
+    return folder
+
+
+def contents(folder):
+    return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}

@@ -133,7 +133,7 @@ VALUES_IN = {
         {"layer_types": [SLIDING, FULL, SLIDING, SLIDING]},
     ),
 }
-# What a family may refuse, at the values above. docs/families.md lists these.
+# What a family may refuse, at the values above. The docstring of from_pretrained lists these.
 REFUSED = {
     "is_causal", "add_cross_attention", "is_encoder_decoder", "use_bidirectional_attention", "partial_rotary_factor",
 }
@@ -292,7 +292,7 @@ def test_every_attribute(tmp_path, kind):
 
 
 # By family, the rates at which Transformers drops out more often than we do in the walk's model, or with a minus, less
-# often. docs/families.md lists these places.
+# often. docs/other-libraries.md lists these places.
 EXTRA_DROPOUT = {
     "distilbert": {0.11: -2},  # Not after attention, in two layers.
     "modernbert": {0.12: 3},  # After attention too, in three layers.

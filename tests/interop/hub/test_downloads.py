@@ -3,16 +3,18 @@
 import hashlib
 import http.server
 import json
+import re
 import socket
 import threading
 import time
 import types
+import urllib.parse
 
 import huggingface_hub.constants
 import numpy as np
 import pytest
 from helpers import no_warnings
-from interop.hub.small_gpt2 import GPT2, TENSORS, publish
+from interop.hub.small_gpt2 import GPT2, TENSORS, contents, publish, publish_embedder
 
 import jaxformer as jf
 
@@ -21,22 +23,38 @@ NAME, OLD, NEW = "some/model", "a" * 40, "b" * 40
 POOLING = "1_Pooling/config.json"
 
 
+def entry(file, folder):
+    body = file.read_bytes()
+    return {
+        "type": "file",
+        "path": str(file.relative_to(folder)),
+        "size": len(body),
+        "oid": hashlib.sha1(body).hexdigest(),
+    }
+
+
 class Handler(http.server.BaseHTTPRequestHandler):
-    """Serves /NAME/resolve/REVISION/FILE from the folder of that revision's commit, with the Hub's headers."""
+    """Serves each revision's commit, its listing and its files, from the folder that is named after that commit."""
 
     def do_HEAD(self):
-        hub = self.server.hub
-        revision, filename = self.path.removeprefix(f"/{NAME}/resolve/").split("/", 1)
-        commit = hub.branches.get(revision, revision)
-        file, body = hub.root / commit / filename, b""
+        hub, path = self.server.hub, urllib.parse.urlparse(self.path).path
+        route, revision, filename = re.fullmatch(rf".*/{NAME}/?([^/]*)/?([^/]*)/?(.*)", path).groups()
+        commit = hub.branches.get(revision or "main", revision)
+        folder, headers = hub.root / commit, {}
         hub.branches |= hub.moves
         if status := hub.failures.get(filename, hub.failures.get("*")):
-            headers = {}
-        elif file.exists():
-            status, body = 200, file.read_bytes()
-            headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(body).hexdigest()}"'}
+            body = b""
+        elif not folder.exists():
+            status, body, headers = 404, b"", {"X-Error-Code": "RevisionNotFound"}
+        elif route == "tree":
+            status, body = 200, json.dumps([entry(file, folder) for file in folder.rglob("*.*")]).encode()
+        elif route != "resolve":
+            status, body = 200, json.dumps({"id": NAME, "sha": commit}).encode()
+        elif (folder / filename).exists():
+            status, body = 200, (folder / filename).read_bytes()
+            headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(body).hexdigest()}"'}
         else:
-            status, headers = 404, {} if hub.is_mirror else {"X-Repo-Commit": commit, "X-Error-Code": "EntryNotFound"}
+            status, body, headers = 404, b"", {"X-Repo-Commit": commit, "X-Error-Code": "EntryNotFound"}
         self.send_response(status)
         for name, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(name, value)
@@ -77,7 +95,7 @@ def hub(server, tmp_path, monkeypatch):
             hub.failures["*"] = how
 
     hub = server.hub = types.SimpleNamespace(
-        root=tmp_path, branches={"main": OLD}, moves={}, failures={}, is_mirror=False, waits=[], fail=fail
+        root=tmp_path, branches={"main": OLD}, moves={}, failures={}, waits=[], fail=fail
     )
     point_at(server.server_port)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
@@ -88,13 +106,6 @@ def hub(server, tmp_path, monkeypatch):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))  # It never listens, so connections are refused.
         yield hub
-
-
-def publish_embedder(folder):
-    (publish(folder) / "modules.json").write_text('[{"type": "Pooling", "path": "1_Pooling"}]')
-    (folder / "generation_config.json").write_text('{"eos_token_id": 7}')
-    (folder / "1_Pooling").mkdir()
-    (folder / POOLING).write_text('{"pooling_mode_mean_tokens": true}')
 
 
 def test_a_branch_that_moves_during_a_download(hub):
@@ -115,7 +126,7 @@ def test_the_way_back_from_another_revision(hub):
 
 def test_no_network(hub):
     hub.fail("offline mode")
-    with pytest.raises(ConnectionError, match=r"some/model: config\.json is not in the local cache"):
+    with pytest.raises(ConnectionError, match="some/model is not in the local cache"):
         jf.from_pretrained(NAME)
 
 
@@ -129,70 +140,80 @@ def test_a_model_that_another_library_cached_loads_without_waiting(hub, how, sha
     assert hub.waits == []
 
 
-def test_settings_that_were_read_once_need_no_network(hub):
-    publish(hub.root / OLD, config=GPT2 | {"eos_token_id": 3})
+def test_no_such_revision(hub):
+    with pytest.raises(FileNotFoundError, match="no such model or revision"):
+        jf.from_pretrained(NAME, revision="mistyped")
+
+
+def test_after_one_load_nothing_needs_the_network(hub, capsys):
+    publish_embedder(hub.root / OLD)
+    (hub.root / OLD / "tokenizer.json").write_text("{}")
+    jf.from_pretrained(NAME)
+    hub.fail("no network")
+    capsys.readouterr()
+    assert jf.pretrained_info(NAME) == ((7,), (), (), "mean", False)
+    jf.save_pretrained(hub.root / "out", *jf.from_pretrained(NAME), like=NAME)
+    assert set(contents(hub.root / "out")) == set(contents(hub.root / OLD))
+    assert hub.waits == [] and capsys.readouterr().err == ""
+
+
+def test_only_the_weights_that_are_read_are_fetched(hub):
+    publish(publish(hub.root / OLD, shards=2))
+    (hub.root / OLD / "pytorch_model.bin").write_text("a pickle")
+    snapshot = hub.root / "cache/models--some--model/snapshots" / OLD
     jf.pretrained_info(NAME)
+    assert set(contents(snapshot)) == {"config.json"}
+    jf.from_pretrained(NAME)
+    assert set(contents(snapshot)) == {"config.json", "model.safetensors"}
+
+
+@pytest.mark.parametrize(
+    ("filename", "status"), [(POOLING, 429), ("modules.json", 500), ("generation_config.json", 403)]
+)
+def test_a_file_that_cannot_be_fetched_is_not_taken_as_absent(hub, filename, status):
+    publish_embedder(hub.root / OLD)
+    hub.failures[filename] = status
+    with pytest.raises(ConnectionError, match="could not be fetched"):
+        jf.pretrained_info(NAME)
+    hub.fail("offline mode")
+    with pytest.raises(ConnectionError, match="is not in the local cache"):
+        jf.pretrained_info(NAME)
+
+
+def test_offline_a_file_that_may_exist_is_not_taken_as_absent(hub):
+    """Another library has fetched the weights, and has never asked for the generation settings or the tokenizer."""
+    publish_embedder(hub.root / OLD)
+    for name in ("config.json", "model.safetensors"):
+        huggingface_hub.hf_hub_download(NAME, name)
+    hub.fail("offline mode")
+    with pytest.raises(ConnectionError, match=r"generation_config\.json is not in the local cache"):
+        jf.pretrained_info(NAME)
+    with pytest.raises(ConnectionError, match=r"tokenizer\.json is not in the local cache") as error:
+        jf.save_pretrained(hub.root / "out", *jf.from_pretrained(NAME), like=NAME)
+    jf.save_pretrained(hub.root / "out", *jf.from_pretrained(NAME), like=str(error.value).split("the folder ")[1])
+    assert set(contents(hub.root / "out")) == {"config.json", "model.safetensors"}
+
+
+def test_offline_a_file_that_another_library_found_absent_is_absent(hub):
+    publish(hub.root / OLD, config=GPT2 | {"eos_token_id": 3})
+    huggingface_hub.hf_hub_download(NAME, "config.json")
+    for name in ("generation_config.json", "tokenizer_config.json"):
+        with pytest.raises(huggingface_hub.errors.EntryNotFoundError):
+            huggingface_hub.hf_hub_download(NAME, name)
     hub.fail("no network")
     assert jf.pretrained_info(NAME).eos_ids == (3,) and hub.waits == []
 
 
-@pytest.mark.parametrize(
-    ("filename", "how"),
-    [(POOLING, "offline mode"), (POOLING, 429), (POOLING, 503), ("modules.json", 500), ("generation_config.json", 429)],
-)
-def test_a_file_that_cannot_be_fetched_is_not_taken_as_absent(hub, filename, how):
-    publish_embedder(hub.root / OLD)
-    for other in {"config.json", "generation_config.json", "modules.json"} - {filename}:
-        huggingface_hub.hf_hub_download(NAME, other)
-    hub.fail(how)
-    with pytest.raises(ConnectionError, match=filename):
-        jf.pretrained_info(NAME)
+def test_an_adapter_is_seen_without_being_fetched(hub):
+    (publish(hub.root / OLD) / "adapter_config.json").write_text("{}")
+    with pytest.raises(ValueError, match="holds a PEFT adapter"):
+        jf.from_pretrained(NAME)
 
 
-@pytest.mark.parametrize("status", [403, 503])
-def test_a_file_that_matters_only_to_a_warning_does_not_stop_an_export(hub, status):
-    publish(hub.root / OLD)
-    hub.failures["modules.json"] = status
-    params, cfg = jf.from_pretrained(NAME)
-    jf.save_pretrained(hub.root / "out", params.replace(head=None), cfg, like=NAME)
-    np.testing.assert_array_equal(jf.from_pretrained(hub.root / "out")[0].embedding.tokens, TENSORS["wte.weight"])
-
-
-def test_offline_a_file_that_may_exist_is_named(hub):
-    publish_embedder(hub.root / OLD)
-    jf.from_pretrained(NAME)
-    assert jf.pretrained_info(NAME) == ((7,), (), (), "mean", False)
-    (hub.root / "cache/models--some--model/snapshots" / OLD / "generation_config.json").unlink()
-    hub.fail("offline mode")
-    with pytest.warns(UserWarning, match=r"generation_config\.json is not in the local cache"):
-        assert jf.pretrained_info(NAME) == ((), (), (), "mean", False)
-
-
-def test_a_mirror_whose_404_has_no_error_code(hub):
-    publish(hub.root / OLD, config=GPT2 | {"eos_token_id": 3}, shards=2)
-    hub.is_mirror = True
-    np.testing.assert_array_equal(jf.from_pretrained(NAME)[0].embedding.tokens, TENSORS["wte.weight"])
-    assert jf.pretrained_info(NAME).eos_ids == (3,)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("cached", "copied"), [("tokenizer.json", ["tokenizer.json"]), ("tokenizer_config.json", [])])
-def test_offline_the_cached_part_of_a_tokenizer_is_copied_if_it_has_a_vocabulary(hub, cached, copied):
-    publish_embedder(hub.root / OLD)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        (hub.root / OLD / name).write_text("{}")
-    for name in (cached, "generation_config.json"):
-        huggingface_hub.hf_hub_download(NAME, name)
+def test_another_revision_does_not_overwrite_a_saved_one(hub):
+    publish(hub.root / OLD), publish(hub.root / NEW)
     model = jf.from_pretrained(NAME)
-    hub.fail("no network")
-    with pytest.warns(UserWarning, match="could not fetch tokenizer"):
+    for _ in range(2):
         jf.save_pretrained(hub.root / "out", *model, like=NAME)
-    assert [file.name for file in (hub.root / "out").glob("tokenizer*")] == copied and hub.waits == []
-
-
-@pytest.mark.slow
-def test_a_tokenizers_file_that_is_refused_is_named(hub):
-    (publish(hub.root / OLD) / "vocab.json").write_text("{}")
-    hub.failures["merges.txt"] = 403
-    with pytest.warns(UserWarning, match=r"could not fetch merges\.txt"):
-        jf.save_pretrained(hub.root / "out", *jf.from_pretrained(NAME), like=NAME)
+    with pytest.raises(FileExistsError, match="was not saved with like="):
+        jf.save_pretrained(hub.root / "out", *model, like=NAME, revision=NEW)

@@ -107,6 +107,7 @@ def test_outputs_gradients_decoding_and_the_way_back(tmp_path, name, settings):
         assert not any(report.values()) and back.config.architectures == [name]
         return back
 
+    jf.save_pretrained(tmp_path / "in", params, cfg, like=tmp_path / "in")  # In place, which loses nothing here.
     close(inputs.their_output(there_and_back(params, "same")).detach().numpy(), expected.detach().numpy(), 1e-6)
     expected.backward(torch.tensor(cotangent))
     moved = there_and_back(stepped, "stepped").state_dict()

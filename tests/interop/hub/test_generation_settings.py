@@ -12,6 +12,7 @@ from interop.hub.test_transformers import published, tokenized
 from interop.hub.tiny_models import AUDIO, BART, LLAMA, SIDES, tiny
 
 import jaxformer as jf
+from jaxformer.interop.hub.languages import LANGUAGE_CODES
 
 
 def generate(params, prompt, cfg, **keywords):
@@ -99,22 +100,24 @@ def test_bans_that_look_into_the_prompt(beams, tmp_path):
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize("max_length", [14, 30])
-def test_whispers_length_and_suppressed_tokens(max_length, tmp_path):
+@pytest.mark.parametrize(("max_length", "language"), [(14, "en"), (30, "french")])
+def test_whispers_length_language_and_suppressed_tokens(max_length, language, tmp_path):
     import torch
     import transformers
 
     model = tiny("WhisperForConditionalGeneration", SIDES | AUDIO, tmp_path)
     settings = {
         "max_length": max_length, "suppress_tokens": [2, *range(41, 50)], "begin_suppress_tokens": list(range(20)),
-        "is_multilingual": True, "lang_to_id": {"<|en|>": 42}, "task_to_id": {"transcribe": 43},
+        "is_multilingual": True, "lang_to_id": {"<|en|>": 42, "<|fr|>": 44}, "task_to_id": {"transcribe": 43},
+        "language": language,
         "no_timestamps_token_id": 49, "decoder_start_token_id": 41, "eos_token_id": 2, "pad_token_id": 2,
     }  # fmt: skip
     (tmp_path / "generation_config.json").write_text(json.dumps(settings))
     model.generation_config = transformers.GenerationConfig(**settings)
     (params, cfg), info, features = jf.from_pretrained(tmp_path), jf.pretrained_info(tmp_path), normal(1, 12, 5)
     context = jf.encode_source(params, features, cfg)
-    expected = model.generate(torch.tensor(features).mT, language="en", task="transcribe")
+    expected = model.generate(torch.tensor(features).mT, task="transcribe")
+    assert info.start_ids == (41, 42 if language == "en" else 44, 43, 49)
     assert jf.generate(params, [info.start_ids], cfg, context=context, **info.generation).tolist() == expected.tolist()
 
 
@@ -155,10 +158,25 @@ def test_the_keywords(tmp_path):
     assert len(info) == 5 and pickle.loads(pickle.dumps(info)).generation == info.generation
     assert info_for(tmp_path, {"eos_token_id": 2, "top_p": 0.9}).generation == {"eos_id": (2,), "process": None}
     info = info_for(tmp_path, {"do_sample": True, "typical_p": 0.5, "stop_strings": ["."]})
-    with pytest.warns(UserWarning, match=r"left out: stop_strings=\['.'\], typical_p=0.5"):
-        assert "temperature" in info.generation
+    with pytest.raises(ValueError, match=r"stop_strings=\['.'\], typical_p=0.5"):
+        _ = info.generation
     with pytest.raises(ValueError, match="not in Transformers' form: suppress_tokens must hold token ids"):
         _ = info_for(tmp_path, {"suppress_tokens": ["a"]}).generation
+
+
+def test_a_setting_that_is_not_implemented_is_refused_with_a_way_round_it(tmp_path):
+    info = info_for(tmp_path, {"eos_token_id": 2, "sequence_bias": [[[5], 9.0]]})
+    with pytest.raises(ValueError, match=r"generation_config=\{'sequence_bias': None\}"):
+        _ = info.generation
+    info = jf.pretrained_info(tmp_path, generation_config={"sequence_bias": None, "max_new_tokens": 4})
+    assert info.generation == {"eos_id": (2,), "process": None, "max_new_tokens": 4}
+
+
+@pytest.mark.torch
+def test_whispers_languages_are_those_of_transformers():
+    from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+    assert LANGUAGE_CODES == TO_LANGUAGE_CODE
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from helpers import close
+from interop.hub.small_gpt2 import contents
 from interop.hub.tiny_models import DELTA, GEMMA, GEMMA4, PER_LAYER, SHARED, tiny
 
 import jaxformer as jf
@@ -28,13 +29,16 @@ def test_the_text_model_comes_in_and_goes_back(tmp_path, name, text, vision, mor
     model = tiny(f"{name}ForConditionalGeneration", settings, tmp_path / "in", save_original_format=as_published)
     tokens = np.random.default_rng(0).integers(5, 50, (2, 9))
     expected = model(input_ids=torch.tensor(tokens)).logits.detach().numpy()
-    with pytest.warns(UserWarning, match=r"text model only, and left out .*(vision_tower|visual) \(\d+ tensors\)"):
+    with pytest.warns(UserWarning, match=r"left out .*(vision_tower|visual) \(\d+ tensors\)"):
         params, cfg = jf.from_pretrained(tmp_path / "in")
     close(jf.transformer(params, tokens, cfg), expected, 1e-4)
     assert jf.pretrained_info(tmp_path / "in").eos_ids == (2, 9)
 
-    with pytest.warns(UserWarning, match="only its text model is written"):
-        jf.save_pretrained(tmp_path / "out", params, cfg, like=tmp_path / "in")
+    before = contents(tmp_path / "in")
+    with pytest.raises(FileExistsError, match="saving there would destroy them"):
+        jf.save_pretrained(tmp_path / "in", params, cfg, like=tmp_path / "in")
+    assert contents(tmp_path / "in") == before
+    jf.save_pretrained(tmp_path / "out", params, cfg, like=tmp_path / "in")
     back, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
     assert not any(report.values()) and type(back).__name__ == f"{name}ForCausalLM"
     close(back(torch.tensor(tokens)).logits.detach().numpy(), expected, 1e-5)

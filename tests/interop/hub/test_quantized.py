@@ -92,7 +92,7 @@ SCALES = "model.layers.0.self_attn.o_proj.weight_scale_inv"
         (FP8 | {"weight_block_size": [128, 128]}, len, r"scale_inv is F32 \(\d+, \d+\), but must be .* \(1, 1\)"),
         (FP8 | {"weight_block_size": None}, len, "weight_block_size=None is not implemented"),
         (FP8 | {"activation_scheme": "static"}, len, "activation_scheme='static' is not implemented"),
-        ({"quant_method": "gptq"}, len, "quantization_config=.*gptq.* is not implemented"),
+        ({"quant_method": "gptq"}, len, "quantization_config with quant_method=.gptq.* is not implemented"),
         (None, len, "has dtype F8_E4M3"),
     ],
 )

@@ -4,16 +4,20 @@ import functools
 import json
 
 import chex
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import no_warnings, normal
+from helpers import close, no_warnings, normal
 from interop.hub.small_gpt2 import GPT2, TENSORS, publish
 
 import jaxformer as jf
 from jaxformer.interop.hub.families import recognise
 
 pytestmark = no_warnings
+QWEN3_5 = {"model_type": "qwen3_5_text", "num_hidden_layers": 1}
+NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": [f"layers.{i}.mlp.gate" for i in range(2000)]}
+YARN = {"rope_type": "yarn", "factor": 4.0}
 
 
 def renamed(rename):
@@ -33,6 +37,8 @@ def renamed(rename):
         {"tensors": {name: x.astype(jnp.bfloat16) for name, x in TENSORS.items()}},
         {"tensors": {name: x.astype(np.float16) for name, x in TENSORS.items()}, "shards": 3},
         {"encoding": "utf-8-sig"},
+        {"config": GPT2 | {"n_embd": 8.0, "tie_word_embeddings": 1}},
+        {"config": GPT2 | {"auto_map": {"AutoConfig": "own.Own", "AutoModelForCausalLM": "own.GPT2LMHeadModel"}}},
         {"config": GPT2 | {"model_type": None, "architectures": ["GPT2LMHeadModel"], "pruned_heads": {}}},
     ],
 )
@@ -57,17 +63,34 @@ def test_another_tasks_head_is_named(tmp_path):
         jf.from_pretrained(publish(tmp_path, TENSORS | {"score.weight": normal(2, 8)}))
 
 
-def test_an_adapter_and_a_dense_module_are_named(tmp_path):
-    modules = [{"type": f"sentence_transformers.models.{kind}"} for kind in ("Transformer", "Pooling", "Dense")]
-    (publish(tmp_path) / "modules.json").write_text(json.dumps(modules[:2]))
-    jf.from_pretrained(tmp_path)
-    (tmp_path / "modules.json").write_text(json.dumps(modules))
-    (tmp_path / "adapter_config.json").write_text("{}")
-    with pytest.warns(UserWarning, match="left out its PEFT adapter .* and the sentence-transformers module Dense"):
+def test_an_adapter_is_refused(tmp_path):
+    (publish(tmp_path) / "adapter_config.json").write_text("{}")
+    with pytest.raises(ValueError, match=r"holds a PEFT adapter beside its base .* merge_and_unload"):
         jf.from_pretrained(tmp_path)
     (tmp_path / "config.json").unlink()
     with pytest.raises(FileNotFoundError, match="holds a PEFT adapter"):
         jf.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("read", [jf.from_pretrained, jf.pretrained_info])
+def test_a_dense_module_is_refused(tmp_path, read):
+    modules = [{"type": f"sentence_transformers.models.{kind}"} for kind in ("Transformer", "Dense")]
+    (publish(tmp_path) / "modules.json").write_text(json.dumps(modules))
+    with pytest.raises(ValueError, match=r"module Dense, which is not implemented.* without modules\.json"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["tuned.safetensors", "newer/model.safetensors", "model.safetensors.index.json"])
+def test_the_weights_that_the_config_names_are_read(tmp_path, name):
+    tuned = {tensor: -x for tensor, x in TENSORS.items()}
+    if name.endswith("index.json"):
+        publish(tmp_path, tuned, shards=2)
+    else:
+        (publish(tmp_path / "newer", tuned) / "model.safetensors").rename(tmp_path / name)
+    params, cfg = jf.from_pretrained(publish(tmp_path, config=GPT2 | {"transformers_weights": name}))
+    np.testing.assert_array_equal(params.embedding.tokens, tuned["wte.weight"])
+    with pytest.raises(FileExistsError, match="does not use"):
+        jf.save_pretrained(tmp_path, params, cfg, like=tmp_path)
 
 
 def test_a_folder_in_a_bucket(bucket):
@@ -99,7 +122,24 @@ def test_older_and_newer_rope_keys():
         ({"config": GPT2 | {"quantization_config": {"bits": 4}}}, "quantization_config"),
         ({"config": GPT2 | {"n_layer": 10**9}}, "at most 10,000"),
         ({"config": GPT2 | {"n_layer": 1000}}, "1000 layers"),
-        ({"config": GPT2 | {"n_embd": "8"}}, "must be an integer"),
+        ({"config": GPT2 | {"n_embd": "8"}}, "n_embd must be an integer"),
+        ({"config": GPT2 | {"n_inner": "32"}}, "n_inner is '32'"),
+        ({"config": GPT2 | {"n_head": 3}}, "n_embd is 8; n_head is 3; "),
+        ({"config": GPT2 | {"tie_word_embeddings": "false"}}, "tie_word_embeddings must be true or false"),
+        ({"config": QWEN3_5 | {"linear_key_head_dim": "128"}}, "linear_key_head_dim must be an integer, got '128'"),
+        ({"config": QWEN3_5 | {"linear_key_head_dim": None}}, "linear_key_head_dim is None"),
+        ({"config": GPT2 | {"quantization_config": NVFP4}}, "quantization_config with quant_method='modelopt'"),
+        ({"config": {"model_type": "qwen2", "layer_types": ["other"] * 9000}}, "layer_types"),
+        ({"config": {"model_type": "llama", "rope_scaling": YARN | {"beta_slow": 64}}}, "rope_scaling is .*beta_slow"),
+        ({"config": {"model_type": "olmo3", "rope_scaling": YARN | {"truncate": False}}}, "truncate=False"),
+        ({"config": {"model_type": "gemma3_text", "rope_parameters": {"rope_theta": 50.0}}}, "one set for all layers"),
+        (
+            {"config": {"model_type": "llama", "rope_parameters": {"rope_theta": 1e6}, "rope_scaling": YARN}},
+            "Move the scaling into rope_parameters",
+        ),
+        ({"config": GPT2 | {"auto_map": {"AutoModel": "own.GPT2BiModel"}}}, "runs its own code, 'own.GPT2BiModel'"),
+        ({"config": GPT2 | {"transformers_weights": "../model.safetensors"}}, "transformers_weights must name"),
+        ({"config": GPT2 | {"transformers_weights": "adapter_model.bin"}}, "transformers_weights must name"),
         ({"config": {"model_type": "bert", "position_embedding_type": "relative_key"}}, "position_embedding_type"),
         ({"config": {"model_type": "llama", "rope_scaling": {"type": "dynamic"}}}, "'dynamic'"),
         ({"config": {"model_type": "phi3", "rope_scaling": {"type": "yarn"}}}, "type='yarn'"),
@@ -125,8 +165,9 @@ def test_older_and_newer_rope_keys():
     ],
 )
 def test_one_clear_error(tmp_path, form, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=message) as error:
         jf.from_pretrained(publish(tmp_path, **form))
+    assert len(str(error.value)) < 1000
 
 
 def test_files_that_are_cut_off_pickled_or_absent(tmp_path):
@@ -154,6 +195,20 @@ def test_a_task_head_is_kept_on_request(tmp_path):
     assert jf.pretrained_info(tmp_path) == ((3, 4), (), ("no", "yes"), None, False)
     with pytest.raises(ValueError, match="task heads of this family are GPT2ForSequenceClassification"):
         jf.from_pretrained(publish(tmp_path), task_head=True)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+def test_a_classifier_passes_over_its_pad_token_on_a_split_length(tmp_path):
+    config = GPT2 | {"architectures": ["GPT2ForSequenceClassification"], "pad_token_id": 2}
+    params, cfg = jf.from_pretrained(
+        publish(tmp_path, TENSORS | {"score.weight": normal(2, 8)}, config), task_head=True
+    )
+    tokens = np.array([[5, 6, 2, 2]], np.int32)
+    expected = np.asarray(jf.encode(params, tokens, cfg))[:, 1] @ normal(2, 8).T
+    with jax.set_mesh(jax.make_mesh((2,), ("length",), devices=jax.devices()[:2])):
+        found = jf.transformer(jax.device_put(params, jax.P()), jax.device_put(tokens, jax.P(None, "length")), cfg)
+    close(found, expected)
 
 
 def test_yarn_keeps_its_factor_when_the_lengths_are_equal():
@@ -184,8 +239,30 @@ def test_start_ids_and_default_labels(tmp_path):
         44,
         45,
     )
-    with pytest.warns(UserWarning, match="'hindi' is not a code"):
-        assert whisper(language="hindi").start_ids == (40,)
+    assert whisper(language="Hindi", forced_decoder_ids=[[1, 41], [2, 44]]).start_ids == (40, 42, 43, 45)
+    assert whisper(return_timestamps=True).start_ids == (40, 41, 43)
+    assert jf.pretrained_info(tmp_path, generation_config={"language": "hi"}).start_ids == (40, 42, 43)
+    with pytest.raises(ValueError, match="no token for the language 'french'"):
+        whisper(language="french")
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"tokenizer_config.json": {"eos_token": "<end>", "added_tokens_decoder": {"9": {"content": "<end>"}}}},
+        {
+            "tokenizer_config.json": {"eos_token": {"content": "<end>"}},
+            "tokenizer.json": {"added_tokens": [{"id": 8, "content": "<start>"}, {"id": 9, "content": "<end>"}]},
+        },
+    ],
+)
+def test_an_end_of_turn_that_only_the_tokenizer_names(tmp_path, files):
+    publish(tmp_path, config={"model_type": "qwen3_5", "text_config": {"eos_token_id": 7}})
+    for name, content in files.items():
+        (tmp_path / name).write_text(json.dumps(content))
+    info = jf.pretrained_info(tmp_path)
+    assert info.eos_ids == info.generation["eos_id"] == (7, 9)
+    assert jf.pretrained_info(tmp_path, generation_config={"eos_token_id": 7}).eos_ids == (7,)
 
 
 def test_a_pooling_module_whose_settings_are_missing(tmp_path):

@@ -1,8 +1,7 @@
 """Files and heads of rarer kinds, each against what Transformers makes of the same folder."""
 
-import re
-
 import chex
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -10,11 +9,17 @@ from helpers import close, normal
 from interop.hub.tiny_models import (
     BART,
     BERT,
+    DELTA,
     EXPERTS,
     GEMMA,
+    GEMMA4,
+    GPT_OSS,
     IMAGE,
+    LATENT,
     LLAMA,
     MODERN,
+    PER_LAYER,
+    SHARED,
     T5,
     TWO_ROPES,
     YARN,
@@ -65,11 +70,61 @@ def test_a_mistral_with_layer_types_is_what_the_auto_classes_make_of_it(tmp_path
     Inputs(params, cfg).agree(params, cfg, transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
 
 
-def test_one_set_of_rope_parameters_where_each_kind_of_layer_needs_its_own(tmp_path):
-    model = tiny("Gemma3ForCausalLM", GEMMA3, tmp_path)
-    write_config(tmp_path, model, GEMMA3 | {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}})
-    with pytest.warns(UserWarning, match="is ignored, as it is in Transformers"):
-        agree(tmp_path, model)
+def test_kimi_k2_is_a_deepseek_v3(tmp_path):
+    yarn = {"type": "yarn", "factor": 32.0, "beta_fast": 1.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+    settings = LATENT | {"n_group": 1, "topk_group": 1, "rope_parameters": None, "rope_theta": 50.0}
+    settings["rope_scaling"] = yarn | {"original_max_position_embeddings": 40}
+    model = tiny("DeepseekV3ForCausalLM", settings, tmp_path)
+    code = {"AutoModel": "modeling_deepseek.DeepseekV3Model"}
+    write_config(tmp_path, model, settings | {"model_type": "kimi_k2", "auto_map": code})
+    params, cfg = jf.from_pretrained(tmp_path)
+    Inputs(params, cfg).agree(params, cfg, model)
+    jf.save_pretrained(tmp_path / "out", params, cfg, like=tmp_path)
+    agree(tmp_path / "out", model)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "layer", "count"),
+    [
+        ("DeepseekV3ForCausalLM", LATENT, "model.layers.4", "num_nextn_predict_layers"),
+        (
+            "Qwen3_5MoeForCausalLM",
+            DELTA | SHARED | {"mtp_num_hidden_layers": 1},
+            "mtp.layers.0",
+            "mtp_num_hidden_layers",
+        ),
+    ],
+)
+def test_a_layer_for_multi_token_prediction_whose_experts_alone_are_fused(tmp_path, name, settings, layer, count):
+    model, file = tiny(name, settings, tmp_path), tmp_path / "model.safetensors"
+    assert not any("gate_up_proj" in tensor for tensor in load_file(file))
+    save_file(load_file(file) | {f"{layer}.mlp.experts.gate_up_proj": normal(9, 40, 32)}, file)
+    with pytest.warns(UserWarning, match=f"left out {layer}"):
+        params, cfg = jf.from_pretrained(tmp_path)
+    Inputs(params, cfg).agree(params, cfg, model)
+    with pytest.raises(FileExistsError, match=f"holds {layer}"):
+        jf.save_pretrained(tmp_path, params, cfg, like=tmp_path)
+    jf.save_pretrained(tmp_path / "out", params, cfg, like=tmp_path)
+    assert getattr(model.config_class.from_pretrained(tmp_path / "out"), count) == 0
+
+
+def test_a_router_stays_in_float32_and_the_rest_goes_back_in_bfloat16(tmp_path):
+    import torch
+
+    model = tiny("DeepseekV3ForCausalLM", LATENT, tmp_path)
+    params, cfg = jf.from_pretrained(tmp_path, dtype=jnp.bfloat16)
+    jf.save_pretrained(tmp_path / "out", params, cfg, like=tmp_path)
+    back, expected = type(model).from_pretrained(tmp_path / "out"), model.model.layers[3].mlp.gate.weight.detach()
+    np.testing.assert_array_equal(params.stack.blocks[3].ffn.router.kernel, expected.T)
+    assert back.dtype == torch.bfloat16 and back.model.layers[3].mlp.gate.weight.equal(expected)
+
+
+def test_gemma_4_with_only_its_main_table_grown(tmp_path):
+    tiny("Gemma4ForCausalLM", GEMMA4 | PER_LAYER, tmp_path)
+    params, cfg = jf.from_pretrained(tmp_path)
+    params = jf.modify(params, "embedding.inner.tokens", lambda table: np.resize(table, (60, 32)))
+    with pytest.raises(ValueError, match="60 rows, but the embedding's layer_table has only 53"):
+        jax.jit(jf.transformer)(params, np.array([59]), cfg.replace(vocab_size=60))
 
 
 def test_a_pruned_bart_whose_config_still_has_its_old_depth(tmp_path):
@@ -83,13 +138,6 @@ def test_a_t5_encoder_goes_back_under_the_names_that_it_came_with(tmp_path):
     tiny("T5EncoderModel", T5, tmp_path)
     jf.save_pretrained(tmp_path / "out", *jf.from_pretrained(tmp_path), like=tmp_path)
     chex.assert_trees_all_equal(*(load_file(folder / "model.safetensors") for folder in (tmp_path / "out", tmp_path)))
-
-
-def test_rope_scaling_hides_the_base_in_rope_parameters(tmp_path):
-    settings = LLAMA | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}, "rope_scaling": LINEAR}
-    write_config(tmp_path, model := tiny("LlamaForCausalLM", settings, tmp_path), settings)
-    with pytest.warns(UserWarning, match=r"rope_theta is 10000\.0, and not 1000000\.0"):
-        agree(tmp_path, model)
 
 
 @pytest.mark.parametrize(
@@ -135,27 +183,33 @@ def test_a_decoder_classifier_whose_texts_end_in_its_pad_token(tmp_path):
     import torch
 
     model = tiny("LlamaForSequenceClassification", LLAMA | {"pad_token_id": 2}, tmp_path)
-    with pytest.warns(UserWarning, match="last token that is not pad_token_id=2") as on_the_way_in:
-        params, cfg = jf.from_pretrained(tmp_path, task_head=True)
-    with pytest.warns(UserWarning, match="last token that is not pad_token_id=2"):
-        jf.save_pretrained(tmp_path / "out", params, cfg, like=tmp_path)
-    tokens = np.array([[5, 6, 7, 2], [5, 2, 7, 2], [5, 6, 2, 2], [2, 6, 7, 8]])
-    valid = np.array([[1, 1, 1, 1], [1, 1, 1, 1], [1, 1, 1, 0], [0, 1, 1, 1]], bool)
-    advice = re.search("mask=(.*)", str(on_the_way_in[0].message))[1]
-    mask = eval(advice, {"jf": jf, "jnp": jnp, "tokens": tokens, "valid": valid})
-    expected = model(torch.tensor(tokens), attention_mask=torch.tensor(valid)).logits
-    close(jf.transformer(params, tokens, cfg, mask=mask), expected.detach().numpy(), 1e-4)
+    params, cfg = jf.from_pretrained(tmp_path, task_head=True)
+    tokens = np.array([[5, 6, 7, 2], [5, 2, 7, 2], [5, 6, 2, 2], [2, 6, 7, 8], [2, 2, 2, 2]])
+    valid = np.array([[1, 1, 1, 1], [1, 1, 1, 1], [1, 1, 1, 0], [0, 1, 1, 1], [1, 1, 0, 0]], bool)
+    expected = model(torch.tensor(tokens), attention_mask=torch.tensor(valid)).logits.detach().numpy()
+    jf.save(tmp_path / "ours", params, cfg)
+    jf.save_pretrained(tmp_path / "out", params, cfg, like=tmp_path)
+    for copy in (params, jf.load(tmp_path / "ours")[0], jf.from_pretrained(tmp_path / "out", task_head=True)[0]):
+        close(jf.transformer(copy, tokens, cfg, mask=jf.Mask(valid)), expected, 1e-4)
+    close(jf.transformer(params, tokens[2], cfg), expected[2], 1e-4)
+
+    first, cache = jf.decode(params, tokens[:1, :3], cfg, jf.init_cache(cfg, 1, 4))
+    close(first, expected[:1], 1e-4)
+    assert np.isnan(jf.decode(params, tokens[:1, 3:], cfg, cache)[0]).all()
+
+    by_the_mask = params.replace(head=params.head.replace(pad_id=None))
+    with pytest.raises(ValueError, match=r"params\.head\.replace\(pad_id=2\)"):
+        jf.save_pretrained(tmp_path / "out", by_the_mask, cfg, like=tmp_path)
 
 
-def test_a_decoder_classifier_with_no_pad_token_goes_back_with_advice(tmp_path):
+def test_a_new_classifiers_pad_token_goes_back(tmp_path):
     import transformers
 
     tiny("LlamaForCausalLM", LLAMA | {"pad_token_id": None}, tmp_path)
     params, cfg = jf.from_pretrained(tmp_path)
-    params = params.replace(head=jf.TaskHead(jf.Linear(normal(32, 2)), pooling="last"))
-    with pytest.warns(UserWarning, match="load it there with pad_token_id="):
-        jf.save_pretrained(tmp_path, params, cfg, like=tmp_path)
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path, pad_token_id=1)
+    params = params.replace(head=jf.TaskHead(jf.Linear(normal(32, 2)), pooling="last", pad_id=1))
+    jf.save_pretrained(tmp_path / "out", params, cfg, like=tmp_path)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "out")
     Inputs(params, cfg).agree(params, cfg, model)
 
 
@@ -182,8 +236,8 @@ def test_two_labels_in_place_of_another_number(tmp_path, name, settings, old):
     params, cfg = jf.from_pretrained(tmp_path)
     linears = jf.Linear(normal(32, 2), normal(2)), jf.Linear(normal(32, 32), normal(32))
     head = jf.TaskHead(*linears, pooling="last" if cfg.causal else "first")
-    jf.save_pretrained(tmp_path, params.replace(head=head), cfg, like=tmp_path)
-    model, report = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path, output_loading_info=True)
+    jf.save_pretrained(out := tmp_path / "out", params.replace(head=head), cfg, like=tmp_path)
+    model, report = transformers.AutoModelForSequenceClassification.from_pretrained(out, output_loading_info=True)
     assert not any(report.values()) and model.config.id2label == {0: "LABEL_0", 1: "LABEL_1"}
 
 
@@ -192,6 +246,7 @@ def test_two_labels_in_place_of_another_number(tmp_path, name, settings, old):
     [
         ("T5ForConditionalGeneration", T5, "DenseReluDense.wo.weight"),
         ("Gemma3ForCausalLM", GEMMA, "post_feedforward_layernorm.weight"),
+        ("GptOssForCausalLM", GPT_OSS, "experts.down_proj"),
     ],
 )
 def test_a_residual_stream_beyond_float16(tmp_path, name, settings, weights):

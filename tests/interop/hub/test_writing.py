@@ -1,16 +1,16 @@
 """`save_pretrained`, as far as it can be checked without PyTorch."""
 
-import contextlib
 import json
 import re
 import stat
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import LoRA, close, no_warnings, normal
-from interop.hub.small_gpt2 import GPT2, TENSORS, publish
+from interop.hub.small_gpt2 import GPT2, TENSORS, contents, publish, publish_embedder
 from safetensors.numpy import load_file
 
 import jaxformer as jf
@@ -78,40 +78,77 @@ def test_a_head_that_was_tied_afterwards_is_written(tmp_path, layout):
     chex.assert_trees_all_equal(load_file(tmp_path / "out/model.safetensors"), expected)
 
 
-@pytest.mark.parametrize("is_classifier", [False, True])
-@pytest.mark.parametrize(("generation", "ends"), [(None, (3,)), ({"eos_token_id": [3, 4]}, (3, 4))])
-def test_another_models_end_token_does_not_stay(tmp_path, generation, ends, is_classifier):
-    source = publish(tmp_path / "in", config=GPT2 | {"eos_token_id": 3, "pad_token_id": 0})
-    if generation is not None:
-        (source / "generation_config.json").write_text(json.dumps(generation))
-    file = publish(target := tmp_path / "out") / "generation_config.json"
-    file.write_text('{"eos_token_id": 9, "top_k": 7}')
-    params, cfg = jf.from_pretrained(source)
-    if is_classifier:
-        params = params.replace(head=jf.TaskHead(jf.Linear(normal(8, 2)), pooling="last"))
-    is_replaced = generation is not None and not is_classifier
-    with contextlib.nullcontext() if is_replaced else pytest.warns(UserWarning, match="'eos_token_id': 9"):
-        jf.save_pretrained(target, params, cfg, like=source)
-    assert jf.pretrained_info(target).eos_ids == ends
-    assert json.loads(file.read_text()).get("top_k") == (None if is_replaced else 7)
+def refused(target, model, like, message):
+    before = contents(target)
+    with pytest.raises(FileExistsError, match=f"{message}.* Save to a new or empty folder"):
+        jf.save_pretrained(target, *model, like=like)
+    assert contents(target) == before
+
+
+def test_a_head_that_was_not_loaded_is_not_destroyed(tmp_path):
+    source, out = (
+        publish(tmp_path / "in", TENSORS | {"score.weight": normal(2, 8)}, GPT2 | CLASSIFIER),
+        tmp_path / "out",
+    )
+    with pytest.warns(UserWarning, match="task_head=True"):
+        headless = jf.from_pretrained(source)
+    refused(source, headless, source, r"holds score\.weight, which params lack")
+    for target in (source, out):
+        jf.save_pretrained(target, *jf.from_pretrained(source, task_head=True), like=source)
+        np.testing.assert_array_equal(load_file(target / "model.safetensors")["score.weight"], normal(2, 8))
+    refused(out, headless, source, r"holds score\.weight, which params lack")
+
+
+def test_another_model_is_not_overwritten(tmp_path):
+    """The two have the same config, as two tunings of one base do."""
+    a, b = publish(tmp_path / "a"), publish(tmp_path / "b", {name: -x for name, x in TENSORS.items()})
+    jf.save_pretrained(saved := tmp_path / "saved", *jf.from_pretrained(a), like=a)
+    for target in (a, saved, publish(tmp_path / "sharded", shards=2)):
+        refused(target, jf.from_pretrained(b), b, "was not saved with like=")
+
+
+@pytest.mark.parametrize("name", ["config.json", "pytorch_model.bin", "modules.json", "adapter_config.json"])
+def test_a_folder_with_a_piece_of_another_model_is_refused(tmp_path, name):
+    (target := tmp_path / "out").mkdir()
+    (target / name).write_text("{}")
+    refused(target, jf.from_pretrained(source := publish(tmp_path / "in")), source, "holds a (model|PEFT adapter)")
+
+
+@pytest.mark.parametrize("where", ["folder", "bucket"])
+def test_saving_again_and_saving_in_place_keep_the_pooling(tmp_path, bucket, where):
+    params, cfg = jf.from_pretrained(source := publish_embedder(tmp_path / "in"))
+    target = tmp_path / "out" if where == "folder" else "gs://bucket/out"
+    for factor, like in enumerate([source, source, target, source]):
+        jf.save_pretrained(target, jax.tree.map(lambda x, by=factor: np.asarray(x) * by, params), cfg, like=like)
+        np.testing.assert_array_equal(jf.from_pretrained(target)[0].embedding.tokens, factor * TENSORS["wte.weight"])
+    assert jf.pretrained_info(target).pooling == "mean"
+
+
+def test_a_classifier_does_not_take_the_pooling_of_its_base(tmp_path):
+    params, cfg = jf.from_pretrained(source := publish_embedder(tmp_path / "in"))
+    head = jf.TaskHead(jf.Linear(normal(8, 2)), pooling="last")
+    jf.save_pretrained(tmp_path / "out", params.replace(head=head), cfg, like=source)
+    assert set(contents(tmp_path / "out")) == {"config.json", "model.safetensors"}
 
 
 def test_a_users_generation_settings_stay(tmp_path):
     params, cfg = jf.from_pretrained(source := publish(tmp_path / "in", config=GPT2 | {"eos_token_id": 3}))
-    file = publish(target := tmp_path / "out") / "generation_config.json"
-    file.write_text(text := '{"eos_token_id":3,   "top_k":7}')
+    jf.save_pretrained(target := tmp_path / "out", params, cfg, like=source)
+    (file := target / "generation_config.json").write_text(text := '{"eos_token_id":4,   "top_k":7}')
     jf.save_pretrained(target, params, cfg, like=source)
     assert file.read_text() == text
 
 
-@pytest.mark.parametrize(("name", "content"), [("adapter_config.json", "{}"), ("modules.json", "[]")])
-def test_another_models_adapter_or_modules_are_named(tmp_path, name, content):
-    params, cfg = jf.from_pretrained(source := publish(tmp_path / "in"))
-    (publish(target := tmp_path / "out") / name).write_text(content)
-    with pytest.warns(UserWarning, match=f"holds a {name} that .* lacks"):
-        jf.save_pretrained(target, params, cfg, like=source)
-    jf.save_pretrained(target, params, cfg, like=target)  # Its own are no cause for a warning.
-    assert (target / name).read_text() == content
+def test_a_float32_kernel_among_bfloat16_weights_is_not_rounded(tmp_path):
+    """The query shares its tensor with the key and the value."""
+    params, cfg = jf.from_pretrained(source := publish(tmp_path / "in"), dtype=jnp.bfloat16)
+    merged = jf.modify(params, "stack.blocks.0.attention.query.kernel", lambda _: normal(8, 8))
+    for model, dtype in ((params, "bfloat16"), (merged, "float32")):
+        jf.save_pretrained(tmp_path / "out", model, cfg, like=source)
+        assert json.loads((tmp_path / "out/config.json").read_text())["dtype"] == dtype
+    expected = np.concatenate([normal(8, 8), TENSORS["h.0.attn.c_attn.weight"][:, 8:]], axis=1)
+    found = load_file(tmp_path / "out/model.safetensors")["transformer.h.0.attn.c_attn.weight"]
+    np.testing.assert_array_equal(found, expected)
 
 
 def test_the_config_does_not_point_to_the_originals_files(tmp_path):

@@ -1,6 +1,9 @@
 """The families, and recognising one from a config.json."""
 
 import re
+import textwrap
+from collections.abc import Callable
+from typing import TypeVar
 
 from jaxformer.config import Config
 from jaxformer.interop.hub import quantized
@@ -36,7 +39,9 @@ from jaxformer.interop.hub.families import (
 )
 from jaxformer.interop.hub.family import Family, Settings
 from jaxformer.interop.hub.multimodal import TEXT_FAMILIES
-from jaxformer.interop.hub.settings import require
+from jaxformer.interop.hub.settings import require, typed
+
+T = TypeVar("T")
 
 FAMILIES = {
     "bert": bert.BERT, "roberta": roberta.ROBERTA, "xlm-roberta": roberta.XLM_ROBERTA, "camembert": roberta.CAMEMBERT,
@@ -52,6 +57,8 @@ FAMILIES = {
     "t5": t5.T5, "bart": bart.BART, "marian": marian.MARIAN, "whisper": whisper.WHISPER,
     "vit": vit.VIT, "dinov2": dinov2.DINOV2,
 }  # fmt: skip
+_OTHER_NAMES = {"kimi_k2": "deepseek_v3"}
+_MALFORMED = (ValueError, TypeError, KeyError, AttributeError, ArithmeticError)
 
 
 def recognise(published: Settings) -> tuple[Family, Settings, Config]:
@@ -61,10 +68,13 @@ def recognise(published: Settings) -> tuple[Family, Settings, Config]:
         name = "".join(published.get("architectures") or [])
         fitting = [known for known, family in FAMILIES.items() if name.startswith(family.name)]
         kind = max(fitting, key=lambda known: len(FAMILIES[known].name), default=None)
+    kind = _OTHER_NAMES.get(kind, kind)
     if kind not in FAMILIES:
-        known = ", ".join([*FAMILIES, *TEXT_FAMILIES])
+        known = ", ".join([*FAMILIES, *_OTHER_NAMES, *TEXT_FAMILIES])
         raise ValueError(f"model_type={kind!r} is not a family that can be loaded. The supported ones are {known}")
     family = FAMILIES[kind]
+    aliased = {alias: family.defaults.get(name) for alias, name in family.aliases.items()}
+    published = typed(published, aliased | family.defaults)
     quantized.check_method(published)
     require(published, pruned_heads={})
     if not family.reads_per_layer_config:
@@ -86,8 +96,28 @@ def recognise(published: Settings) -> tuple[Family, Settings, Config]:
 
 
 def recognise_or_refuse(published: Settings, name: str) -> tuple[Family, Settings, Config]:
+    return read_or_refuse(recognise, published, name)
+
+
+def read_or_refuse(read: Callable[[Settings], T], published: Settings, name: str) -> T:
+    """`read(published)`, or a short error that names the fields at fault as the file spells them."""
     try:
-        return recognise(published)
-    except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError) as error:
-        reason = f"{error} is missing" if isinstance(error, KeyError) else error
+        return read(published)
+    except _MALFORMED as error:
+        reason = f"{error} is missing" if isinstance(error, KeyError) else textwrap.shorten(str(error), 700)
+        if not any(re.search(rf"\b{re.escape(field)}\b", reason) for field in published):
+            reason = "; ".join([*_suspects(read, published, str(error)), reason])
         raise ValueError(f"cannot load {name}: in config.json, {reason}") from error
+
+
+def _suspects(read: Callable[[Settings], T], published: Settings, message: str) -> list[str]:
+    """The fields without any one of which the error with this message does not occur."""
+    found = []
+    for field in (field for field in published if field != "model_type"):
+        try:
+            read({other: value for other, value in published.items() if other != field})
+        except _MALFORMED as error:
+            if str(error) == message:
+                continue
+        found.append(f"{field} is {published[field]!r:.200}")
+    return found

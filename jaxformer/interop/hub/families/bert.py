@@ -10,7 +10,7 @@ def _config(s: Settings) -> Config:
     return Config(
         **sizes(s),
         positions="learned",
-        causal=s["is_decoder"],
+        causal=bool(s["is_decoder"]),
         norm_eps=s["layer_norm_eps"],
         dropout=s["hidden_dropout_prob"],
         attention_dropout=s["attention_probs_dropout_prob"],

@@ -1,5 +1,6 @@
 """DeepSeek-V3, with latent attention, and GLM-4.5, which has its experts but ordinary attention."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -11,6 +12,7 @@ from jaxformer.interop.hub.family import Layer, Settings
 from jaxformer.interop.hub.places import pairs_to_halves
 from jaxformer.interop.hub.settings import by_layer, partial_rope, require, rope, yarn_gain_on_scores
 from jaxformer.layers.latent_attention import LatentAttention
+from jaxformer.layers.linear import Linear
 from jaxformer.layers.routing import Routing
 from jaxformer.model import TransformerParams
 
@@ -78,7 +80,8 @@ def _layer(block: BlockParams, layer: Layer) -> BlockParams:
         scale=s["routed_scaling_factor"],
     )
     shared = modules.gated_ffn("shared_experts", cfg.d_model, cfg.ffn_size * s["n_shared_experts"])
-    return block.replace(ffn=block.ffn.replace(routing=routing, shared=shared))
+    router = Linear(dataclasses.replace(block.ffn.router.kernel, is_wide=True))  # type: ignore[arg-type]
+    return block.replace(ffn=block.ffn.replace(router=router, routing=routing, shared=shared))
 
 
 def _variant(s: Settings) -> dict[str, Any]:

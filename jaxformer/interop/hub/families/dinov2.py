@@ -26,7 +26,7 @@ _NEWER_GATED = Renaming(".q_proj.", NEWER_ATTENTION | {part: f"mlp.{part}_proj" 
 DINOV2 = VIT.replace(
     name="Dinov2",
     prefix="dinov2.",
-    defaults=VIT.defaults | {"mlp_ratio": 4, "layer_norm_eps": 1e-6, "patch_size": 14, "use_swiglu_ffn": False},
+    defaults=VIT.defaults | {"mlp_ratio": 4.0, "layer_norm_eps": 1e-6, "patch_size": (14, 14), "use_swiglu_ffn": False},
     config=_config,
     names=_NAMES,
     heads={"ForImageClassification": Head(classifier="classifier", pooling="first_and_mean")},

@@ -18,6 +18,7 @@ def _config(s: Settings) -> Config:
             "activation",
         ),
         positions="learned",
+        causal=False,
         norm_eps=1e-12,
         dropout=s["dropout"],
         attention_dropout=s["attention_dropout"],

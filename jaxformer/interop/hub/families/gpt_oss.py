@@ -62,4 +62,5 @@ GPT_OSS = LLAMA.replace(
     config=_config,
     layer=_layer,
     has_bias=has_attention_bias,
+    overflows_float16=True,
 )  # fmt: skip

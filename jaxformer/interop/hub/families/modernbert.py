@@ -18,6 +18,7 @@ def _config(s: Settings) -> Config:
     cfg = Config(
         **sizes(s, "hidden_activation"),
         positions="rope",
+        causal=False,
         norm_placement="pre",
         norm_eps=s["norm_eps"],
         gated=True,

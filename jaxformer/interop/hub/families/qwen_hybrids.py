@@ -92,6 +92,7 @@ QWEN3_5 = QWEN3.replace(
         "TextForSequenceClassification": LLAMA.heads["ForSequenceClassification"],
     },
     norm_offset=1.0,
+    extra_layers=("mtp.",),
 )  # fmt: skip
 QWEN3_5_MOE = QWEN3_5.replace(
     name="Qwen3_5Moe",

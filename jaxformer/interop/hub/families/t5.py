@@ -33,6 +33,7 @@ def _config(s: Settings) -> Config:
         activation=_activation(s),
         gated=_is_gated(s),
         use_bias=False,
+        causal=False,
         positions="none",
         norm_placement="pre",
         norm="rms",

@@ -13,6 +13,7 @@ def image_config(s: Settings, **more: Any) -> Config:
         num_heads=s["num_attention_heads"],
         num_layers=s["num_hidden_layers"],
         head_dim=s.get("head_dim"),
+        causal=False,
         positions="none",  # They are in the patches' grid.
         norm_placement="pre",
         norm_eps=s["layer_norm_eps"],
@@ -29,7 +30,7 @@ VIT = Family(
     defaults={
         "hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12, "intermediate_size": 3072,
         "hidden_act": "gelu", "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "layer_norm_eps": 1e-12,
-        "image_size": 224, "patch_size": 16, "num_channels": 3, "qkv_bias": True,
+        "image_size": (224, 224), "patch_size": (16, 16), "num_channels": 3, "qkv_bias": True,
     },
     config=lambda s: image_config(s, d_ff=s["intermediate_size"], activation=activation(s, "hidden_act")),
     names={
