@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, Self
@@ -47,7 +48,7 @@ class Overrides(dict[str, Any]):
 
 
 @jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Config:
     """The settings of a model.
 
@@ -90,7 +91,9 @@ class Config:
             or `ProportionalScaling`. The default is `None`.
         rope_fraction: The fraction of each head's channels that RoPE rotates, counted from the first channel. It must
             give an even number of channels. The default is 1.
-        causal: Whether a query is kept from seeing later keys. The default is `False`.
+        causal: Whether a query is kept from seeing later keys. The default, `None`, acts as `False` and compares equal
+            to it. But `transformer` and `unembed` give logits over a vocabulary only if you state `True` or `False`,
+            because a model that sees later tokens can read the next token instead of predicting it.
         window: The size of the sliding window. A query sees only keys that are fewer than `window` tokens away, on both
             sides unless `causal` is set. Padding counts towards that distance, except in a KV cache. The default,
             `None`, means no window.
@@ -174,7 +177,7 @@ class Config:
     positions: str = "sinusoidal"
     rope_base: float = 10_000.0
     rope_scaling: Scaling | None = None
-    causal: bool = False
+    causal: bool | None = None
     window: int | None = None
     dropout: float = 0.0
     attention_dropout: float = 0.0
@@ -226,7 +229,8 @@ class Config:
         settle(up_to(checks.MOST_WIDTH), "num_kv_heads", "head_dim", optional=True)
         settle(up_to(checks.MOST_UNITS), "d_ff", "vocab_size", optional=True)
         settle(checks.positive_int, "window", "max_len", optional=True)
-        settle(checks.flag, "qk_norm", "gated", "use_bias", "causal", "tie_embeddings", "scan_layers", "remat")
+        settle(checks.flag, "qk_norm", "gated", "use_bias", "tie_embeddings", "scan_layers", "remat")
+        settle(checks.flag, "causal", optional=True)
         settle(checks.number, "norm_eps")
         settle(above_zero, "attention_scale", "score_cap", "embedding_scale", "logit_scale", "logit_cap", optional=True)
         settle(above_zero, "residual_scale", optional=True)
@@ -298,6 +302,16 @@ class Config:
             layer = self.replace(layer_pattern=None, **overrides)
             checked.append(Overrides({name: getattr(layer, name) for name in overrides}))
         return tuple(checked)
+
+    def _compared(self) -> tuple[Any, ...]:
+        """Stating `causal=False` does not make another model. Configs that were stored without stating it say False."""
+        return bool(self.causal), _fields_but_causal(self)
+
+    def __eq__(self, other: object) -> bool:
+        return self._compared() == other._compared() if type(other) is type(self) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._compared())
 
     def __repr__(self) -> str:
         """The fields that differ from their defaults."""
@@ -378,6 +392,11 @@ class Config:
     def kv_heads(self) -> int:
         """The number of key and value heads: `num_kv_heads`, or `num_heads` if that is `None`."""
         return self.num_kv_heads or self.num_heads
+
+
+_fields_but_causal = operator.attrgetter(
+    *(field.name for field in dataclasses.fields(Config) if field.name != "causal")
+)
 
 
 def period(cfg: Config) -> list[Config]:

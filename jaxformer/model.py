@@ -10,7 +10,7 @@ from jaxtyping import ArrayLike, Float
 
 from jaxformer._core import checks, parts
 from jaxformer.blocks import StackParams
-from jaxformer.config import Config, read_input
+from jaxformer.config import Config, period, read_input
 from jaxformer.embedding import (
     EmbeddingParams,
     as_array,
@@ -22,7 +22,7 @@ from jaxformer.embedding import (
     token_table,
 )
 from jaxformer.heads import HeadParams as HeadParams  # Pickles look for it here.
-from jaxformer.heads import run_head
+from jaxformer.heads import TaskHead, run_head
 from jaxformer.layers.linear import normal
 from jaxformer.layers.signals import Frames, mask_by_tokens
 from jaxformer.masks import Mask
@@ -217,6 +217,7 @@ def transformer(
         TypeError: If `params` is not a `TransformerParams`, or token ids are not integers.
         ValueError: If a token id, a token type or a learned position lies outside its table. Under your own `jax.jit`
             the values cannot be checked, and that batch row becomes NaN instead.
+        ValueError: If the logits are over a vocabulary, and `cfg` does not state `causal=True` or `causal=False`.
         ValueError: If `params.head` is `None`, or another input is wrong as described in `block`.
 
     Examples:
@@ -234,7 +235,21 @@ def transformer(
         context_mask=context_mask,
     )  # fmt: skip
     check_tokens(params, tokens, keywords)
-    return compiled(_transformer, params)(params, as_array(tokens), cfg, keywords)
+    logits = compiled(_transformer, params)(params, as_array(tokens), cfg, keywords)
+    _check_causal_is_stated(params.head, logits, cfg)
+    return logits
+
+
+def _check_causal_is_stated(head: Any, logits: Array, cfg: Config) -> None:
+    """This runs outside our `jit`, which cannot tell a config that says `causal=False` from one that says nothing."""
+    if cfg.causal is not None or isinstance(head, TaskHead):
+        return
+    is_over_vocabulary = parts.instances_in(head, HeadParams) or logits.shape[-1:] == (cfg.vocab_size,)
+    if is_over_vocabulary and any(layer.causal is None for layer in period(cfg)):
+        raise ValueError(
+            "logits over a vocabulary need causal= in the Config. Write causal=True for a model that predicts the next "
+            "token, which could otherwise read it. Write causal=False for one that sees both ways, as BERT does"
+        )
 
 
 @traceable
@@ -282,7 +297,6 @@ def encode_source(
     return encode(encoder, source, cfg.encoder, mask=mask, key=key)
 
 
-@jax.jit
 def unembed(
     params: TransformerParams, h: Float[ArrayLike, "*batch d_model"], cfg: Config, *, cond: Any = None
 ) -> Float[Array, "*batch vocab"]:
@@ -305,7 +319,15 @@ def unembed(
 
     Raises:
         ValueError: If `params.head` is `None`, the last axis of `h` is not `cfg.d_model`, or nothing reads `cond`.
+            Also if the logits are over a vocabulary, and `cfg` does not state `causal`.
     """
+    logits = _unembed(params, h, cfg, cond)
+    _check_causal_is_stated(params.head, logits, cfg)
+    return logits
+
+
+@jax.jit
+def _unembed(params: TransformerParams, h: Any, cfg: Config, cond: Any) -> Array:
     checks.instance("params", params, TransformerParams)
     h, keywords = read_input(h, cfg, name="h"), checked(cond=cond)
     refuse_unread(keywords, params, cfg)

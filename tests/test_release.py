@@ -22,6 +22,10 @@ from jaxformer.interop import linen as jf_linen
 from jaxformer.interop import nnx as jf_nnx
 
 DATA = ROOT / "tests/data"
+CHANGED = {
+    "jaxformer:Config": ["causal has another default"],  # See CHANGELOG.md.
+    "jaxformer.training:muon": ["VAR_KEYWORD is gone"],  # Its signature now names each of Optax's options.
+}
 
 
 class Stored:
@@ -128,7 +132,7 @@ def test_every_released_call_still_fits(release):
     now = freeze.signatures()
     for name, old in json.loads((DATA / release / "signatures.json").read_text()).items():
         assert name in now
-        assert not breaks(old, now[name]), name
+        assert breaks(old, now[name]) == CHANGED.get(name, []), name
 
 
 def test_every_public_class_of_weights_is_frozen():

@@ -93,7 +93,7 @@ def with_positions(relations: Relations, cfg: Config, x: Array, positions: Array
 
 def for_self_attention(x: Array, mask: Mask, bias: Any, positions: Array, cfg: Config) -> Relations:
     scoring = base_scoring(
-        x, x.shape[-2], cfg, mask, bias, causal=cfg.causal, window=cfg.window, ignores_padded_queries=True
+        x, x.shape[-2], cfg, mask, bias, causal=bool(cfg.causal), window=cfg.window, ignores_padded_queries=True
     )
     relations = Relations(
         _without_unread_bias(scoring, mask.valid), x.shape[:-1], mask.valid, positions=(positions, positions)

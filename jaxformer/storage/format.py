@@ -1,4 +1,4 @@
-"""One safetensors file that holds a model's parameters and its Config. docs/saving.md describes the format."""
+"""One safetensors file that holds a model's parameters and its Config. docs/files.md describes the format."""
 
 import dataclasses
 import json
@@ -30,12 +30,17 @@ _NEWER_SCALINGS: dict[str, type] = {"linear": LinearScaling, "yarn": YarnScaling
 def config_to_json(cfg: Config) -> str:
     def plain(value: Any) -> Any:
         if callable(value):
-            raise ValueError("cfg.backend is a function, which cannot be saved: save cfg.replace(backend='auto')")
+            raise ValueError(
+                "cfg.backend is a function, which cannot be saved. Save cfg.replace(backend='auto'), and after load "
+                "put the function back with cfg.replace(backend=function). Without that, you get plain attention"
+            )
         if not dataclasses.is_dataclass(value):
             return str(value)  # A dtype.
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         for name, kind in _NEWER_SCALINGS.items():
             fields |= {"kind": name} if isinstance(value, kind) else {}
+        if fields.get("causal", False) is None:
+            del fields["causal"]
         return {name: x for name, x in fields.items() if name not in _NEWER_FIELDS or x != getattr(Config, name)}
 
     checks.instance("cfg", cfg, Config)
@@ -79,7 +84,7 @@ def save(path: paths.PathLike, params: Any, cfg: Config) -> None:
     """Write parameters and their config to one safetensors file.
 
     The values are stored exactly. The file is replaced in one step, so a save that fails or is killed leaves the old
-    file intact. See "Saving and exporting" in the manual for the file format.
+    file intact. See "Files and limits" in the manual for the file format.
 
     Args:
         path: A local path, or a bucket's URL such as `gs://bucket/model.safetensors`. Missing folders are created.
@@ -136,12 +141,12 @@ def load(path: paths.PathLike, *, like: Any = None) -> tuple[Any, Config]:
         path: A local path, or a bucket's URL.
         like: A tree that has your own classes in the same places as the saved tree. You need it if the file holds any
             pytree class other than jaxformer's parameter classes, tuples, lists, and dicts with string or integer keys.
-            Its arrays are ignored, so they can be shapes from `jax.eval_shape`. Its static fields are used, and those
-            that are plain numbers, strings or flags must match the saved ones.
+            Its arrays are ignored, so they can be shapes from `jax.eval_shape`. Its static fields are used, and must
+            match the saved ones. Functions are compared by name.
 
     Returns:
         The parameters and the `Config`. The arrays are on JAX's default device. With x64 off, 64-bit arrays stay NumPy
-        arrays, so that they are not rounded.
+        arrays, so that they are not rounded. So do arrays of a dtype that this JAX cannot put on a device.
 
     Raises:
         FileNotFoundError: If there is no file at `path`.
@@ -168,7 +173,7 @@ def _read(file: Path, path: str, like: Any) -> tuple[Any, Config]:
             x = stored[name].whole()
             checksum = _checksum(checksum, x)
             x = x.astype(dtypes.get(name, x.dtype), copy=False)
-            tensors[name] = jax.device_put(x) if jax.dtypes.canonicalize_dtype(x.dtype) == x.dtype else x
+            tensors[name] = jax.device_put(x) if _fits_a_device(x.dtype) else x
         if str(checksum) != header["crc32"]:
             raise ValueError("its checksum does not match its contents")
         return trees.rebuild(json.loads(header["tree"]), tensors, like, []), config_from_json(header["config"])
@@ -176,6 +181,14 @@ def _read(file: Path, path: str, like: Any) -> tuple[Any, Config]:
         raise ValueError(f"cannot load {path}: {error}") from None
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: {error}") from error
+
+
+def _fits_a_device(dtype: np.dtype) -> bool:
+    """JAX rounds 64-bit arrays unless x64 is on, and each version refuses some of the narrowest floats."""
+    try:
+        return jax.device_put(np.zeros(0, dtype)).dtype == dtype
+    except (TypeError, jax.errors.JaxRuntimeError):
+        return False
 
 
 def _true_dtypes(header: dict[str, str]) -> dict[str, str]:

@@ -1,6 +1,5 @@
 """Any pytree as JSON and named tensors, and back. A class is never looked up by a name that a file gives."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -30,6 +29,7 @@ from jaxformer.layers.signals import Frames, Patches
 from jaxformer.model import TransformerParams
 from jaxformer.per_layer import PerLayerBlock, PerLayerEmbedding
 from jaxformer.stacking import UnlikeLayers
+from jaxformer.storage import settings
 from jaxformer.storage.tensor_files import DTYPES
 
 _OF_FORMAT_1 = (
@@ -46,7 +46,6 @@ _FIELDS_OF_FORMAT_3: dict[type, tuple[str, ...]] = {
     Experts: parts.newer_fields(Experts),
 }
 PARTS: dict[str, type] = {part.__name__: part for part in (*_OF_FORMAT_1, *_OF_FORMAT_2, *_OF_FORMAT_3)}
-_PLAIN = bool | int | float | str
 
 
 def _stored_dtype(dtype: Any) -> Any:
@@ -94,7 +93,7 @@ class Writer:
         if is_array:
             words = self._tensor(jax.random.key_data(node), path)
             return {"type": "key", "impl": str(jax.random.key_impl(node)), "words": words}
-        if isinstance(node, _PLAIN):
+        if isinstance(node, settings.PLAIN):
             return {"type": "value", "value": node}
         if kind is list:
             return {"type": "list", "items": self._describe(tuple(node), path)}
@@ -104,7 +103,10 @@ class Writer:
             raise TypeError(f"{_spelt(path)} is a {kind.__name__}, which is neither an array nor a pytree")
         names, children, _ = parts.one_level(node)
         items = [[name, self._describe(x, [*path, name])] for name, x in zip(names, children, strict=True)]
-        return {"type": "custom", "class": kind.__name__, "static": _static_fields(node, names), "items": items}
+        static = settings.of_node(node)
+        plain = {name: x for name, x in static.items() if isinstance(getattr(node, name, None), settings.PLAIN)}
+        described = {name: x for name, x in static.items() if name not in plain}
+        return {"type": "custom", "class": kind.__name__, "static": plain, "described": described, "items": items}
 
     def _tensor(self, x: Any, path: list[str]) -> str:
         if not getattr(x, "is_fully_addressable", True):
@@ -122,14 +124,6 @@ class Writer:
 
 def _spelt(path: list[str]) -> str:
     return ".".join(["params", *path])
-
-
-def _static_fields(node: Any, children: list[str]) -> dict[str, Any]:
-    """The plain settings of a user's dataclass, such as a LoRA's alpha."""
-    names = [field.name for field in dataclasses.fields(node)] if dataclasses.is_dataclass(node) else []
-    return {
-        name: getattr(node, name) for name in names if name not in children and isinstance(getattr(node, name), _PLAIN)
-    }
 
 
 class Mismatch(Exception):
@@ -177,6 +171,6 @@ def _check_like(node: dict[str, Any], like: Any, names: list[str], path: list[st
             f"{_spelt(path)} is a {node['class']} with the fields {', '.join(saved)}, "
             f"but like= has a {type(like).__name__} with the fields {', '.join(names)}"
         )
-    for name, value in node["static"].items():
-        if getattr(like, name, value) != value:
-            raise Mismatch(f"{_spelt([*path, name])} was {value!r}, but in like= it is {getattr(like, name)!r}")
+    if change := settings.first_change(node["static"] | node.get("described", {}), settings.of_node(like)):
+        name, was, now = change
+        raise Mismatch(f"{_spelt([*path, name])} was {was!r}, but in like= it is {now!r}")

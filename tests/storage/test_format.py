@@ -197,7 +197,7 @@ def test_what_cannot_be_saved(saved):
     params = make(jf.init_feed_forward, SMALL)
     with pytest.raises(TypeError, match="params has dtype complex128"):
         jf.save(saved, np.ones(2, np.complex128), SMALL)
-    with pytest.raises(ValueError, match="backend"):
+    with pytest.raises(ValueError, match=r"put the function back with cfg.replace\(backend="):
         jf.save(saved, params, SMALL.replace(backend=print))
     with pytest.raises(TypeError, match=r"params\.up is a builtin"):
         jf.save(saved, params.replace(up=print), SMALL)

@@ -1,12 +1,18 @@
 """Saving any tree, and the format that each gets."""
 
+import re
+from functools import partial
+
 import chex
 import jax
+import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 import pytest
 import safetensors
 from flax import struct
 from helpers import SMALL, make, normal
+from jax.tree_util import Partial
 
 import jaxformer as jf
 
@@ -48,3 +54,62 @@ def test_a_users_class_comes_from_like_alone(tmp_path):
             jf.load(tmp_path / "file", like=like)
     with pytest.raises(TypeError, match=r"params\.f is a function"):
         jf.save(tmp_path / "file", {"f": lambda: 0}, SMALL)
+
+
+class Gate(struct.PyTreeNode):
+    weight: jax.Array
+    setting: object = struct.field(pytree_node=False)
+
+
+@jax.tree_util.register_pytree_node_class
+class ByHand:
+    def __init__(self, weight, setting):
+        self.weight, self.setting = weight, setting
+
+    def tree_flatten(self):
+        return (self.weight,), self.setting
+
+    @classmethod
+    def tree_unflatten(cls, setting, children):
+        return cls(*children, setting)
+
+
+@pytest.mark.parametrize("kind", [Gate, ByHand])
+@pytest.mark.parametrize(
+    ("saved", "same", "other"),
+    [
+        (jax.nn.relu, jax.nn.relu, jnp.tanh),
+        (partial(jax.nn.gelu, approximate=True), partial(jax.nn.gelu, approximate=True), jax.nn.gelu),
+        ((1, 2), (1.0, 2.0), (1, 3)),
+        (None, None, 4),
+        (jnp.bfloat16, jnp.dtype("bfloat16"), jnp.float32),
+        (SMALL, SMALL.replace(), SMALL.replace(window=3)),
+    ],
+)
+def test_every_setting_in_like_must_match(tmp_path, kind, saved, same, other):
+    jf.save(tmp_path / "file", kind(normal(2), saved), SMALL)
+    assert jf.load(tmp_path / "file", like=kind(0, same))[0].setting is same
+    with pytest.raises(ValueError, match="but in like= it is"):
+        jf.load(tmp_path / "file", like=kind(0, other))
+
+
+def test_the_function_of_a_partial_in_like_must_match(tmp_path):
+    round_trip(tmp_path, {"f": Partial(jax.nn.relu)}, like={"f": Partial(jax.nn.relu)})
+    with pytest.raises(ValueError, match=r"params\.f\.func was 'relu', but in like= it is 'tanh'"):
+        jf.load(tmp_path / "file", like={"f": Partial(jnp.tanh)})
+
+
+def test_every_narrow_dtype_that_is_saved_loads(tmp_path):
+    names = [name for name in dir(ml_dtypes) if re.fullmatch(r"(float[468]_\w+|u?int[24])", name)]
+    arrays = {name: np.array([1.0, 0.5]).astype(getattr(ml_dtypes, name)) for name in names}
+    arrays = {name: x for name, x in arrays.items() if jnp.issubdtype(x.dtype, jnp.number)}
+    assert "float6_e2m3fn" in arrays
+    jf.save(tmp_path / "file", arrays, SMALL)
+    for name, x in jf.load(tmp_path / "file")[0].items():
+        np.testing.assert_array_equal(np.asarray(x), arrays[name], strict=True)
+
+
+def test_a_config_that_does_not_state_causal_stays_so(tmp_path):
+    for causal in (None, False, True):
+        jf.save(tmp_path / "file", normal(2), SMALL.replace(causal=causal))
+        assert jf.load(tmp_path / "file")[1].causal is causal
