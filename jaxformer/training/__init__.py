@@ -1,7 +1,8 @@
 """An optional, small training kit on Optax and Orbax: a step, a loss, and checkpoints that survive being killed."""
 
+from jaxformer.training.balance import balance_loss
 from jaxformer.training.checkpoints import Checkpoints
-from jaxformer.training.loss import balance_loss, model_loss, next_token_loss
+from jaxformer.training.loss import model_loss, next_token_loss
 from jaxformer.training.optimizers import muon, weight_decay_mask
 from jaxformer.training.step import TrainState, init_state, make_step
 

@@ -17,8 +17,9 @@ from jax.experimental import multihost_utils
 
 from jaxformer._core import checks, paths
 from jaxformer.config import Config
-from jaxformer.training import claims, contents, failures, folders, records
-from jaxformer.training.step import TrainState, steps_taken
+from jaxformer.training import claims, contents, failures, folders, makeup, records
+from jaxformer.training.progress import steps_taken
+from jaxformer.training.step import TrainState
 
 T = TypeVar("T")
 
@@ -34,8 +35,9 @@ class _Overtaken(ValueError):
 class Checkpoints:
     """Save and restore the checkpoints of one training run, so that it can resume after being killed.
 
-    Use it as a context manager round the training loop. Call `restore` before the loop, `update` after every step, and
-    `save` after the loop. Leaving the `with` block waits for a save that is in progress, but does not start one.
+    Use it as a context manager round the training loop. Call `restore` before the loop, and `update` after every step.
+    When the `with` block ends normally, it saves the last state that `update` got. After an exception it only waits
+    for a save that is in progress.
 
     A checkpoint holds the arrays of a `TrainState`. It does not hold the position of a data loader, so choose each
     batch from `state.step`. A checkpoint counts only when it is completely written, and `restore` verifies its
@@ -48,9 +50,10 @@ class Checkpoints:
     On several hosts, every process must create this object and make the same calls.
 
     Args:
-        directory: A local folder or a `gs://` URL, for this run's checkpoints alone. It is created if necessary. On
-            several hosts, all must share it.
-        cfg: The model's config. A resumed run must have the same one, except for `backend` and `remat`.
+        directory: A local folder or a `gs://` URL, for this run's checkpoints alone. It is created when the run
+            first claims it. On several hosts, all must share it.
+        cfg: The model's config. A resumed run must have the same one, except for `remat` and the choice of a
+            built-in `backend`.
         resume: If True, continue from the newest checkpoint, or start afresh if there is none. If False, always start
             afresh. A folder that holds an earlier run is then renamed at once to `<name>.1`, `<name>.2` and so on. It
             is never overwritten.
@@ -88,7 +91,6 @@ class Checkpoints:
         ...         for index in range(int(state.step), steps):
         ...             state, metrics = step(state, jnp.array([index, index + 1.0]))
         ...             checkpoints.update(state)
-        ...         checkpoints.save(state)
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     train(folder, steps=2)
         ...     train(folder, steps=3)
@@ -112,15 +114,15 @@ class Checkpoints:
         self._record = records.describe(cfg, settings or {})
         self._signal, self._handlers = 0, dict[int, Any]()
         self._is_entered = False
-        self._own_steps: set[int] = set()  # Those that this run has restored or saved.
+        self._is_resuming = resume
+        self._own: tuple[int, records.Record] | None = None  # The step and state that this run last restored or saved.
+        self._unsaved: TrainState | None = None  # The last that `update` got in the `with` block, unless it is saved.
         self._claim: claims.Claim | None = None
         self._manager: Any = None  # Orbax's. It exists while this run has the folder.
         self._on_first_process(lambda: self._prepare(resume))
         self._read_newest(self._read_record)
 
     def _prepare(self, resume: bool) -> None:
-        if not paths.is_remote(self._folder):
-            self._folder.mkdir(parents=True, exist_ok=True)
         folders.check_is_for_checkpoints(self._folder)
         if not resume:
             folders.set_aside(self._folder)
@@ -138,8 +140,8 @@ class Checkpoints:
 
         try:
             self._on_first_process(claim)
-            if self._newest_step() not in self._own_steps:
-                self._own_steps.clear()
+            if self._own is None or self._newest_step() != self._own[0]:
+                self._own = None
                 self._read_newest(self._read_record)
             # A manager lists the folder once, and deletes by that list. So each claim has a new one.
             options = ocp.CheckpointManagerOptions(
@@ -179,13 +181,14 @@ class Checkpoints:
 
         Args:
             state: A state for the same model and optimizer, usually fresh from `init_state`. The result takes its
-                structure and sharding from this state, so the number of devices may differ from the first run's. Any
-                functions in the params come from this state too.
+                structure and sharding from this state, so the number of devices may differ from the first run's. The
+                parts' settings and functions come from this state too, and must match those that were saved.
 
         Returns:
-            The saved `TrainState`, or `state` itself if there is no checkpoint.
+            The saved `TrainState`, or `state` itself if the run has no checkpoint yet.
 
         Raises:
+            FileNotFoundError: If there is no checkpoint, outside the `with` block and with `resume=True`.
             ValueError: If the checkpoint is damaged, in which case the message names the step to go back to. Also if it
                 was saved with another model, config, optimizer, `settings` or choice of trainable weights.
             OSError: If a permission or the network keeps the checkpoint from being read.
@@ -195,6 +198,12 @@ class Checkpoints:
             self._manager.reload()  # A damaged checkpoint that was moved away must not count among those to keep.
         _finish_before_talking(state)
         restored = self._read_newest(lambda step: self._read_state(step, state))
+        if restored is None and self._is_resuming and not self._is_entered:
+            raise FileNotFoundError(
+                f"there is no checkpoint in {self.directory}. Check the path, or wait for the run's first save. "
+                f"To start a run there, call restore inside `with Checkpoints(...)`"
+            )
+        self._unsaved = None
         return state if restored is None else restored
 
     def _read_newest(self, read: Callable[[int], T]) -> T | None:
@@ -225,29 +234,20 @@ class Checkpoints:
         return record
 
     def _read_state(self, step: int, state: TrainState) -> TrainState:
-        record, current, folder = (
-            self._read_record(step),
-            contents.stored_form(state),
-            self._folder / str(step) / "state",
-        )
+        record, folder = self._read_record(step), self._folder / str(step) / "state"
         checksums, handler = record.get("checksums"), ocp.StandardCheckpointHandler()
         with self._explaining_failure(step):
             saved = handler.metadata(folder).tree
             if checksums is not None and contents.by_name(saved).keys() != checksums.keys():
                 raise ValueError("its list of arrays has changed")
-        was, now = record.get("optimizer"), contents.optimizer_kind(state.opt_state)
-        if was is not None and was != now:
-            raise ValueError(
-                f"cannot resume from {self.directory}: it holds another optimizer, whose state was "
-                f"{', '.join(was)} and is now {', '.join(now)}. Use the same optimizer, and the same trainable= in "
-                f"init_state"
-            )
-        if reason := contents.misfit(saved, current):
+        is_older = record["format_version"] < 3
+        like = contents.as_in_format_2(state, saved) if is_older else state
+        current, own = contents.stored_form(like), makeup.describe(state)
+        reason = (
+            makeup.other_training(record, own) or contents.misfit(saved, current) or makeup.other_parts(record, own)
+        )
+        if reason:
             raise ValueError(f"cannot resume from {self.directory}: {reason}")
-        if record.get("trained_layers", {}) != contents.trained_layers(state):
-            raise ValueError(
-                f"cannot resume from {self.directory}: the first run named other layers in init_state's trainable="
-            )
 
         wanted = contents.by_name(jax.tree.map(ocp.utils.to_shape_dtype_struct, current))
         with self._explaining_failure(step):
@@ -259,8 +259,12 @@ class Checkpoints:
                 for name, word in contents.checksums(restored).items():
                     if word != checksums[name]:
                         raise ValueError(f"{name} does not match its checksum")
-        self._own_steps.add(step)
-        return contents.filled(state, contents.by_name(restored))
+        restored = contents.filled(like, contents.by_name(restored))
+        if is_older:
+            restored = contents.from_format_2(restored, state)
+            checksums = contents.checksums(contents.stored_form(restored))
+        self._own = step, own | {"checksums": checksums}
+        return restored
 
     @contextlib.contextmanager
     def _explaining_failure(self, step: int) -> Iterator[None]:
@@ -285,14 +289,14 @@ class Checkpoints:
     def save(self, state: TrainState) -> None:
         """Write a checkpoint now, and wait until it is complete.
 
-        Nothing is written if this step already has a checkpoint.
+        Nothing is written if this same state already has a checkpoint.
 
         Args:
             state: The state to save. Its `step` names the checkpoint.
 
         Raises:
             ValueError: If the folder holds a later step, or a checkpoint that this run has neither saved nor restored.
-                Also if another live run holds the folder.
+                Also if it holds another state for this step, or if another live run holds the folder.
         """
         _finish_before_talking(state)
         with contextlib.nullcontext() if self._is_entered else self._claimed():
@@ -305,22 +309,23 @@ class Checkpoints:
     def _start_saving(self, state: TrainState) -> None:
         self._manager.wait_until_finished()
         _finish_before_talking(state)
-        step, newest = steps_taken(state), self._newest_step()
-        if newest is not None and (newest > step or newest > max(self._own_steps, default=-1)):
+        step, newest = steps_taken(state.step), self._newest_step()
+        own_step, own_description = self._own or (-1, None)
+        if newest is not None and newest > min(step, own_step):
             raise ValueError(f"{self.directory} already holds step {newest}: call restore first")
-        if step == newest:
-            return
-        self._on_first_process(self._sweep)
         tree = contents.stored_form(state)
-        record = self._record | {
-            "optimizer": contents.optimizer_kind(state.opt_state),
-            "checksums": contents.checksums(tree),
-        }
-        if trained_layers := contents.trained_layers(state):
-            record["trained_layers"] = trained_layers
-        items = ocp.args.Composite(state=ocp.args.StandardSave(tree), run=ocp.args.JsonSave(records.sealed(record)))
-        self._manager.save(step, args=items, force=True)
-        self._own_steps.add(step)
+        description = makeup.describe(state) | {"checksums": contents.checksums(tree)}
+        if step != newest:
+            self._on_first_process(self._sweep)
+            record = records.sealed(self._record | description)
+            items = ocp.args.Composite(state=ocp.args.StandardSave(tree), run=ocp.args.JsonSave(record))
+            self._manager.save(step, args=items, force=True)
+        elif description != own_description:
+            raise ValueError(
+                f"{self.directory} already holds another state for step {step}, and a checkpoint is never overwritten. "
+                f"Save this one in another folder, or write its params with jaxformer.save"
+            )
+        self._own, self._unsaved = (step, description), None
 
     def _sweep(self) -> None:
         if self._claim is not None:
@@ -331,7 +336,8 @@ class Checkpoints:
         """Save a checkpoint if one is due, or save and exit if the run was told to stop.
 
         Call this after every step. A checkpoint is due when `state.step` is a multiple of `every`. Inside the `with`
-        block, it is written in the background. Outside, the call waits until it is written.
+        block, it is written in the background, and the last state is saved when the block ends. Outside, the call waits
+        until it is written.
 
         Between saves, this does not wait for the device, provided that the state comes from the step that `make_step`
         built. With several processes, it waits at every tenth step, so that they can agree on whether to stop.
@@ -343,7 +349,7 @@ class Checkpoints:
             SystemExit: After saving, if Ctrl-C (status 130) or SIGTERM (status 143) has arrived.
             ValueError: If a save is refused, for the reasons given under `save`.
         """
-        step, stop = steps_taken(state), self._signal
+        step, stop = steps_taken(state.step), self._signal
         if jax.process_count() > 1:
             polled = step % _STEPS_BETWEEN_POLLS == 0
             if polled:
@@ -359,6 +365,8 @@ class Checkpoints:
             self._start_saving(state)
         elif step % self._every == 0:  # Nothing would wait for it when the program ends.
             self.save(state)
+        elif self._is_entered:
+            self._unsaved = state
 
     def __enter__(self) -> Self:
         def note(number: int, frame: Any) -> None:
@@ -380,14 +388,27 @@ class Checkpoints:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        self._release_signals()
-        self._is_entered = False
-        with self._exits:
-            self._manager.wait_until_finished()
-            if kind is None:
-                self._sweep()
+        has_ended_well = kind is None or (isinstance(error, SystemExit) and not error.code)
+        try:
+            if has_ended_well and self._unsaved is not None:
+                self._save_last(self._unsaved)
+        finally:
+            self._release_signals()
+            self._is_entered, self._unsaved = False, None
+            with self._exits:
+                self._manager.wait_until_finished()
+                if has_ended_well:
+                    self._sweep()
         if self._signal and kind is None:  # It came after the last `update`.
             raise SystemExit(128 + self._signal)
+
+    def _save_last(self, state: TrainState) -> None:
+        if any(isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves(state)):
+            raise ValueError(
+                f"the run's last state is not saved in {self.directory}, because a step was taken after the last call "
+                f"of update. Call update after every step, or call save before the `with` block ends"
+            )
+        self.save(state)
 
 
 def _finish_before_talking(state: TrainState) -> None:

@@ -11,9 +11,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxformer._core import parts
+from jaxformer._core.dtypes import is_narrow
 from jaxformer.sharding import layouts
 from jaxformer.stacking import UnlikeLayers
-from jaxformer.training.step import TrainState
+from jaxformer.training.precision import cast_like
+from jaxformer.training.step import TrainState, with_precision
 
 # The dtypes that Orbax cannot store. Such an array is widened, and kept under its dtype's name, as in "params.w.uint4".
 _WIDER = {"uint2": "uint8", "uint4": "uint8", "float8_e4m3": "float32"}
@@ -110,20 +112,20 @@ def _checksum(x: Array) -> Array:
     return words.sum(dtype=jnp.uint32)
 
 
-def optimizer_kind(opt_state: Any) -> list[str]:
-    """The classes of an optimizer's states, which tell it from another that keeps the same arrays."""
+def as_in_format_2(state: TrainState, saved: Any) -> TrainState:
+    """Formats 1 and 2 had no float32 copies or loss scale, and 16-bit weights had 16-bit moments."""
+    dtypes = {name: x.dtype for name, x in by_name(saved).items() if is_narrow(x.dtype)}
 
-    def is_state(node: Any) -> bool:
-        return isinstance(node, tuple) and hasattr(node, "_fields")
+    def as_saved(path: Any, x: Any) -> Any:
+        dtype = dtypes.get(f"opt_state.{name_of(path)}" if path else "opt_state")
+        return x if dtype is None or state.copies is None else x.astype(dtype)
 
-    states = filter(is_state, jax.tree.leaves(opt_state, is_leaf=is_state))
-    return [name for state in states for name in (type(state).__name__, *optimizer_kind(tuple(state)))]
+    return state.replace(opt_state=jax.tree.map_with_path(as_saved, state.opt_state), copies=None, loss_scale=None)
 
 
-def trained_layers(state: TrainState) -> dict[str, list[int]]:
-    """For each scanned array of which only some layers are trained, their rows. The optimizer's shapes do not say."""
-    rows = zip(by_name(state.params), state.trainable or (), strict=False)
-    return {name: list(trained) for name, trained in rows if isinstance(trained, tuple)}
+def from_format_2(restored: TrainState, like: TrainState) -> TrainState:
+    opt_state = cast_like(restored.opt_state, like.opt_state)
+    return with_precision(restored).replace(opt_state=opt_state, loss_scale=jnp.copy(like.loss_scale))
 
 
 def _layout(tree: Any) -> dict[str, str]:

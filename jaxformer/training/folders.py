@@ -1,4 +1,8 @@
-"""The folder of a run: which names are safe, what is in it, and what may be moved or deleted."""
+"""The folder of a run: which names are safe, what is in it, and what may be moved or deleted.
+
+Orbax's own listing and cleaning are not safe in a bucket. The first takes a failed request for a missing checkpoint, so
+a run would resume from an older one. The second deletes any folder that it does not know, such as the user's logs.
+"""
 
 import contextlib
 import math
@@ -85,6 +89,8 @@ def set_aside(folder: epath.Path) -> None:
             f"Resume, or give this run a folder of its own, such as {folder / 'new'}"
         )
 
+    if not _names(folder):
+        return
     with contextlib.closing(claims.Claim(folder)) as claim:
         names = _names(folder)
         if not any(name.isdecimal() for name in names):

@@ -1,4 +1,4 @@
-"""The gradient of a batch, whole or in microbatches."""
+"""The gradient of a batch, whole or in microbatches, with respect to params of at least 32 bits."""
 
 import functools
 import numbers
@@ -22,8 +22,10 @@ class Gradient(NamedTuple):
     aux: Any
 
 
-def of_batch(loss_fn: LossFn, has_aux: bool, params: Any, batch: Any, key: Array) -> Gradient:
-    def loss_and_rest(params: Any) -> tuple[Array, Any]:
+def of_batch(loss_fn: LossFn, has_aux: bool, params: Any, batch: Any, key: Array, scale: Array) -> Gradient:
+    """The backward pass runs on the loss times `scale`, and its result is divided by `scale` again."""
+
+    def scaled_loss_and_rest(params: Any) -> tuple[Array, Any]:
         result: Any = loss_fn(params, batch, key)
         if has_aux and not (isinstance(result, tuple) and len(result) == 2):
             raise TypeError("with has_aux=True, loss_fn must return (loss, aux) or ((loss, weight), aux)")
@@ -34,27 +36,34 @@ def of_batch(loss_fn: LossFn, has_aux: bool, params: Any, batch: Any, key: Array
                 "loss_fn must return the loss, or (loss, weight) with a scalar weight. "
                 "To return other values too, pass has_aux=True to make_step"
             )
-        return result[0], (result[1], aux)
+        loss, weight = result
+        return _times(widened(jnp.asarray(loss)), scale), (loss, weight, aux)
 
-    (loss, (weight, aux)), grads = jax.value_and_grad(loss_and_rest, has_aux=True)(params)
+    grads, (loss, weight, aux) = jax.grad(scaled_loss_and_rest, has_aux=True)(params)
+    loss, grads = jnp.asarray(loss), jax.tree.map(lambda x: _times(x, 1 / scale), grads)
     return Gradient(loss, jnp.asarray(weight).astype(at_least_float32(loss.dtype)), grads, aux)
 
 
-def of_microbatches(count: int, loss_fn: LossFn, has_aux: bool, params: Any, batch: Any, key: Array) -> Gradient:
+def _times(x: Array, scale: Array) -> Array:
+    return x * scale.astype(x.dtype)
+
+
+def of_microbatches(
+    count: int, loss_fn: LossFn, has_aux: bool, params: Any, batch: Any, key: Array, scale: Array
+) -> Gradient:
     """The mean of `count` microbatches' gradients, in proportion to their weights."""
     dealt = jax.tree.map(functools.partial(_deal, count), batch)
 
     def add(totals: Any, index: Array) -> Any:
         microbatch = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, 1, keepdims=False), dealt)
-        loss, weight, grads, aux = of_batch(loss_fn, has_aux, params, microbatch, jax.random.fold_in(key, index))
+        loss, weight, grads, aux = of_batch(loss_fn, has_aux, params, microbatch, jax.random.fold_in(key, index), scale)
 
         def weighted(x: Array) -> Array:  # A microbatch with no targets may well have a loss of 0 / 0.
             return jnp.where(weight == 0, 0, widened(x)) * weight.astype(at_least_float32(x.dtype))
 
         return jax.tree.map(lambda total, x: total + weighted(x), totals, grads), (weighted(loss), weight, aux)
 
-    zeros = jax.tree.map(lambda x: jnp.zeros_like(x, at_least_float32(x.dtype)), params)
-    totals, (losses, weights, aux) = lax.scan(add, zeros, jnp.arange(count))
+    totals, (losses, weights, aux) = lax.scan(add, jax.tree.map(jnp.zeros_like, params), jnp.arange(count))
     weight = weights.sum()
     divisor = jnp.where(weight == 0, 1, weight)
     loss, grads = jax.tree.map(lambda x: x / divisor.astype(x.dtype), (losses.sum(), totals))
@@ -64,7 +73,6 @@ def of_microbatches(count: int, loss_fn: LossFn, has_aux: bool, params: Any, bat
             return x
         return (jnp.where(weights == 0, 0, x) * (weights / divisor).astype(x.dtype)).sum()
 
-    grads = jax.tree.map(lambda grad, param: grad.astype(param.dtype), grads, params)
     return Gradient(loss, weight, grads, jax.tree.map(averaged, aux))
 
 

@@ -1,8 +1,7 @@
-"""The language-model loss, and the experts' balance loss."""
+"""The language-model loss."""
 
 import functools
 import math
-import warnings
 from typing import Any
 
 import jax
@@ -14,7 +13,7 @@ from jaxtyping import ArrayLike, Float, Integer
 from jaxformer import masks
 from jaxformer._core import checks, gpu_tuning
 from jaxformer._core.dtypes import at_least_float32, widened
-from jaxformer.config import Config, period
+from jaxformer.config import Config
 from jaxformer.embedding import as_array, read_tokens
 from jaxformer.heads import HeadParams, scaled_and_capped, up_to_logits
 from jaxformer.layers.linear import affine, is_linear
@@ -23,6 +22,7 @@ from jaxformer.model import TransformerParams, check_tokens, hidden_states
 from jaxformer.sharding import layouts
 from jaxformer.site.keywords import Keywords, checked
 from jaxformer.site.taps import compiled, traceable
+from jaxformer.training.leaks import HIDING_BIAS, leaked_targets
 
 _MOST_LOGITS, _LEAST_CLASSES = 2**22, 1024  # In one slice of `model_loss`. A GPU's are in `gpu_tuning`.
 
@@ -46,6 +46,8 @@ def next_token_loss(
     - It is the first token of its row, or of its packed sequence.
     - It is padding, or it follows padding.
     - The token before it can see it through `mask.bidirectional`.
+
+    The logits must come from a causal model.
 
     Args:
         logits: The model's output for these same `tokens`, `[*batch, length, vocab]`.
@@ -81,7 +83,8 @@ def next_token_loss(
         if getattr(mask, name, None) is not None:
             raise ValueError(
                 f"next_token_loss does not read mask.{name}, because it cannot tell from it which tokens are targets. "
-                f"Pass mask.replace({name}=None). If a token can see the next one, give that next one 0 in weights="
+                f"Use model_loss, which can. Or pass mask.replace({name}=None), with 0 in weights= for each token "
+                f"that an earlier one can see"
             )
     _check_targets(tokens, np.shape(logits), mask, weights)
     return _loss(logits, tokens, mask, weights)
@@ -123,12 +126,14 @@ def _target_weights(tokens: Array, mask: Mask | None, weights: Any, dtype: Any) 
 def _shifted(tokens: Array, mask: Mask | None, weights: Any, like: Array) -> tuple[Array, Array]:
     """The target that follows each token, and its weight, laid out like the tokens of `like` [*batch, length, n]."""
     weight = _target_weights(tokens, mask, weights, at_least_float32(like.dtype))
-    ends = [(0, 0)] * (tokens.ndim - 1) + [(0, 1)]
-    targets, weight = (
-        layouts.place(jnp.pad(x, ends), layouts.spec(like)[:-1], like)
-        for x in (layouts.whole_rows(tokens)[..., 1:], weight)
-    )
-    return targets.astype(jnp.int32), weight
+    targets = _for_each_output(layouts.whole_rows(tokens)[..., 1:], like)
+    return targets.astype(jnp.int32), _for_each_output(weight, like)
+
+
+def _for_each_output(of_targets: Array, like: Array) -> Array:
+    """[*batch, length - 1] with a zero for the last output, which has no target."""
+    ends = [(0, 0)] * (of_targets.ndim - 1) + [(0, 1)]
+    return layouts.place(jnp.pad(of_targets, ends), layouts.spec(like)[:-1], like)
 
 
 def _weighted(losses: Array, targets: Array, weight: Array, vocab: int) -> Array:
@@ -182,8 +187,9 @@ def model_loss(
     at a time, and runs again in the backward pass. This is also known as chunked cross-entropy, and it saves memory
     when the vocabulary is large.
 
-    A model that is not causal can read the token that it should predict. So it gives a warning, unless there is a
-    `bias`, or the mask has a `rule` or `pairs`.
+    A model that is not causal can read the token that it should predict. So it needs a `bias`, or a mask with a `rule`
+    or `pairs`, that hides later tokens. A token is then a target only if no earlier token sees it or anything after it.
+    A bias hides a key where it is -1000 or less.
 
     You can pass this function to `trace`, for example to capture `"router_logits"`.
 
@@ -192,8 +198,7 @@ def model_loss(
         tokens: The token ids, `[*batch, length]`. They are both the input and the targets.
         cfg: The model's config.
         weights: The weight of each token as a target, `[*batch, length]`. The default is 1.
-        mask: The padding and packing, as a `Mask`. Its `pairs` and `rule` go to the model, but do not change which
-            tokens are targets. If they let a token see the next one, give that next token a weight of 0.
+        mask: The padding and packing, as a `Mask`. It may also have `pairs` or a `rule`.
         bias: An array that is added to the attention scores, as for `block`.
         positions: The position of each token, `[*batch, length]`.
         token_types: The type of each token, `[*batch, length]`, for a model that embeds token types.
@@ -215,7 +220,8 @@ def model_loss(
 
     Raises:
         TypeError: If the head is a part of another type. Use `next_token_loss` for such a model.
-        ValueError: If `z_loss` or `label_smoothing` is not a scalar, or is out of range.
+        ValueError: If `z_loss` or `label_smoothing` is not a scalar, or is out of range. Also if the model is not
+            causal and can see all of its targets. Under `jit`, a `bias` or mask that shows them all makes the loss NaN.
     """
     keywords = checked(
         mask=mask, bias=bias, positions=positions, token_types=token_types, key=key, cond=cond, context=context,
@@ -229,7 +235,13 @@ def model_loss(
         )
     terms = _term("z_loss", z_loss, math.inf), _term("label_smoothing", label_smoothing, 1.0)
     program = compiled(_model_loss, params, per_token=checks.flag("per_token", per_token))
-    return program(params, as_array(tokens), cfg, keywords, weights, *terms)
+    result, sees_every_target = program(params, as_array(tokens), cfg, keywords, weights, *terms)
+    if checks.concrete(sees_every_target):
+        raise ValueError(
+            f"model_loss has no target left, because this model is not causal and can see them all. Set causal=True in "
+            f"the config, or hide later tokens with the mask or with a bias of {HIDING_BIAS:g} or less"
+        )
+    return result
 
 
 def _term(name: str, value: Any, most: float) -> Any:
@@ -243,24 +255,18 @@ def _term(name: str, value: Any, most: float) -> Any:
     return float(known) or None
 
 
-def _warn_if_targets_are_seen(cfg: Config, mask: Mask, bias: Any) -> None:
-    may_hide_them = any(given is not None for given in (mask.rule, mask.pairs, bias))
-    if not may_hide_them and not all(layer.causal for layer in period(cfg)):
-        warnings.warn(
-            "model_loss predicts each next token, but this model is not causal, so it can read the answer. "
-            "Set cfg.causal=True, or hide later tokens with Mask(rule=)",
-            stacklevel=2,
-        )
-
-
 def _model_loss(
     params: Any, tokens: Any, cfg: Config, keywords: Keywords, weights: Any, z_loss: Any, smoothing: Any,
     taps: Any = None, *, per_token: bool,
 ) -> Any:  # fmt: skip
     x, record = hidden_states(params, read_tokens(tokens), cfg, keywords, taps)
-    _warn_if_targets_are_seen(cfg, record.mask, keywords.get("bias"))
+    is_leaked = leaked_targets(x, record)
     x, last = up_to_logits(params, x, record)
     targets, weight = _shifted(tokens, record.mask.replace(pairs=None, rule=None), weights, x)
+    sees_every_target = None
+    if is_leaked is not None:
+        honest = jnp.where(_for_each_output(is_leaked, x), 0, weight)
+        sees_every_target, weight = (weight != 0).any() & (honest == 0).all(), honest
     dtype, vocab = x.dtype, last.kernel.shape[1]
     x = widened(masks.zero_padding(x, weight != 0))  # Its gradient is a sum over the slices.
     on_one_device = math.prod(x.shape[:-1]) // layouts.ways(layouts.spec(x)[:-1], x)
@@ -277,7 +283,9 @@ def _model_loss(
     if z_loss is not None:
         losses += z_loss * logsumexp**2
     losses = _weighted(losses, targets, weight, vocab)
-    return layouts.whole_rows(losses)[..., :-1] if per_token else _mean(losses, weight)
+    if sees_every_target is not None:
+        losses = jnp.where(sees_every_target, jnp.nan, losses)
+    return layouts.whole_rows(losses)[..., :-1] if per_token else _mean(losses, weight), sees_every_target
 
 
 def _slice_size(vocab: int, tokens: int, most_logits: int, least_classes: int) -> int:
@@ -312,73 +320,3 @@ def _in_slices(
     peak = peaks.max(axis=0)
     logsumexp = peak + jnp.log((sums * jnp.exp(peaks - peak[None])).sum(axis=0))
     return logsumexp, of_targets.sum(axis=0)
-
-
-def balance_loss(
-    router_logits: Float[ArrayLike, "layers *batch length experts"],
-    cfg: Config,
-    *,
-    mask: Mask | None = None,
-    chosen: Array | None = None,
-) -> Array:
-    r"""Compute the auxiliary load-balancing loss of a mixture of experts (Fedus et al., 2022).
-
-    $$
-    L = E \sum_{e=1}^{E} f_e \, p_e
-    $$
-
-    There are $E$ experts. $f_e$ is the share of the routing choices that go to expert $e$, and $p_e$ is the mean
-    probability that the router gives it. Both are taken over the real tokens. The probabilities are always the softmax
-    of the logits, whatever scoring the layer's `Routing` uses.
-
-    The loss is averaged over the layers that have experts. A layer with no router captures zeros, so a layer whose
-    logits are all zero is left out, unless that is true of every layer.
-
-    The shares are those of the tokens in this one call. So with gradient accumulation, each microbatch is balanced
-    separately, and the gradient differs from that of the whole batch.
-
-    Args:
-        router_logits: What `trace` captures as `"router_logits"`, `[layers, *batch, length, experts]`.
-        cfg: The model's config, which must set `active_experts`.
-        mask: The `Mask` that the model was given. Its padding is left out of the loss.
-        chosen: What `trace` captures as `"chosen_experts"`, `[layers, *batch, length, active_experts]`. By default,
-            each token is assumed to go to the experts with the highest logits. Pass this if a `Routing` has a bias or
-            groups, which can send a token elsewhere.
-
-    Returns:
-        A scalar, which is 1 when the load is even. Add a small multiple of it to the main loss.
-
-    Raises:
-        ValueError: If no layer of `cfg` has `active_experts`, if the first axis of `router_logits` is not
-            `cfg.num_layers` long, or if the shape of `chosen` does not match.
-    """
-    masks.check_concrete("mask", mask)
-    logits = widened(checks.floats("router_logits", router_logits, "layers", "length", "experts"))
-    if len(logits) != cfg.num_layers or all(layer.active_experts is None for layer in period(cfg)):
-        raise ValueError(
-            f"balance_loss needs cfg.active_experts to be set, and router_logits with a first axis of "
-            f"{cfg.num_layers} layers; got router_logits of shape {logits.shape}"
-        )
-    if chosen is not None and checks.integers("chosen", chosen).shape[:-1] != logits.shape[:-1]:
-        raise ValueError(
-            f"chosen must have the leading axes of router_logits, {logits.shape[:-1]}, and then one for the active "
-            f"experts; got shape {jnp.shape(chosen)}"
-        )
-    valid, experts = masks.read(mask, logits.shape[1:-1]).valid, logits.shape[-1]
-
-    def mean_over_tokens(x: Array) -> Array:
-        axes = tuple(range(x.ndim - 1))
-        count = masks.zero_padding(jnp.ones_like(x), valid).sum(axis=axes)
-        return masks.zero_padding(x, valid).sum(axis=axes) / jnp.maximum(count, 1)
-
-    losses, has_router = [], []
-    for index, layer in enumerate(map(cfg.for_layer, range(cfg.num_layers))):
-        if layer.active_experts is not None:
-            of_layer = masks.zero_padding(logits[index], valid)
-            shares = jax.nn.softmax(of_layer)
-            choice = lax.top_k(shares, layer.active_experts)[1] if chosen is None else chosen[index]
-            is_chosen = jax.nn.one_hot(choice, experts, dtype=shares.dtype)
-            losses.append(experts * (mean_over_tokens(is_chosen.mean(axis=-2)) * mean_over_tokens(shares)).sum())
-            has_router.append((of_layer != 0).any())
-    counts = jnp.stack(has_router)
-    return jnp.stack(losses).mean(where=counts | ~counts.any())

@@ -1,5 +1,6 @@
 """Which weights an optimizer treats as matrices."""
 
+import inspect
 from typing import Any
 
 import jax
@@ -53,10 +54,14 @@ def muon(learning_rate: optax.ScalarOrSchedule, **options: Any) -> optax.Gradien
     Args:
         learning_rate: A number or an Optax schedule. AdamW uses it too, unless you pass `adam_learning_rate`.
         **options: The other keywords of `optax.contrib.muon`, such as `adam_learning_rate`, `weight_decay` and
-            `consistent_rms`.
+            `consistent_rms`. A `weight_decay_mask` applies to `adam_weight_decay` too.
 
     Returns:
         An Optax optimizer.
+
+    Raises:
+        ValueError: From the optimizer, with `adaptive=True` and scanned layers or experts. Optax would scale the steps
+            of all the matrices in one array by one number.
     """
 
     def matrix_axes(path: Any, x: Any, axes: Axes) -> optax.contrib.MuonDimensionNumbers | None:
@@ -64,6 +69,12 @@ def muon(learning_rate: optax.ScalarOrSchedule, **options: Any) -> optax.Gradien
         is_outside = "blocks" not in names and _OUTSIDE_LAYERS.intersection(names)
         if is_outside or _own_axes(x, axes) != 2 or _TABLES.intersection(axes.meanings or ()):
             return None
+        if options.get("adaptive") and jnp.ndim(x) > 2:
+            raise ValueError(
+                f"with adaptive=True, Optax scales all the matrices in an array by one number, and "
+                f"params{jax.tree_util.keystr(path)} holds one for each layer or expert. Use adaptive=False, or a "
+                f"model with scan_layers=False and no experts"
+            )
         return optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
 
     optimizer = optax.contrib.muon(
@@ -72,12 +83,35 @@ def muon(learning_rate: optax.ScalarOrSchedule, **options: Any) -> optax.Gradien
 
     def update(grads: Any, state: Any, params: Any = None) -> Any:
         """Under Explicit mesh axes, the compiler is left to lay out the products of split matrices."""
+        params = _only_decayed(params, options.get("weight_decay_mask"))
         if not layouts.mesh_of(grads).explicit_axes:
             return optimizer.update(grads, state, params)
         as_they_are = jax.tree.map(lambda x: layouts.sharding(layouts.spec(x), grads), (grads, state))
         return jax.sharding.auto_axes(optimizer.update, out_sharding=as_they_are)(grads, state, params)
 
     return optax.GradientTransformation(optimizer.init, update)
+
+
+def _signature_with_options() -> inspect.Signature:
+    """`optax.inject_hyperparams` reads the names of a function's arguments, and cannot pass `**options`."""
+    learning_rate, *others = inspect.signature(optax.contrib.muon).parameters.values()
+    options = [x.replace(kind=x.KEYWORD_ONLY) for x in others if x.name != "muon_weight_dimension_numbers"]
+    return inspect.Signature([learning_rate, *options])
+
+
+muon.__signature__ = _signature_with_options()  # type: ignore[attr-defined]
+
+
+def _only_decayed(params: Any, mask: Any) -> Any:
+    """Zeros for the params that `mask` leaves out. Optax reads params only to decay them, and masks only Muon's."""
+    if params is None or mask is None:
+        return params
+
+    def of_branch(is_decayed: bool, branch: Any) -> Any:
+        return branch if is_decayed else jax.tree.map(jnp.zeros_like, branch)
+
+    # A mask may itself be a callable pytree, as a LoRA is.
+    return jax.tree.map(of_branch, mask(params) if all(map(callable, jax.tree.leaves(mask))) else mask, params)
 
 
 def _own_axes(x: Any, axes: Axes) -> int:

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxformer._core import checks
-from jaxformer.config import Config
+from jaxformer.config import Config, every_kind_of_layer
 from jaxformer.storage.format import config_from_json, config_to_json
+from jaxformer.storage.settings import described
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 Record = dict[str, Any]
 
 
@@ -20,7 +21,13 @@ def describe(cfg: Config, settings: Mapping[str, Any]) -> Record:
         settings = json.loads(json.dumps(dict(settings)))
     except TypeError as error:
         raise TypeError(f"settings must hold only JSON values: {error}") from error
-    return {"format_version": FORMAT_VERSION, "config": config_to_json(_essence(cfg)), "settings": settings}
+    backends = {str(described(layer.backend)) for layer in every_kind_of_layer(cfg) if callable(layer.backend)}
+    return {
+        "format_version": FORMAT_VERSION,
+        "config": config_to_json(_essence(cfg)),
+        "backend_functions": sorted(backends),
+        "settings": settings,
+    }
 
 
 def sealed(record: Record) -> Record:
@@ -42,7 +49,10 @@ def _crc(record: Record) -> int:
 def changes(saved: Record, current: Record) -> list[str]:
     """The differences that forbid resuming, in words."""
     old, new = (_essence(config_from_json(record["config"])) for record in (saved, current))
-    return _changes(vars(old), vars(new)) + _changes(saved["settings"], current["settings"])
+    found = _changes(vars(old), vars(new)) + _changes(saved["settings"], current["settings"])
+    # Unlike our kernels, a user's function may compute something else than attention.
+    dropped = [name for name in saved.get("backend_functions", ()) if name not in current["backend_functions"]]
+    return found + [f"backend was the function {name} and is now another" for name in dropped]
 
 
 def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
@@ -66,6 +76,7 @@ def _essence(cfg: Config) -> Config:
     return cfg.replace(
         backend="auto",
         remat=False,
+        causal=bool(cfg.causal),
         layer_pattern=pattern if any(pattern) else None,
         encoder=None if cfg.encoder is None else _essence(cfg.encoder),
     )

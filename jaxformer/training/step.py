@@ -1,8 +1,6 @@
 """The train state, and one optimizer step."""
 
 import functools
-import warnings
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,14 +11,15 @@ from flax import struct
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxformer._core import checks
-from jaxformer._core.dtypes import is_narrow
+from jaxformer._core import checks, parts
+from jaxformer._core.dtypes import widened
 from jaxformer._core.printing import as_shapes
 from jaxformer.layers.lora import LoRA
-from jaxformer.training import freezing, gradients
+from jaxformer.training import freezing, gradients, precision, progress
 from jaxformer.training.freezing import Trainable
 
 
+@parts.grown("copies", "loss_scale")
 class TrainState(struct.PyTreeNode):
     """Everything that a training run needs to take its next step.
 
@@ -36,6 +35,10 @@ class TrainState(struct.PyTreeNode):
         skipped: The number of steps that were skipped because a value was NaN or infinite, as an int32 scalar.
         trainable: `init_state`'s record of which arrays are trained, or None if all are. It is static, and is not a
             leaf. Do not set it yourself.
+        copies: Float32 copies of the trained weights that are stored in fewer than 32 bits, or None if there are none.
+            These are also known as master weights. The optimizer updates them, and `params` holds them rounded. If you
+            give a weight in `params` another value, the next step uses that value.
+        loss_scale: The factor by which the next step first tries to scale the loss, if it computes in float16.
     """
 
     params: Any
@@ -44,6 +47,8 @@ class TrainState(struct.PyTreeNode):
     step: Array
     skipped: Array
     trainable: Trainable | None = struct.field(pytree_node=False, default=None)
+    copies: Any = None
+    loss_scale: Any = None
 
 
 def init_state(
@@ -55,12 +60,13 @@ def init_state(
 ) -> TrainState:
     """Create the `TrainState` at step 0.
 
-    **The first training step deletes the arrays of `params` that it trains**, because it donates their buffers. If you
-    need them afterwards, pass `jax.tree.map(jnp.copy, params)`. Frozen arrays and `key` stay usable.
+    The state has its own copy of the arrays that are trained, so `params` and `key` stay usable. To free that memory,
+    keep no other reference to `params`. Frozen arrays are not copied.
 
     If `params` are sharded, the optimizer's moments are sharded in the same way. The rest of the state is replicated.
 
-    A warning is given if any trained weights are stored in fewer than 32 bits, since small updates are rounded away.
+    Trained weights that are stored in fewer than 32 bits get float32 copies, in which small updates add up. The
+    optimizer sees those copies, so its state is in float32 too.
 
     Args:
         params: The initial parameters. Any pytree of arrays will do.
@@ -80,16 +86,12 @@ def init_state(
     """
     params = jax.tree.map(jnp.asarray, params)
     chosen = freezing.choose(params, trainable)
-    trained = freezing.trained_part(params, chosen)
-    if narrow := sorted({str(x.dtype) for x in jax.tree.leaves(trained) if is_narrow(x.dtype)}):
-        warnings.warn(
-            f"some trained params are stored in {' and '.join(narrow)}. Small updates to them are rounded away, so a "
-            f"norm's scale may never change. For mixed precision, keep param_dtype=float32 and set Config's dtype",
-            stacklevel=2,
-        )
+    donated, frozen = freezing.split(params, chosen)
+    params = freezing.filled(jax.tree.map(jnp.copy, donated), frozen)
     key = key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
     key = jax.random.fold_in(key, 0)  # A buffer of the state's own, so that the caller's key outlives the first step.
-    state = TrainState(params, optimizer.init(trained), key, jnp.int32(0), jnp.int32(0), chosen)
+    opt_state = optimizer.init(jax.tree.map(widened, freezing.trained_part(params, chosen)))
+    state = with_precision(TrainState(params, opt_state, key, jnp.int32(0), jnp.int32(0), chosen))
     meshes = [
         x.sharding.mesh for x in jax.tree.leaves(params) if isinstance(getattr(x, "sharding", None), NamedSharding)
     ]
@@ -104,8 +106,14 @@ def init_state(
     return _with_own_buffers(jax.tree.map(settle, state))
 
 
+def with_precision(state: TrainState) -> TrainState:
+    """`state` with float32 copies made from its params, and with the loss scale that a run starts with."""
+    trained = freezing.trained_part(state.params, state.trainable)
+    return state.replace(copies=precision.copies_of(trained, trained), loss_scale=jnp.float32(precision.HIGHEST_SCALE))
+
+
 def _with_own_buffers(state: TrainState) -> TrainState:
-    """One buffer cannot be donated twice, yet weights may be shared, and some optimizers keep the params."""
+    """One buffer cannot be donated twice, yet some optimizers keep the params, or one array in two places."""
     seen: set[int] = set()
 
     def unshared(x: Array) -> Array:
@@ -117,24 +125,6 @@ def _with_own_buffers(state: TrainState) -> TrainState:
         return x.copy() if is_shared else x
 
     return jax.tree.map(unshared, state)
-
-
-# The value of each living `state.step` that the host knows without asking the device, by the array's id.
-_KNOWN_STEPS: dict[int, int] = {}
-
-
-def steps_taken(state: TrainState) -> int:
-    """`int(state.step)`, with no wait for the device if `make_step` made this state from one that was asked about."""
-    if id(state.step) not in _KNOWN_STEPS:
-        if not isinstance(state.step, Array):
-            return int(state.step)
-        _remember(state.step, int(state.step))
-    return _KNOWN_STEPS[id(state.step)]
-
-
-def _remember(step: Array, value: int) -> None:
-    _KNOWN_STEPS[id(step)] = value
-    weakref.finalize(step, _KNOWN_STEPS.pop, id(step), None)
 
 
 def make_step(
@@ -161,7 +151,12 @@ def make_step(
 
     A step is skipped if the loss, the gradient, the new params or the new optimizer state has a NaN or an infinity.
     The params and the optimizer state then stay as they were, and `state.skipped` goes up by 1. `state.step` goes up
-    by 1 whether or not the step is skipped.
+    by 1 whether or not the step is skipped. After 50 skipped steps in a row, the next call raises an error. Inside your
+    own `jit` or `scan` it cannot, so read `state.skipped` there.
+
+    If `loss_fn` computes anything in float16, the step scales the loss so that small gradients do not round to zero.
+    The optimizer and the metrics see unscaled values. If the scaled gradient overflows, the step computes it again with
+    a lower scale. A loss that you scale yourself needs no change.
 
     Args:
         loss_fn: A function `(params, batch, key)` that returns `(loss, weight)`, as `next_token_loss` does. The loss
@@ -188,7 +183,7 @@ def make_step(
     Raises:
         TypeError: From the step, if `loss_fn` returns none of the forms above.
         ValueError: From the step, if the number of rows on each device is not a multiple of `microbatches`, or if
-            `post_update` changes the structure or the shapes of the params.
+            `post_update` changes the structure or the shapes of the params. Also if the last 50 steps were all skipped.
 
     Examples:
         >>> import jax
@@ -212,25 +207,40 @@ def make_step(
     def step(state: TrainState, frozen: Any, batch: Any) -> tuple[TrainState, Any, dict[str, Array]]:
         """`state.params` lacks the `frozen` arrays, which are not donated. Only those that change come back."""
         old, chosen = freezing.filled(state.params, frozen), state.trainable
-        trained, key = freezing.trained_part(old, chosen), jax.random.fold_in(state.key, state.step)
+        stored, key = freezing.trained_part(old, chosen), jax.random.fold_in(state.key, state.step)
+        trained = precision.in_float32(stored, state.copies)
+
+        def whole_model(trained: Any) -> Any:
+            return freezing.with_trained_part(old, precision.cast_like(trained, stored), chosen)
 
         def loss_of_trained(trained: Any, batch: Any, key: Array) -> Any:
-            return loss_fn(freezing.with_trained_part(old, trained, chosen), batch, key)
+            return loss_fn(whole_model(trained), batch, key)
 
-        loss, weight, grads, aux = gradient(loss_of_trained, has_aux, trained, batch, key)
-        updates, opt_state = optax.with_extra_args_support(optimizer).update(
-            grads, state.opt_state, trained, value=loss
-        )
-        new = freezing.with_trained_part(old, optax.apply_updates(trained, updates), chosen)
+        gradient_at = functools.partial(gradient, loss_of_trained, has_aux, trained, batch, key)
+        (loss, weight, grads, aux), loss_scale = precision.with_loss_scale(gradient_at, state.loss_scale, state.step)
+        old_opt_state = state.opt_state
+        if state.copies is not None:  # States that were stored without copies have 16-bit moments.
+            old_opt_state = precision.cast_like(old_opt_state, jax.eval_shape(optimizer.init, trained))
+        updates, opt_state = optax.with_extra_args_support(optimizer).update(grads, old_opt_state, trained, value=loss)
+        trained = optax.apply_updates(trained, updates)
+        new, copies = whole_model(trained), precision.copies_of(trained, stored)
         if post_update is not None:
             new = _checked_like(old, post_update(new, aux))
         norm = optax.tree.norm(jax.tree.map(lambda x: x.astype(jnp.float32), grads))
-        (new, opt_state), finite = _if_finite((old, state.opt_state), (new, opt_state), loss, norm)
+        before = old, old_opt_state, state.copies
+        (new, opt_state, copies), finite = _if_finite(before, (new, opt_state, copies), loss, norm)
 
         params, new_frozen = freezing.split(new, chosen)
         changed = jax.tree.map(lambda before, after: None if after is before else after, frozen, new_frozen)
         skipped = state.skipped + (~finite).astype(jnp.int32)
-        state = state.replace(params=params, opt_state=opt_state, step=state.step + 1, skipped=skipped)
+        state = state.replace(
+            params=params,
+            opt_state=opt_state,
+            step=state.step + 1,
+            skipped=skipped,
+            copies=copies,
+            loss_scale=loss_scale,
+        )
         metrics = {"loss": loss, "weight": weight, "grad_norm": norm, "finite": finite}
         return state, changed, metrics | ({"aux": aux} if has_aux else {})
 
@@ -239,14 +249,16 @@ def make_step(
         return jax.jit(step, donate_argnums=0, out_shardings=(tree.unflatten(shardings), None, None))
 
     def keeping_layout(state: TrainState, batch: Any) -> tuple[TrainState, dict[str, Array]]:
+        progress.refuse_if_stuck(state.step)
+        if state.loss_scale is None:  # It was pickled before states had one.
+            state = with_precision(state)
         # Under Auto mesh axes the compiler would otherwise be free to lay the new state out differently.
         params, frozen = freezing.split(state.params, state.trainable)
         leaves, tree = jax.tree.flatten(donated := state.replace(params=params))
         new, changed, metrics = compiled(tree, tuple(map(_named_sharding, leaves)))(donated, frozen, batch)
         if state.trainable is not None:
             new = new.replace(params=freezing.filled(new.params, jax.tree.map(_latest, frozen, changed)))
-        if id(state.step) in _KNOWN_STEPS:
-            _remember(new.step, _KNOWN_STEPS[id(state.step)] + 1)
+        progress.advance(state.step, new.step, metrics["finite"])
         return new, metrics
 
     return keeping_layout

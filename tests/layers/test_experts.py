@@ -51,8 +51,8 @@ def test_bfloat16_gradients_are_summed_in_float32():
 @jax.jit
 def balance(params, tokens, mask):
     def loss(params):
-        _, seen = jf.trace(jf.encode, params, tokens, CFG, mask=mask, capture="router_logits")
-        return training.balance_loss(seen["router_logits"], CFG, mask=mask)
+        _, seen = jf.trace(jf.encode, params, tokens, CFG, mask=mask, capture=("router_logits", "chosen_experts"))
+        return training.balance_loss(seen["router_logits"], CFG, mask=mask, chosen=seen["chosen_experts"])
 
     return jax.value_and_grad(loss)(params)
 
@@ -64,8 +64,12 @@ def test_padding_changes_neither_the_balance_loss_nor_its_gradient():
 
 
 def test_the_balance_loss_of_a_worked_example():
-    logits = np.log([[[0.4, 0.3, 0.2, 0.1], [0.5, 0.1, 0.3, 0.1]]])  # The loads are 1/2, 1/4, 1/4 and 0.
-    close(training.balance_loss(logits, CFG.replace(num_layers=1)), 4 * (0.45 / 2 + 0.2 / 4 + 0.25 / 4))
+    logits, cfg = np.log([[[0.4, 0.3, 0.2, 0.1], [0.5, 0.1, 0.3, 0.1]]]), CFG.replace(num_layers=1)
+    highest, by_a_bias = np.array([[[0, 1], [0, 2]]]), np.array([[[3, 1], [3, 0]]])
+    close(training.balance_loss(logits, cfg, chosen=highest), 4 * (0.45 / 2 + 0.2 / 4 + 0.25 / 4))
+    close(training.balance_loss(logits, cfg, chosen=by_a_bias), 4 * (0.45 / 4 + 0.2 / 4 + 0.1 / 2))
+    with pytest.raises(ValueError, match=r"needs chosen=.*chosen_experts"):
+        training.balance_loss(logits, cfg)
 
 
 @pytest.mark.slow
@@ -93,6 +97,6 @@ def test_on_a_mesh(experts, kind, spec):
     close(found, expected, 1e-4)
     assert pieces(args[0].stack.blocks.ffn.up) == pieces(found.stack.blocks.ffn.up) == 4
     assert on_four.cost_analysis()["flops"] < 0.5 * on_one.cost_analysis()["flops"]  # For each device.
-    if kind == AxisType.Explicit:  # On Auto axes the compiler gathers them, as docs/sharding.md says.
+    if kind == AxisType.Explicit:  # On Auto axes the compiler gathers them, as docs/training.md says.
         all_of_a_layers_experts = f"f32[{experts},16,8]"
         assert all_of_a_layers_experts in on_one.as_text() and all_of_a_layers_experts not in on_four.as_text()

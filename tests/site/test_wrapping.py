@@ -104,15 +104,15 @@ def test_the_balance_loss_follows_the_routers_that_are_there():
     cfg = SMALL.replace(num_experts=4, active_experts=2)
     params = make(jf.init_transformer, cfg)
 
-    def logits(params):
-        return jf.trace(jf.encode, params, TOKENS, cfg, capture="router_logits")[1]["router_logits"]
+    def loss(params, layers=2):
+        seen = jf.trace(jf.encode, params, TOKENS, cfg, capture=("router_logits", "chosen_experts"))[1]
+        logits, chosen = seen["router_logits"][:layers], seen["chosen_experts"][:layers]
+        return training.balance_loss(logits, cfg.replace(num_layers=layers), chosen=chosen)
 
-    def balance(params):
-        return jax.value_and_grad(lambda params: training.balance_loss(logits(params), cfg))(params)
-
+    balance = jax.value_and_grad(loss)
     close(balance(wrapped(params, "stack.blocks.1.ffn")), balance(params))
     dense = jf.modify(params, "stack.blocks.1.ffn", lambda _: make(jf.init_feed_forward, SMALL))
-    close(balance(dense)[0], training.balance_loss(logits(params)[:1], cfg.replace(num_layers=1)))
+    close(balance(dense)[0], loss(params, layers=1))
 
 
 def twice(part, h, *, site):

@@ -1,6 +1,7 @@
 """What is saved and restored, and when."""
 
 import shutil
+import sys
 import threading
 from unittest import mock
 
@@ -35,15 +36,92 @@ def test_the_newest_are_kept_and_restored_exactly(tmp_path):
         assert checkpoints.restore(state := fresh()) is state
         for step in range(1, 11):
             checkpoints.update(fresh(step))
-    assert steps_in(tmp_path) == [6, 9]
+    assert steps_in(tmp_path) == [9, 10]
     with training.Checkpoints(tmp_path, SMALL.replace(remat=True), resume=True) as checkpoints:
         with pytest.raises(ValueError, match="call restore first"):
             checkpoints.save(fresh(12))
         with pytest.raises(ValueError, match=r"params\.w was float32\[4\] and is now float16\[4\]"):
             checkpoints.restore(fresh().replace(params={"w": normal(4, dtype=np.float16)}))
-        chex.assert_trees_all_equal(checkpoints.restore(fresh()), fresh(9))
+        chex.assert_trees_all_equal(checkpoints.restore(fresh()), fresh(10))
         with pytest.raises(ValueError, match="call restore first"):
             checkpoints.save(fresh(2))
+
+
+def test_the_end_of_the_block_saves_the_last_step_unless_it_failed(tmp_path):
+    def run(steps, then=lambda state: None):
+        with training.Checkpoints(tmp_path, SMALL, resume=True) as checkpoints:
+            state = checkpoints.restore(fresh())
+            for _ in range(int(state.step), steps):
+                checkpoints.update(state := STEP(state, abs(normal(4)) / 100)[0])
+            then(state)
+        return state
+
+    chex.assert_trees_all_equal(run(999), resume(tmp_path))
+    assert steps_in(tmp_path) == [500, 999]
+    with pytest.raises(ZeroDivisionError):
+        run(1001, then=lambda state: 1 / 0)
+    with pytest.raises(ValueError, match="a step was taken after the last call of update"):
+        run(1002, then=lambda state: STEP(state, normal(4)))
+    assert steps_in(tmp_path) == [999, 1000]
+    with pytest.raises(SystemExit):
+        run(1003, then=lambda state: sys.exit())
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["1000", "1003"]
+
+
+def test_another_state_for_a_saved_step_is_refused(tmp_path):
+    changed = fresh(3).replace(params=fresh(4).params)
+    with pytest.raises(ValueError, match="already holds another state for step 3"):
+        write(tmp_path, fresh(3), fresh(3), changed)
+    with training.Checkpoints(tmp_path, SMALL, resume=True) as checkpoints:
+        checkpoints.save(restored := checkpoints.restore(fresh()))
+        with pytest.raises(ValueError, match="already holds another state for step 3"):
+            checkpoints.save(changed)
+    chex.assert_trees_all_equal(restored, fresh(3))
+
+
+def test_a_reader_of_a_folder_without_checkpoints_gets_an_error(tmp_path):
+    for folder in (tmp_path / "rnus/demo", tmp_path):
+        with pytest.raises(FileNotFoundError, match="there is no checkpoint in"):
+            training.Checkpoints(folder, SMALL, resume=True).restore(fresh())
+    assert training.Checkpoints(tmp_path / "new", SMALL, resume=False).restore(state := fresh()) is state
+    assert not list(tmp_path.iterdir())
+
+
+def test_other_settings_of_a_part_are_named(tmp_path):
+    def state(**changes):
+        params = {"lora": jf.LoRA(None, normal(4, 1), None, 2), "routing": jf.Routing(), "f": Partial(jax.nn.relu)}
+        return fresh(1, params | changes)
+
+    write(tmp_path, state())
+    assert resume(tmp_path, state(lora=jf.LoRA(None, normal(4, 1), None, 2.0))).step == 1
+    for changes, message in [
+        ({"lora": jf.LoRA(None, normal(4, 1), None, 0.5)}, r"params\.lora\.scale was 2 and is now 0\.5"),
+        ({"routing": jf.Routing(scoring="sigmoid")}, r"params\.routing\.scoring was 'softmax' and is now 'sigmoid'"),
+        ({"routing": None}, r"params\.routing was .*Routing.* and is now None"),
+        ({"f": Partial(jnp.tanh)}, r"params\.f\.func was 'relu' and is now 'tanh'"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            resume(tmp_path, state(**changes))
+
+
+def test_other_frozen_weights_are_named_under_an_optimizer_with_no_state(tmp_path):
+    def state(trainable):
+        return training.init_state(
+            {"a": normal(4), "b": normal(4)}, optax.sgd(0.1), jax.random.key(0), trainable=trainable
+        )
+
+    write(tmp_path, state("a"))
+    assert resume(tmp_path, state(["a"])).trainable == (True, False)
+    for trainable, message in [(None, "b was frozen and is now trained"), ("b", "a was trained and is now frozen")]:
+        with pytest.raises(ValueError, match=f"{message}.*trainable="):
+            resume(tmp_path, state(trainable))
+
+
+def test_a_function_as_backend_is_not_dropped(tmp_path):
+    write(tmp_path, fresh(1), cfg=SMALL.replace(backend=print))
+    assert resume(tmp_path, cfg=SMALL.replace(backend=print)).step == 1
+    with pytest.raises(ValueError, match="backend was the function print"):
+        resume(tmp_path)
 
 
 def test_params_with_functions_and_unusual_arrays(tmp_path):
@@ -158,7 +236,8 @@ def test_no_collective_starts_beside_a_running_program(tmp_path, monkeypatch):
     monkeypatch.setattr(jax, "process_count", lambda: 2)
     monkeypatch.setattr(multihost_utils, "process_allgather", allgather)
     checkpoints.update(fresh(10).replace(params=Result()))
-    checkpoints.restore(fresh().replace(params=Result()))
+    with pytest.raises(FileNotFoundError):
+        checkpoints.restore(fresh().replace(params=Result()))
     assert beside == [0] * 5
 
 
@@ -195,7 +274,7 @@ def test_training_goes_on_while_a_checkpoint_is_written(tmp_path):
             checkpoints.update(state := STEP(state, normal(4))[0])
         assert steps_in(tmp_path) == []
         go_on.set()
-    chex.assert_trees_all_equal(resume(tmp_path), fresh(5))
+        chex.assert_trees_all_equal(checkpoints.restore(fresh()), fresh(5))
 
 
 def test_between_saves_the_device_is_asked_once(tmp_path):

@@ -221,3 +221,31 @@ def test_muon_with_frozen_weights_on_a_mesh(kind):
         found = trained(sharded, cfg, optimizer, ["stack.blocks.1", "head"], steps=1, tokens=tokens)
     close(found.params, scanned(expected.params), 1e-4)
     assert pieces(found.params.stack.blocks.ffn.up.kernel) == 4
+
+
+@pytest.mark.parametrize("as_function", [True, False])
+def test_muons_mask_covers_the_weights_that_adam_takes(as_function):
+    experts = jf.Experts(jf.Linear(normal(4, 2)), normal(2, 4, 3), normal(2, 3, 4), routing=jf.Routing(normal(2)))
+    params = {"embedding": {"table": normal(5, 4)}, "norm": jf.Norm(normal(4), None), "ffn": experts}
+    mask = training.weight_decay_mask if as_function else training.weight_decay_mask(params)
+    optimizer = training.muon(1.0, weight_decay=0.25, adam_weight_decay=0.5, weight_decay_mask=mask)
+    updates, _ = jax.jit(optimizer.update)(jax.tree.map(np.zeros_like, params), optimizer.init(params), params)
+    close((updates["embedding"]["table"], updates["ffn"].up), (-0.5 * normal(5, 4), -0.25 * experts.up))
+    assert not updates["norm"].scale.any() and not updates["ffn"].routing.bias.any()
+
+
+def test_adaptive_muon_is_refused_where_it_would_mix_layers():
+    params, optimizer = make(jf.init_transformer, CFG), training.muon(1.0, adaptive=True)
+    jax.eval_shape(optimizer.init, params)
+    with pytest.raises(ValueError, match=r"adaptive=True.*scan_layers=False"):
+        jax.eval_shape(optimizer.init, jax.eval_shape(scanned, params))
+
+
+def test_muon_under_inject_hyperparams():
+    params, grads = ({"w": normal(4, 6, seed=seed), "b": normal(6, seed=seed)} for seed in range(2))
+    optimizer = optax.inject_hyperparams(training.muon)(learning_rate=1.0, adam_learning_rate=0.25)
+    state = optimizer.init(params)
+    state.hyperparams["learning_rate"] = 0.5
+    updates, _ = jax.jit(optimizer.update)(grads, state, params)
+    close(updates["w"], -0.5 * orthogonalised(grads["w"]), 1e-3)
+    close(updates["b"], -0.25 * (0.9 * 0.1 / 0.19 + 1) * np.sign(grads["b"]), 1e-4)  # NAdam's first step

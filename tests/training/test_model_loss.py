@@ -1,5 +1,3 @@
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,12 +5,12 @@ import pytest
 import reference
 import scipy.special
 from gpu_forms import gpu_forms
-from helpers import SMALL, close, compile_fully, make, normal, token_ids
+from helpers import SMALL, close, compile_fully, make, mesh_of, normal, slow, token_ids
 
 import jaxformer as jf
 from jaxformer import training
 from jaxformer._core import gpu_tuning
-from jaxformer.training import loss
+from jaxformer.training import leaks, loss
 
 
 @pytest.mark.slow
@@ -82,34 +80,118 @@ def test_a_head_that_bans_whole_slices_of_classes():
     close(ours, expected, 1e-4)
 
 
+BOTH_WAYS = SMALL.replace(causal=False)
+
+
 @pytest.mark.parametrize(
-    ("changes", "mask", "warns"),
-    [
-        ({"causal": False}, None, True),
-        ({"layer_pattern": ({}, {"causal": False})}, jf.Mask(np.ones(5, bool)), True),
-        ({"causal": False}, jf.Mask(rule=lambda at: at.key <= at.query), False),
-        ({}, None, False),
-    ],
+    "cfg", [BOTH_WAYS, SMALL.replace(causal=None), SMALL.replace(layer_pattern=({}, {"causal": False}))]
 )
-def test_a_warning_when_the_model_can_read_its_targets(changes, mask, warns):
-    params = make(jf.init_transformer, SMALL)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        jax.eval_shape(training.model_loss, params, token_ids(5), SMALL.replace(**changes), mask=mask)
-    assert any("not causal" in str(warning.message) for warning in caught) == warns
+def test_a_model_that_can_read_its_targets_is_refused(cfg):
+    with pytest.raises(ValueError, match="not causal"):
+        jax.eval_shape(training.model_loss, make(jf.init_transformer, SMALL), token_ids(5), cfg)
+
+
+def test_logits_over_a_vocabulary_need_causal_to_be_stated():
+    params, tokens, unstated = make(jf.init_transformer, SMALL), token_ids(5), SMALL.replace(causal=None)
+    assert unstated == BOTH_WAYS and hash(unstated) == hash(BOTH_WAYS) and unstated != SMALL
+    in_each_layer = unstated.replace(layer_pattern=({"causal": False},))
+    for run in (jf.transformer, jax.jit(lambda params, tokens, cfg: jf.transformer(params, tokens, cfg))):
+        with pytest.raises(ValueError, match="Write causal=True"):
+            run(params, tokens, unstated)
+        close(run(params, tokens, BOTH_WAYS), reference.transformer(params, tokens, BOTH_WAYS), 1e-4)
+    hidden = jf.encode(params, tokens, unstated)
+    jf.unembed(params, hidden, in_each_layer)
+    own_head = params.replace(head=jax.tree_util.Partial(lambda w, h: h @ w, params.head.kernel))
+    for call, model, x in [
+        (jf.transformer, params, tokens),
+        (jf.unembed, params, hidden),
+        (jf.unembed, own_head, hidden),
+    ]:
+        with pytest.raises(ValueError, match="Write causal=True"):  # Also once the stated config has a program.
+            call(model, x, unstated)
+    tagger = params.replace(head=jf.TaskHead(jf.Linear(params.head.kernel)))
+    assert jf.unembed(tagger, hidden, unstated).shape == (5, 13)
+
+
+QUERY, KEY = np.indices((9, 9))
+PREFIX = (KEY <= QUERY) | (KEY < 4)
+
+
+@pytest.mark.parametrize(
+    ("options", "targets"),
+    [
+        ({"mask": jf.Mask(rule=lambda at: (at.key <= at.query) | (at.key < 4))}, [4, 5, 6, 7, 8]),
+        slow({"mask": jf.Mask(rule=lambda at: at.key <= at.query)}, [1, 2, 3, 4, 5, 6, 7, 8]),
+        slow({"mask": jf.Mask(np.arange(9) > 1, pairs=PREFIX | (QUERY < 2))}, [4, 5, 6, 7, 8]),
+        slow({"bias": np.where(PREFIX, 0.5, -1e4).astype("f")}, [4, 5, 6, 7, 8]),
+        slow({"bias": np.where(PREFIX | ((QUERY == 4) & (KEY == 7)), 0, -np.inf).astype("f")}, [4, 8]),
+        slow({"mask": jf.Mask(segments=np.arange(9) // 5, rule=lambda at: at.key <= jnp.maximum(at.query, 1))},
+             [2, 3, 4, 7, 8]),
+        slow({"mask": jf.Mask(rule=lambda at: at.key <= at.query + ((at.head == 3) & (at.query == 6)))},
+             [1, 2, 3, 4, 5, 6, 8]),
+    ],
+)  # fmt: skip
+def test_targets_that_can_be_seen_are_left_out(options, targets, monkeypatch):
+    """The reference is by experiment: an honest target's prediction stays as it is when the later tokens change."""
+    monkeypatch.setattr(leaks, "_QUERIES_AT_ONCE", 4)
+    cfg, tokens = BOTH_WAYS.replace(num_layers=3), token_ids(9)
+    params = make(jf.init_transformer, cfg)
+    losses = np.asarray(training.model_loss(params, tokens, cfg, per_token=True, **options))
+    assert (np.flatnonzero(losses) + 1).tolist() == targets
+
+    logits, mask = np.asarray(jf.transformer(params, tokens, cfg, **options)), options.get("mask", jf.Mask())
+    valid = np.ones(9, bool) if mask.valid is None else mask.valid
+    for target in range(1, 9):
+        changed = np.where(np.arange(9) < target, tokens, (tokens + 1) % 13)
+        is_honest = (
+            np.asarray(jf.transformer(params, changed, cfg, **options))[target - 1] == logits[target - 1]
+        ).all()
+        is_first = not valid[target - 1] or (mask.segments is not None and target == 5)
+        assert (target in targets) == (is_honest and not is_first)
+    rows = np.array(targets) - 1
+    close(losses[rows], -scipy.special.log_softmax(logits, axis=-1)[rows, tokens[targets]], 1e-4)
+
+
+@pytest.mark.slow
+def test_a_bias_that_hides_nothing_leaves_no_target():
+    params, tokens, bias = make(jf.init_transformer, SMALL), token_ids(9), normal(9, 9)
+    with pytest.raises(ValueError, match="no target left"):
+        training.model_loss(params, tokens, BOTH_WAYS, bias=bias)
+    assert np.isnan(jax.jit(training.model_loss)(params, tokens, BOTH_WAYS, bias=bias)[0])
+
+
+@pytest.mark.slow
+def test_seen_targets_at_a_real_length_on_a_mesh():
+    cfg, tokens, prefixes = BOTH_WAYS.replace(num_layers=1), token_ids(2, 700), np.array([[129], [300]])
+    params, mask = (
+        make(jf.init_transformer, cfg),
+        jf.Mask(rule=lambda at: at.key <= jnp.maximum(at.query, 128 + 171 * at.batch)),
+    )
+    runs = jf.Mask(bidirectional=np.arange(700) < prefixes)
+    expected = training.model_loss(params, tokens, cfg.replace(causal=True), mask=runs)
+    assert expected[1] == 1400 - 429
+    with jax.set_mesh(mesh_of((2, 2), ("data", "length"))):
+        split = jax.device_put(tokens, jax.P("data", "length"))
+        close(training.model_loss(jax.device_put(params, jax.P()), split, cfg, mask=mask), expected, 1e-4)
+        valid = jax.device_put(np.ones((2, 700), bool), jax.P("data", "length"))
+        pairs = np.arange(700) <= np.maximum(np.arange(700)[:, None], prefixes[:, None, None] - 1)
+        mask = jf.Mask(valid, pairs=jax.device_put(pairs, jax.P("data", None, "length")))
+        close(training.model_loss(jax.device_put(params, jax.P()), split, cfg, mask=mask), expected, 1e-4)
 
 
 def test_tracing_it_gives_the_balance_loss_and_its_gradient():
     cfg, tokens = SMALL.replace(num_layers=1, num_experts=4, active_experts=2, d_ff=8), token_ids(6)
-    weights = abs(normal(6))
+    weights, capture = abs(normal(6)), ("router_logits", "chosen_experts")
+
+    def balance(seen):
+        return training.balance_loss(seen["router_logits"], cfg, chosen=seen["chosen_experts"])
 
     def ours(params):
-        (value, _), seen = jf.trace(training.model_loss, params, tokens, cfg, weights=weights, capture="router_logits")
-        return value + training.balance_loss(seen["router_logits"], cfg)
+        (value, _), seen = jf.trace(training.model_loss, params, tokens, cfg, weights=weights, capture=capture)
+        return value + balance(seen)
 
     def whole(params):
-        logits, seen = jf.trace(jf.transformer, params, tokens, cfg, capture="router_logits")
-        value, _ = training.next_token_loss(logits, tokens, weights=weights)
-        return value + training.balance_loss(seen["router_logits"], cfg)
+        logits, seen = jf.trace(jf.transformer, params, tokens, cfg, capture=capture)
+        return training.next_token_loss(logits, tokens, weights=weights)[0] + balance(seen)
 
     close(*(jax.jit(jax.value_and_grad(fn))(make(jf.init_transformer, cfg)) for fn in (ours, whole)), 1e-4)

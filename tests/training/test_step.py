@@ -1,3 +1,5 @@
+from unittest import mock
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -81,7 +83,7 @@ def test_accumulation_equals_the_whole_batch_and_buffers_are_donated(microbatche
     new, metrics = training.make_step(language_model, optax.sgd(1.0), microbatches=microbatches)(old, batch)
     close(new.params, expected)
     close((metrics["loss"], metrics["weight"], new.step), (loss, 15, 1))
-    assert old.params.head.kernel.is_deleted() and not KEY.is_deleted()
+    assert old.params.head.kernel.is_deleted() and not any(x.is_deleted() for x in jax.tree.leaves((params, KEY)))
 
 
 def test_a_bad_step_changes_nothing_and_is_reported_without_retracing():
@@ -99,12 +101,39 @@ def test_a_bad_step_changes_nothing_and_is_reported_without_retracing():
 
 
 def test_an_overflow_in_the_optimizer_is_a_bad_step_and_shared_arrays_are_fine():
-    optimizer, w = optax.adam(0.1, eps=1e-4), jnp.ones(2, jnp.float16)
-    step = training.make_step(lambda ws, x, key: (ws[0] * x + ws[1]).sum(), optimizer)
-    with pytest.warns(UserWarning, match="float16.*param_dtype"):
-        state = training.init_state([w, w], optimizer, KEY)
-    state, metrics = step(state, np.float16(300))
+    optimizer, w = optax.adam(0.1), jnp.ones(2)
+    step = training.make_step(lambda ws, x, key: (ws[0] * x + ws[1]).sum(), optax.chain(optax.scale(1e20), optimizer))
+    state = training.init_state([w, w], optax.chain(optax.scale(1e20), optimizer), KEY)
+    state, metrics = step(state, np.float32(300))
+    assert np.isfinite(metrics["grad_norm"]) and w.tolist() == [1, 1]
     assert not metrics["finite"] and all(np.isfinite(x).all() for x in jax.tree.leaves(state.opt_state))
+
+
+def test_fifty_skipped_steps_in_a_row_are_an_error_and_lose_nothing():
+    def loss_fn(logits, tokens, key):
+        return training.next_token_loss(logits, tokens)
+
+    good, bad, optimizer = np.array([0, 1, 2]), np.array([0, -100, 2]), optax.sgd(0.1)
+    step = training.make_step(loss_fn, optimizer)
+    state, other_run = (training.init_state(normal(3, 13), optimizer, KEY) for _ in range(2))
+    for batch in [bad] * 49 + [good] + [bad] * 50:
+        state, _ = step(state.replace(params=state.params), batch)
+        other_run, _ = step(other_run, good)
+    with pytest.raises(ValueError, match=r"last 50 steps were all skipped.*-100"):
+        step(state, bad)
+    state, metrics = step(state, good)
+    assert metrics["finite"] and (state.step, state.skipped, other_run.skipped) == (101, 99, 0)
+
+
+def test_the_host_reads_nothing_of_the_last_49_steps():
+    step = training.make_step(lambda w, x, key: (w * w).sum(), optax.sgd(0.1))
+    state, flags = training.init_state(jnp.ones(3), optax.sgd(0.1), KEY), []
+    kind = type(state.step)
+    with mock.patch.object(kind, "__bool__", autospec=True, side_effect=kind.__bool__) as asked:
+        for _ in range(53):
+            state, metrics = step(state, None)
+            flags.append(metrics["finite"])
+    assert [id(call.args[0]) for call in asked.call_args_list] == [id(flag) for flag in flags[:3]]
 
 
 def test_an_aux_is_refused():
