@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxformer._core import checks, parts
-from jaxformer._core.dtypes import at_least_float32, is_narrow
+from jaxformer._core.dtypes import at_least_float32, is_narrow, widened
 from jaxformer._core.printing import as_shapes
 from jaxformer.analysis.surgery import modify
 from jaxformer.blocks import StackParams
@@ -101,10 +101,13 @@ def merge_lora(params: T, *, dtype: DTypeLike | None = None) -> T:
     quantizing it again would lose most of a small update. A `Quantized` layer that has no adapter is left as it is.
     Use `dequantize` for those.
 
+    Rounding to bfloat16 or float16 loses much of a small update. So if a base is stored in one of those, the whole
+    model comes back in float32, and computes in float32 unless its config sets `dtype`.
+
     Args:
         params: A model, or any part of one.
-        dtype: The dtype of the merged kernels. By default each keeps the dtype of its base. Rounding to bfloat16 or
-            float16 can lose much of a small update, so such a base gives a warning unless you pass `dtype`.
+        dtype: The dtype of the merged kernels. By default it is that of the base, but at least float32. Pass a
+            16-bit dtype to accept the rounding, and to leave the model's other arrays as they are.
 
     Returns:
         A copy of `params` with a `Linear` in place of each `LoRA`.
@@ -121,17 +124,19 @@ def merge_lora(params: T, *, dtype: DTypeLike | None = None) -> T:
         [[1.5]]
     """
 
-    def merged(lora: LoRA) -> Linear:
-        kernel, of_base = lora.kernel, jax.eval_shape(lambda base: base.kernel, lora.base).dtype
-        if dtype is None and is_narrow(of_base):
-            warnings.warn(
-                f"merging into {of_base} kernels rounds away any update that is small compared with its weight. "
-                f"Pass dtype='float32' to keep such updates, or dtype='{of_base}' to accept the rounding",
-                stacklevel=1,
-            )
-        return Linear(kernel.astype(of_base if dtype is None else checks.float_dtype("dtype", dtype)), lora.bias)
+    def dtype_of_base(lora: LoRA) -> Any:
+        return jax.eval_shape(lambda base: base.kernel, lora.base).dtype
 
-    return _map(merged, params, lambda node: isinstance(node, LoRA))
+    def merged(lora: LoRA) -> Linear:
+        return Linear(lora.kernel if dtype is None else lora.kernel.astype(dtype), lora.bias)
+
+    dtype = None if dtype is None else checks.float_dtype("dtype", dtype)
+    result = _map(merged, params, lambda node: isinstance(node, LoRA))
+    has_narrow_base = any(is_narrow(dtype_of_base(lora)) for lora in parts.instances_in(params, LoRA))
+    if has_narrow_base and (dtype is None or not is_narrow(dtype)):
+        # A kernel is rounded to the dtype of its input, which comes from the embedding.
+        return jax.tree.map(lambda x: widened(x) if hasattr(x, "dtype") else x, result)
+    return result
 
 
 def quantize(params: T, path: str | Sequence[str] | None = None, *, bits: int = 8) -> T:

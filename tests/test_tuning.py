@@ -105,6 +105,14 @@ def test_each_weight_is_within_half_a_step_at_a_real_size(bits, share, group):
     assert (abs(in_float64(layer).kernel - kernel) <= 0.5001 * steps).all()
 
 
+@pytest.mark.parametrize("bits", [8, 4])
+def test_tiny_float16_weights_are_not_clipped(bits):
+    kernel = (normal(64, 40) * np.logspace(-7.5, -2, 40)).astype(np.float16)
+    error = abs(reference.f64(jf.dequantize(jf.quantize(jf.Linear(kernel), bits=bits)).kernel) - kernel)
+    peaks, ulp = abs(reference.f64(kernel)).max(axis=0), 2.0**-24  # A scale is a multiple of float16's least number.
+    assert (error <= 0.5 * (peaks / (2 ** (bits - 1) - 1) + ulp) + peaks * 2**-11).all()
+
+
 @slow
 @pytest.mark.parametrize("bits", [8, 4])
 def test_experts_and_an_encoder_in_every_way_of_decoding(bits, tmp_path):
@@ -182,11 +190,13 @@ def test_with_16_bits_a_few_rows_get_the_answer_of_many(weights, activations):
 
 
 @slow
-def test_a_small_change_to_a_bfloat16_base_is_not_lost_in_silence():
+def test_a_small_change_to_a_bfloat16_base_is_not_lost():
     lora = jf.LoRA(jf.Linear(jnp.ones((16, 13), jnp.bfloat16)), np.ones((16, 1), "f"), np.full((1, 13), 2**-12, "f"))
-    assert (jf.merge_lora(lora, dtype="float32").kernel == 1 + 2**-12).all()
-    with pytest.warns(UserWarning, match="dtype='float32'"):
-        assert jf.merge_lora(lora).kernel.dtype == jnp.bfloat16
+    assert (jf.merge_lora(lora).kernel == 1 + 2**-12).all()
+    assert jf.merge_lora(lora, dtype="bfloat16").kernel.dtype == jnp.bfloat16
+    tuned, tokens = adapted(make(jf.init_transformer, CFG.replace(param_dtype="bfloat16"))), token_ids(4)
+    for merged in (jf.merge_lora(tuned), jf.merge_lora(tuned, dtype="float32")):  # It must also run in float32.
+        close(jf.transformer(merged, tokens, CFG), reference.transformer(in_float64(tuned), tokens, CFG), 2e-5)
     params, tokens = make(jf.init_transformer, CFG).replace(head=lora), token_ids(4)
     close(jf.transformer(params, tokens, CFG), reference.transformer(in_float64(params), tokens, CFG), 2e-5)
 

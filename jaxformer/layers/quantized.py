@@ -93,7 +93,11 @@ def rounded(kernel: Array, *, bits: int) -> Quantized:
     weights = widened(layouts.place(kernel.mT, (*of_leading, of_out))).reshape(*leading, d_out, d_in // size, size)
 
     most = 2 ** (bits - 1) - 1
-    scales = (jnp.abs(weights).max(axis=-1) / most).astype(kernel.dtype)
+    peaks = jnp.abs(weights).max(axis=-1)
+    scales = lax.optimization_barrier((peaks / most).astype(kernel.dtype))  # The barrier keeps this rounding.
+    # A tiny float16 scale has few digits. If it was rounded down, it could clip the largest weights.
+    would_clip = peaks > (most + 0.5) * widened(scales)
+    scales = jnp.where(would_clip, jnp.nextafter(scales, jnp.full_like(scales, jnp.inf)), scales)
     steps = weights / jnp.where(scales == 0, 1, widened(scales))[..., None]
     values = jnp.round(steps).clip(-most, most).astype(jnp.int8).reshape(*leading, d_out, d_in)
     if bits == 4:
