@@ -6,6 +6,7 @@ both attention and positions. With --mixer, another part takes attention's place
 
 import argparse
 import importlib.util
+import itertools
 import json
 import math
 import os
@@ -34,6 +35,19 @@ def copy_task(seed: tuple[int, ...], count: int, length: int) -> np.ndarray:
     """Rows of symbols, the separator and the same symbols. A resumed run gets the same rows from the same `seed`."""
     symbols = np.random.default_rng(seed).integers(0, SYMBOLS, (count, length))
     return np.concatenate([symbols, np.full((count, 1), SYMBOLS), symbols], axis=1)
+
+
+def keep_earlier_results(out: epath.Path, resume: bool) -> None:
+    """A new run renames `model.safetensors` to `model.1.safetensors`, as `checkpoints` becomes `checkpoints.1`."""
+    if resume and any(out.glob("checkpoints/[0-9]*")):
+        return
+    results = [out / name for name in ("model.safetensors", "metrics.json", "training.png") if (out / name).exists()]
+    for number in itertools.count(1):
+        renamed = [out / f"{path.stem}.{number}{path.suffix}" for path in results]
+        if not any(path.exists() for path in (*renamed, out / f"checkpoints.{number}")):
+            break
+    for path, new in zip(results, renamed, strict=True):
+        path.rename(new)
 
 
 def train(args: argparse.Namespace, cfg: jf.Config) -> tuple[training.TrainState, dict[int, float]]:
@@ -69,7 +83,6 @@ def train(args: argparse.Namespace, cfg: jf.Config) -> tuple[training.TrainState
                 losses[index] = float(metrics["loss"])
                 bar.set_postfix(loss=f"{losses[index]:.4f}", refresh=False)
                 checkpoints.update(state)
-        checkpoints.save(state)
     return state, losses
 
 
@@ -159,6 +172,7 @@ def main(argv: list[str] | None = None) -> None:
         max_len=2 * args.length + 1,
     )
     try:
+        keep_earlier_results(args.out, args.resume)
         state, losses = train(args, cfg)
         jf.save(args.out / "model.safetensors", state.params, cfg)
     except (ValueError, OSError) as error:

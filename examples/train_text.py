@@ -20,6 +20,7 @@ from tqdm import tqdm
 
 import jaxformer as jf
 from jaxformer import training
+from train_toy import keep_earlier_results
 
 VALIDATION_WINDOWS = 512
 
@@ -141,6 +142,9 @@ def train(args: argparse.Namespace, corpus: Corpus, mesh: jax.sharding.Mesh) -> 
     state = training.init_state(params, optimizer, train_key)
     step = training.make_step(loss_fn, optimizer, microbatches=args.microbatches)
     say(f"{corpus.size:,} bytes in {len(corpus.files)} files; {sum(x.size for x in jax.tree.leaves(params)):,} weights")
+    del params  # The state has its own copy.
+    if leader:
+        keep_earlier_results(args.out, args.resume)
 
     settings = {name: getattr(args, name) for name in ("seed", "batch", "length", "learning_rate")} | {
         "text": corpus.fingerprint
@@ -166,7 +170,6 @@ def train(args: argparse.Namespace, corpus: Corpus, mesh: jax.sharding.Mesh) -> 
                 saved.update(state)
                 if (index + 1) % args.every == 0 and index + 1 < args.steps:
                     report(state)
-        saved.save(state)
 
     results = {"bits_per_byte": report(state), "steps": int(state.step), "skipped": int(state.skipped)}
     params = multihost_utils.process_allgather(state.params, tiled=True)

@@ -60,11 +60,29 @@ def test_a_run_that_does_not_learn_says_so_and_can_be_run_again(tmp_path, capsys
     flags = ["--steps", "2", "--length", "3", "--dtype", "bfloat16", "--norm-placement", "pre", "--out", str(tmp_path)]
     train_toy.main(flags)
     assert "did not learn" in capsys.readouterr().out
+    first_model = (tmp_path / "model.safetensors").read_bytes()
     with pytest.raises(SystemExit, match="num_layers was 1 and is now 2"):
         train_toy.main([*flags, "--resume", "--layers", "2"])
     with pytest.raises(SystemExit, match="NaN or infinite at step"):
         train_toy.main([*flags, "--learning-rate", "1e30"])
-    assert (tmp_path / "checkpoints.1/2").is_dir()
+    assert (tmp_path / "checkpoints.1/2").is_dir() and (tmp_path / "model.1.safetensors").read_bytes() == first_model
+    assert (
+        json.loads((tmp_path / "metrics.1.json").read_text())["steps"] == 2 and (tmp_path / "training.1.png").exists()
+    )
+
+
+def test_a_new_run_keeps_the_earlier_results_under_the_number_of_their_checkpoints(tmp_path):
+    for folder in ("checkpoints/5", "checkpoints.1/3"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "model.safetensors").write_text("second")
+    train_toy.keep_earlier_results(tmp_path, resume=True)
+    assert (tmp_path / "model.safetensors").exists()
+    train_toy.keep_earlier_results(tmp_path, resume=False)
+    (tmp_path / "checkpoints/5").rmdir()
+    (tmp_path / "model.safetensors").write_text("third")
+    train_toy.keep_earlier_results(tmp_path, resume=True)  # There is nothing to resume, so the run is new.
+    kept = {path.name: path.read_text() for path in tmp_path.glob("model*")}
+    assert kept == {"model.2.safetensors": "second", "model.3.safetensors": "third"}
 
 
 @pytest.mark.slow
