@@ -1,4 +1,4 @@
-"""Time the stock block and stock decoding beside another checkout of jaxformer, such as the last release.
+"""Time the stock block, decoding and training beside another checkout of jaxformer, such as the last release.
 
 Each checkout runs in a process of its own, and the two take turns. Ratios are our time ÷ the other's.
 """
@@ -39,23 +39,57 @@ def cases():
     return found
 
 
+def training_cases():
+    """For each name, a function that takes one step as a user's loop does, and one that traces that step."""
+    import jax
+    import optax
+
+    import jaxformer as jf
+    from jaxformer import training
+
+    def case(cfg, batch, length):
+        key, optimizer = jax.random.key(0), optax.adamw(1e-4)
+        tokens = jax.random.randint(key, (batch, length), 0, cfg.vocab_size)
+        state = training.init_state(jf.init_transformer(key, cfg), optimizer, key)
+        step = training.make_step(lambda params, tokens, key: training.model_loss(params, tokens, cfg), optimizer)
+
+        def run():
+            nonlocal state
+            state, metrics = step(state, tokens)
+            return metrics
+
+        return run, lambda: jax.jit(step).trace(state, tokens)
+
+    found = {}
+    for name, (batch, length, width) in {"tiny": (2, 8, 16), "small": (8, 128, 128)}.items():
+        for dtype in ("float32", "bfloat16"):
+            cfg = jf.Config(d_model=width, num_heads=4, num_layers=2, vocab_size=256, causal=True, dtype=dtype)
+            found[f"training step, {name}, {dtype}"] = case(cfg, batch, length)
+    return found
+
+
 def serve() -> None:
     """Answer each line [case, "run" or "trace", calls] with the seconds per call."""
     import jax
 
-    known = cases()
-    programs = {name: jax.jit(fn).lower(*args).compile() for name, (fn, args) in known.items()}
+    def compiled_case(fn, args):
+        program = jax.jit(fn).lower(*args).compile()
+        return lambda: program(*args), lambda: jax.jit(fn).trace(*args)
+
+    known = {name: compiled_case(*case) for name, case in cases().items()} | training_cases()
+    for run, _ in known.values():
+        jax.block_until_ready(run())
     print(json.dumps(list(known)), flush=True)
     for line in sys.stdin:
         name, what, calls = json.loads(line)
-        fn, args = known[name]
+        run, trace = known[name]
         if what == "run":
-            seconds = timer(lambda name=name, args=args: jax.block_until_ready(programs[name](*args)))(calls)
+            seconds = timer(lambda run=run: jax.block_until_ready(run()))(calls)
         else:
             jax.clear_caches()
             gc.collect()  # Otherwise what was just dropped is collected while tracing.
             start = time.perf_counter()
-            jax.jit(fn).trace(*args)
+            trace()
             seconds = time.perf_counter() - start
         print(json.dumps(seconds), flush=True)
 
@@ -88,7 +122,7 @@ def main() -> None:
         cells = [name]
         for what in ("run", "trace"):
             times = race({who: checkout.timer(name, what) for who, checkout in checkouts.items()}, args.rounds)
-            cells += [f"{statistics.median(times['jaxformer']) * 1e3:.1f}", f"{1 / ratio(times, ['other']):.3f}"]
+            cells += [f"{statistics.median(times['jaxformer']) * 1e3:.2f}", f"{1 / ratio(times, ['other']):.3f}"]
         print("|", " | ".join(cells), "|", flush=True)
 
 
