@@ -18,7 +18,7 @@ from jaxformer.stacking import check_layers
 from jaxformer.storage import trees
 from jaxformer.storage.tensor_files import read_header, write_tensors
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # Fields of Config that format 1 lacks. They are written only where they differ from their defaults.
 _NEWER_FIELDS = (
     "head_activation", "layer_pattern", "attention_scale", "score_cap", "rope_fraction", "cross_attention", "encoder",
@@ -165,7 +165,7 @@ def _read(file: Path, path: str, like: Any) -> tuple[Any, Config]:
     if version.isdecimal() and int(version) > FORMAT_VERSION:
         raise ValueError(f"{path} has format version {version}, newer than {FORMAT_VERSION}: upgrade jaxformer")
     try:
-        if version not in ("1", "2", "3"):
+        if version not in ("1", "2", "3", "4"):
             raise ValueError(f"its format version is {version!r}")
         tensors, checksum = {}, zlib.crc32((header["config"] + header["tree"]).encode())
         dtypes = _true_dtypes(header)

@@ -79,8 +79,10 @@ class Writer:
             return [self._describe(child, [*path, str(index)]) for index, child in enumerate(node)]
         if kind in PARTS.values():
             fields = parts.children(node)
-            if kind in _OF_FORMAT_3 or fields.keys() & _FIELDS_OF_FORMAT_3.get(kind, ()):
-                self.version = 3
+            if kind is TaskHead and "pad_id" in fields:
+                self.version = 4
+            elif kind in _OF_FORMAT_3 or fields.keys() & _FIELDS_OF_FORMAT_3.get(kind, ()):
+                self.version = max(self.version, 3)
             elif kind not in _OF_FORMAT_1 or set(parts.newer_fields(kind)) & set(fields):
                 self.version = max(self.version, 2)
             described = {name: self._describe(x, [*path, name], name == "blocks") for name, x in fields.items()}

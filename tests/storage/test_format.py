@@ -184,7 +184,7 @@ def with_header(change):
         (with_header(lambda h: h["head.kernel"].update(shape=[2**20, 2**20], data_offsets=[0, 2**42])), "damaged"),
         (with_header(lambda h: h.pop("__metadata__")), "not written by jaxformer"),
         (with_header(lambda h: h["__metadata__"].pop("tree")), "damaged"),
-        (with_header(lambda h: h["__metadata__"].update(format_version="4")), "version 4, newer"),
+        (with_header(lambda h: h["__metadata__"].update(format_version="5")), "version 5, newer"),
     ],
 )
 def test_a_bad_file_is_named(saved, damage, message):

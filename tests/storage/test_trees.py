@@ -46,6 +46,12 @@ def test_only_what_needs_it_gets_format_2(tmp_path):
         assert round_trip(tmp_path, params, cfg) == "2"
 
 
+def test_only_a_head_with_a_pad_id_gets_format_4(tmp_path):
+    head = jf.TaskHead(jf.Linear(normal(4, 2)), pooling="last")
+    assert round_trip(tmp_path, head) == "2"
+    assert round_trip(tmp_path, (head.replace(pad_id=0), jf.Routing())) == "4"
+
+
 def test_a_users_class_comes_from_like_alone(tmp_path):
     tree = {"model": make(jf.init_block, SMALL), "adapter": Adapter(normal(4, 2), alpha=2.0)}
     round_trip(tmp_path, tree, like={"adapter": Adapter(0, alpha=2.0)})
