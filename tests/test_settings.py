@@ -74,7 +74,7 @@ def test_audio_and_images_with_no_table_of_positions():
 
 @pytest.mark.parametrize("mask", [jf.Mask(pairs=np.eye(3, dtype=bool)), jf.Mask(rule=lambda at: at.key < 1)])
 def test_pooling_with_pairs_or_a_rule(mask):
-    with pytest.raises(ValueError, match="pool reads only mask.valid"):
+    with pytest.raises(ValueError, match=r"pool reads only mask.valid"):
         jax.eval_shape(lambda h: jf.pool(h, "mean", mask=mask), normal(3, 4))
 
 

@@ -30,7 +30,7 @@ def attention(
     k: Float[ArrayLike, "*batch S kv_heads head_dim"],
     v: Float[ArrayLike, "*batch S kv_heads value_dim"],
     *,
-    causal: bool = False,
+    causal: bool | None = False,
     window: int | None = None,
     mask: Mask | None = None,
     bias: ArrayLike | None = None,
@@ -60,7 +60,7 @@ def attention(
         q: The queries, `[*batch, T, heads, head_dim]`.
         k: The keys, `[*batch, S, kv_heads, head_dim]`, in the dtype of `q`. `kv_heads` must divide `heads`.
         v: The values, `[*batch, S, kv_heads, value_dim]`, in the dtype of `q`.
-        causal: Whether to hide from each query the keys that come after it.
+        causal: Whether to hide from each query the keys that come after it. `None` is `False`, as in `Config`.
         window: The size of a sliding window. A query sees only keys that are fewer than this many places away along
             the length axis. Padding counts towards that distance.
         mask: A `Mask`. Its `valid`, `segments` and `bidirectional` describe the keys, so each is `[*batch, S]`.
@@ -110,7 +110,8 @@ def attention(
     elif scale is not None:  # An array, perhaps learned: kernels want a static scale.
         gain, scale = scale, 1.0
     window = None if window is None else checks.positive_int("window", window)
-    causal, dropout = checks.flag("causal", causal), checks.number("dropout", dropout, below=1.0)
+    causal = causal is not None and checks.flag("causal", causal)
+    dropout = checks.number("dropout", dropout, below=1.0)
     settings = causal, window, scale, dropout, backend, checks.flag("return_logsumexp", return_logsumexp)
     results = _attention(q, k, v, mask, bias, gain, key, callables.as_pytree(score), *settings)
     return tuple(results) if return_logsumexp else results[0]

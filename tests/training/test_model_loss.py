@@ -109,6 +109,8 @@ def test_logits_over_a_vocabulary_need_causal_to_be_stated():
     ]:
         with pytest.raises(ValueError, match="Write causal=True"):  # Also once the stated config has a program.
             call(model, x, unstated)
+    q = normal(5, 4, 4)
+    close(jf.attention(q, q, q, causal=unstated.causal), reference.attention(q, q, q))
     tagger = params.replace(head=jf.TaskHead(jf.Linear(params.head.kernel)))
     assert jf.unembed(tagger, hidden, unstated).shape == (5, 13)
 

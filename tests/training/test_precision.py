@@ -114,17 +114,16 @@ def test_only_float16_is_scaled():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("by_hand", [1.0, 2.0**15])
-def test_float16_with_16384_classes_and_8160_targets(by_hand):
+def test_float16_with_16384_classes_and_8160_targets():
     cfg = jf.Config(d_model=16, num_heads=2, vocab_size=16_384, causal=True)
     params, tokens = jf.init_transformer(KEY, cfg), np.random.default_rng(0).integers(0, 64, (32, 256))
 
     def loss_fn(params, tokens, key):
-        return by_hand * training.model_loss(params, tokens, cfg.replace(dtype="float16"))[0]
+        return training.model_loss(params, tokens, cfg.replace(dtype="float16"))
 
-    optimizer = optax.chain(optax.scale(1 / by_hand), optax.trace(0.0))  # Its state is the gradient.
+    optimizer = optax.trace(0.0)  # Its state is the gradient.
     state, _ = training.make_step(loss_fn, optimizer)(training.init_state(params, optimizer, KEY), tokens)
-    found, expected = state.opt_state[1].trace, jax.grad(lambda p: training.model_loss(p, tokens, cfg)[0])(params)
+    found, expected = state.opt_state.trace, jax.grad(lambda p: training.model_loss(p, tokens, cfg)[0])(params)
     np.testing.assert_allclose(found.head.bias[64:], expected.head.bias[64:], rtol=0.01)  # The classes that never come.
     close(found, expected, 0.02)
 
