@@ -2,13 +2,12 @@ site_name: jaxformer
 site_description: The Transformer block as pure, jit-compiled JAX functions over pytrees
 site_dir: site
 use_directory_urls: false  # The built pages also open straight from disk, though search needs a server.
-watch: [README.md, jaxformer, examples]
+watch: [README.md, CHANGELOG.md, jaxformer, examples]
 
 nav:
   - Start:
       - Overview: index.md
       - Tutorial: tutorial.md
-      - Coming from PyTorch or Flax: migrating.md
   - Building models:
       - The block: guide.md
       - Changing the block: changing.md
@@ -17,14 +16,11 @@ nav:
       - Whole models: models.md
   - Using models:
       - Generating: generating.md
-      - Published models: pretrained.md
-      - Supported model families: families.md
-      - Saving and exporting: saving.md
+      - Other libraries' models: other-libraries.md
+      - Files and limits: files.md
       - Tracing activations: tracing.md
   - Training:
       - Training: training.md
-      - Fine-tuning: fine-tuning.md
-      - Training on many devices: sharding.md
       - Experiments: experiments.md
   - Hardware and speed:
       - Performance: performance.md
@@ -43,9 +39,8 @@ nav:
       - Fine-tuning: reference/fine-tuning.md
       - Files and published models: reference/files.md
       - Flax modules: reference/flax.md
-      - Size limits: limits.md
   - Project:
-      - Upgrading: upgrading.md
+      - Changelog: changelog.md
       - Contributing: architecture.md
       - Testing kernels without a device: testing-kernels.md
 

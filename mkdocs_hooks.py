@@ -15,6 +15,7 @@ from mkdocs.structure.files import File, Files
 from mkdocs.structure.pages import Page
 
 ROOT = Path(__file__).parent
+PAGES_AT_ROOT = {"README.md": "index.md", "CHANGELOG.md": "changelog.md"}
 MIXERS = ["gated_delta", "latent_attention", "mamba2", "short_conv"]  # The manual offers these files to copy.
 SCRIPTS = ["train_toy.py", "examples/*.py", "benchmarks/*.py", "benchmarks/*.sh"]
 SCRIPTS += [f"jaxformer/layers/{name}.py" for name in MIXERS]
@@ -44,7 +45,8 @@ def reference_entries() -> dict[str, str]:
 
 
 def on_files(files: Files, config: MkDocsConfig) -> None:
-    files.append(File.generated(config, "index.md", content=(ROOT / "README.md").read_text("utf-8")))
+    for file, page in PAGES_AT_ROOT.items():
+        files.append(File.generated(config, page, content=(ROOT / file).read_text("utf-8")))
     for script in scripts():
         language = "python" if script.endswith(".py") else "sh"
         code = (ROOT / script).read_text("utf-8")
@@ -57,12 +59,12 @@ def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
     here = page.file.src_uri
     if here.startswith("source/"):
         return markdown
-    folder = "" if here == "index.md" else posixpath.dirname(f"docs/{here}")
+    folder = "" if here in PAGES_AT_ROOT.values() else posixpath.dirname(f"docs/{here}")
 
     def relink(link: re.Match[str]) -> str:
         target = posixpath.normpath(posixpath.join(folder, link[1]))
-        if target == "README.md":
-            target = "index.md"
+        if target in PAGES_AT_ROOT:
+            target = PAGES_AT_ROOT[target]
         elif target.startswith("docs/"):
             target = target.removeprefix("docs/")
         else:

@@ -61,6 +61,8 @@ from jaxformer.storage import export as _export  # noqa: F401
 from jaxformer.storage.format import load, save
 from jaxformer.tuning import add_lora, dequantize, merge_lora, quantize
 
+__version__ = "0.2.0"
+
 __all__ = [
     "AttentionParams",
     "BlockParams",

@@ -14,7 +14,7 @@ from helpers import ROOT
 
 from jaxformer.kernels.backends.mosaic import OLDEST_JAX
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 # From the bottom up. A module imports only from its own level or below.
 LEVELS = [
     "_core", "config masks nesting positions rope_scaling sharding", "kernels", "site", "layers",

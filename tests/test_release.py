@@ -251,3 +251,8 @@ def test_exported_programs(stored):
     logits, cache = call("decode", params, TOKENS[:, 4:], row.cfg, row.cache_after_four_tokens(params))
     close(logits, stored.expected["decoded"])
     assert isinstance(cache, jf.Cache) and cache.length.tolist() == [6, 6]
+
+
+def test_the_changelog_starts_with_this_version():
+    headings = [line for line in (ROOT / "CHANGELOG.md").read_text().splitlines() if line.startswith("## ")]
+    assert headings[0] == f"## {jf.__version__}"
