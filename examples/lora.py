@@ -54,6 +54,7 @@ else:
     params = jf.add_lora(jax.random.key(0), jf.quantize(params), "stack", rank=8)
     optimizer, trainable = optax.adamw(1e-3), jf.LoRA
 state = training.init_state(params, optimizer, jax.random.key(1), trainable=trainable)
+del params  # The state has its own copy of what is trained.
 step = training.make_step(loss_fn, optimizer)
 
 prompts, prompts_valid = tokenize([CHAT.format(question) for question in FACTS])

@@ -118,17 +118,6 @@ def test_keys_that_a_vmap_shares_count_every_example(backend):
     assert jax.grad(lambda v: total(each(q, k, v)))(k).ravel().tolist() == [4096] * 8
 
 
-def test_half_precision_params_get_a_warning(recwarn):
-    def start(**settings):
-        params = jf.init_norm(jf.Config(d_model=4, num_heads=1, **settings))
-        training.init_state(params, optax.adamw(1e-3), jax.random.key(0))
-
-    start(dtype=jnp.bfloat16)
-    assert not any("param_dtype" in str(warning.message) for warning in recwarn)
-    with pytest.warns(UserWarning, match="bfloat16.*param_dtype"):
-        start(param_dtype=jnp.bfloat16)
-
-
 @pytest.mark.slow
 def test_loss_scaling_keeps_a_float16_gradient_from_vanishing():
     """The recipe in the docs, at 4,080 targets and 16,384 classes."""

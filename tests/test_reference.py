@@ -5,6 +5,7 @@ import functools
 import importlib
 import inspect
 import re
+import types
 
 import pytest
 from helpers import ROOT
@@ -24,12 +25,15 @@ def names_in_section(doc, title):
 
 
 def faults_of_function(function):
-    doc, signature = inspect.getdoc(function) or "", inspect.signature(function)
+    doc, function = inspect.getdoc(function) or "", inspect.unwrap(function)
+    # A bare copy has the signature of the source, which the reference shows, whatever `__signature__` says.
+    signature = inspect.signature(types.FunctionType(function.__code__, {}, closure=function.__closure__))
     arguments = [name for name in signature.parameters if name not in ("self", "cls")]
     faults = faults_of_first_line(doc)
     if names_in_section(doc, "Args") != arguments:
         faults.append(f"Args should list {arguments}")
-    if signature.return_annotation not in (None, "None") and not re.search(r"^(Returns|Yields):$", doc, re.MULTILINE):
+    has_result = function.__annotations__.get("return", "unstated") not in (None, "None")
+    if has_result and not re.search(r"^(Returns|Yields):$", doc, re.MULTILINE):
         faults.append("it has no Returns section")
     return faults
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.extend
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -48,7 +47,7 @@ def with_loss_scale(gradient_at: Callable[[Array], Gradient], scale: Array, step
     """
     gradient_at = jax.jit(gradient_at)  # So that it is traced only once.
     traced = gradient_at.trace(scale)
-    if not _uses_float16(traced.jaxpr.jaxpr):
+    if not _uses_float16(traced.jaxpr):
         return gradient_at(jnp.ones_like(scale)), scale
 
     def should_try(carry: tuple[Gradient, Array, Array]) -> Array:
@@ -71,8 +70,9 @@ def with_loss_scale(gradient_at: Callable[[Array], Gradient], scale: Array, step
     return gradient, jnp.where(used < scale, lowered, raised)
 
 
-def _uses_float16(jaxpr: jax.extend.core.Jaxpr) -> bool:
+def _uses_float16(jaxpr: Any) -> bool:
     values = [value for equation in jaxpr.eqns for value in (*equation.invars, *equation.outvars)]
     if any(getattr(value.aval, "dtype", None) == jnp.float16 for value in values):
         return True
-    return any(map(_uses_float16, jax.extend.core.subjaxprs(jaxpr)))
+    parameters = jax.tree.leaves([equation.params for equation in jaxpr.eqns])
+    return any(_uses_float16(inner) for inner in parameters if hasattr(inner, "eqns"))
