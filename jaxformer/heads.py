@@ -80,7 +80,7 @@ class TaskHead(struct.PyTreeNode):
         activation: The name of the activation function, as in `Config`. It is applied only if there is a `transform`.
         pad_id: A token id that `"last"` pooling passes over at the end of a sequence, even where the mask calls it
             real, or `None`. Transformers' decoders classify in this way, so `from_pretrained` sets it to their
-            `pad_token_id`. It acts only in a call that takes token ids, and so not in `unembed`.
+            `pad_token_id`. It needs token ids, so `unembed` refuses such a head.
 
     Examples:
         >>> import jax

@@ -319,7 +319,8 @@ def unembed(
 
     Raises:
         ValueError: If `params.head` is `None`, the last axis of `h` is not `cfg.d_model`, or nothing reads `cond`.
-            Also if the logits are over a vocabulary, and `cfg` does not state `causal`.
+            Also if the logits are over a vocabulary, and `cfg` does not state `causal`, or if the head has a
+            `pad_id`.
     """
     logits = _unembed(params, h, cfg, cond)
     _check_causal_is_stated(params.head, logits, cfg)
@@ -329,6 +330,11 @@ def unembed(
 @jax.jit
 def _unembed(params: TransformerParams, h: Any, cfg: Config, cond: Any) -> Array:
     checks.instance("params", params, TransformerParams)
+    if any(head.pad_id is not None for head in parts.instances_in(params.head, TaskHead)):
+        raise ValueError(
+            "this model's head finds the end of a text by its pad_id, and unembed has no token ids. Use transformer, "
+            "or set params.head.pad_id to None to classify by the last state"
+        )
     h, keywords = read_input(h, cfg, name="h"), checked(cond=cond)
     refuse_unread(keywords, params, cfg)
     nothing_was_sent = {"receive": "unembed runs no layer, so nothing was sent. Use a part that does not call it"}

@@ -102,7 +102,8 @@ def merge_lora(params: T, *, dtype: DTypeLike | None = None) -> T:
     Use `dequantize` for those.
 
     Rounding to bfloat16 or float16 loses much of a small update. So if a base is stored in one of those, the whole
-    model comes back in float32, and computes in float32 unless its config sets `dtype`.
+    model comes back in float32, and computes in float32 unless its config sets `dtype`. A layer rounds its kernel to
+    the dtype of its input, so merge the whole model in one call, and run it in float32.
 
     Args:
         params: A model, or any part of one.

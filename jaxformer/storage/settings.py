@@ -6,12 +6,15 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
+from flax import nnx
 from flax.core.meta import AxisMetadata
 from jax.tree_util import Partial
 
 from jaxformer._core import parts
+from jaxformer.config import Config
 
 PLAIN = bool | int | float | str
+_NNX_MODES = ("deterministic", "use_running_average", "decode")  # They are switched by `train()` and `eval()`.
 
 
 def of_node(node: Any) -> dict[str, Any]:
@@ -20,26 +23,32 @@ def of_node(node: Any) -> dict[str, Any]:
         return {}
     if isinstance(node, Partial):
         return {"func": described(node.func)}
+    if isinstance(node, Config):
+        return described(node)
     children, _, treedef = parts.one_level(node)
+    if isinstance(node, nnx.Module):
+        names = [name for name in vars(node) if name not in (*children, *_NNX_MODES) and not name.startswith("_")]
+        return {name: described(getattr(node, name)) for name in names}
     if dataclasses.is_dataclass(node):
         return _fields(node, but=children)
     return {"static data": described(treedef.node_data()[1])}
 
 
 def is_container(node: Any) -> bool:
-    """Whether `node` only holds its children. What Flax's boxes and modules add, such as a sharding, may change."""
-    is_of_nnx = any(kind.__module__.startswith("flax.nnx") for kind in type(node).__mro__)
-    return is_of_nnx or isinstance(node, Mapping | tuple | list | AxisMetadata | None)
+    """Whether `node` only holds its children. What Flax's boxes add, such as a sharding, may change."""
+    return isinstance(node, Mapping | tuple | list | AxisMetadata | nnx.Variable | None)
 
 
 def described(value: Any) -> Any:
     """`value` in a form that is the same in another process. A function is known by its name."""
+    if isinstance(value, PLAIN | None):
+        return value
     if isinstance(value, enum.Enum | np.dtype):
         return value.name
     if isinstance(value, np.number | np.bool_):
         return described(value.item())
-    if isinstance(value, PLAIN | None):
-        return value
+    if isinstance(value, Config):
+        return _fields(essence(value)) | {"backend": described(value.backend) if callable(value.backend) else "auto"}
     if isinstance(value, tuple | list):
         return [described(item) for item in value]
     if isinstance(value, Mapping | set | frozenset):
@@ -68,3 +77,19 @@ def first_change(before: Mapping[str, Any], after: Mapping[str, Any]) -> tuple[s
         elif was != now and repr(was) != repr(now):  # NaN differs from itself.
             return name, was, now
     return None
+
+
+def essence(cfg: Config) -> Config:
+    """`cfg` without `backend` and `remat`, wherever they are set. They choose how the same function is computed."""
+    pattern = [{name: x for name, x in layer.items() if name != "backend"} for layer in cfg.layer_pattern or ()]
+    for length in range(1, len(pattern)):  # It may have been longer only to give some layers another backend.
+        if pattern == pattern[:length] * (len(pattern) // length):
+            pattern = pattern[:length]
+            break
+    return cfg.replace(
+        backend="auto",
+        remat=False,
+        causal=bool(cfg.causal),
+        layer_pattern=pattern if any(pattern) else None,
+        encoder=None if cfg.encoder is None else essence(cfg.encoder),
+    )

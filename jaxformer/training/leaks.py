@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxformer._core.dtypes import widened
 from jaxformer.config import period
 from jaxformer.kernels.scoring import Scoring, of_queries
 from jaxformer.sharding import layouts
 from jaxformer.site.record import Record
 from jaxformer.site.relations import for_self_attention
 
-HIDING_BIAS = -1000.0  # A bias this low hides its key. Users write -inf, -1e9 or -1e4.
+_HIDING_GAP = 1000.0  # A bias hides a key if it lies this far below the highest in its row. Users write 1e4 or more.
 _QUERIES_AT_ONCE = 128
 
 
@@ -53,7 +54,9 @@ def _furthest_key(scoring: Scoring) -> Array:
         if allowed is not None:
             is_seen &= allowed
         if tile.bias is not None:
-            is_seen &= tile.bias > HIDING_BIAS
+            bias = jnp.where(is_seen, widened(tile.bias), -jnp.inf)
+            peak = bias.max(axis=-1, keepdims=True, initial=jnp.finfo(bias.dtype).min)
+            is_seen &= bias - peak > -_HIDING_GAP
         return jnp.where(is_seen, tile.key_slot, 0).max(axis=(-3, -1))
 
     tiles = jnp.moveaxis(lax.map(of_tile, size * lax.iota(jnp.int32, math.ceil(length / size))), 0, -2)

@@ -22,7 +22,7 @@ from jaxformer.model import TransformerParams, check_tokens, hidden_states
 from jaxformer.sharding import layouts
 from jaxformer.site.keywords import Keywords, checked
 from jaxformer.site.taps import compiled, traceable
-from jaxformer.training.leaks import HIDING_BIAS, leaked_targets
+from jaxformer.training.leaks import leaked_targets
 
 _MOST_LOGITS, _LEAST_CLASSES = 2**22, 1024  # In one slice of `model_loss`. A GPU's are in `gpu_tuning`.
 
@@ -189,7 +189,8 @@ def model_loss(
 
     A model that is not causal can read the token that it should predict. So it needs a `bias`, or a mask with a `rule`
     or `pairs`, that hides later tokens. A token is then a target only if no earlier token sees it or anything after it.
-    A bias hides a key where it is -1000 or less.
+    A bias hides a key where it lies 1000 or more below the highest in its row. So a row that is -1e9 throughout sees
+    every key: mark padding in the mask, and not in the bias.
 
     You can pass this function to `trace`, for example to capture `"router_logits"`.
 
@@ -238,8 +239,8 @@ def model_loss(
     result, sees_every_target = program(params, as_array(tokens), cfg, keywords, weights, *terms)
     if checks.concrete(sees_every_target):
         raise ValueError(
-            f"model_loss has no target left, because this model is not causal and can see them all. Set causal=True in "
-            f"the config, or hide later tokens with the mask or with a bias of {HIDING_BIAS:g} or less"
+            "model_loss has no target left, because this model is not causal and can see them all. Set causal=True in "
+            "the config, or hide later tokens with the mask or with a bias of -inf"
         )
     return result
 

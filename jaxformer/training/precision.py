@@ -23,16 +23,18 @@ def copies_of(wide: Any, weights: Any) -> Any:
 
 def in_float32(weights: Any, copies: Any) -> Any:
     """`weights`, with the digits that `copies` kept. A weight that has been set to another value keeps that value."""
+    if jax.tree.structure(copies) != jax.tree.structure(copies_of(weights, weights)):  # type: ignore[operator]
+        raise ValueError("the dtypes of state.params have changed since init_state. Call init_state on the new params")
 
     def exact(weight: Array, copy: Array | None) -> Array:
         if copy is None:
-            return widened(weight)
+            return weight
         # As bits, because a compiler may skip a rounding that is followed by a widening.
         bits = jnp.dtype(f"uint{jnp.finfo(weight.dtype).bits}")
         is_current = lax.bitcast_convert_type(copy.astype(weight.dtype), bits) == lax.bitcast_convert_type(weight, bits)
         return jnp.where(is_current, copy, widened(weight))
 
-    return jax.tree.map(widened, weights) if copies is None else jax.tree.map(exact, weights, copies)
+    return weights if copies is None else jax.tree.map(exact, weights, copies)
 
 
 def cast_like(tree: Any, like: Any) -> Any:
@@ -42,12 +44,11 @@ def cast_like(tree: Any, like: Any) -> Any:
 def with_loss_scale(gradient_at: Callable[[Array], Gradient], scale: Array, step: Array) -> tuple[Gradient, Array]:
     """The gradient, and the scale that the next step should try first.
 
-    `gradient_at(scale)` runs the backward pass on the loss times `scale`, and divides by it again. Only a program that
-    uses float16 is scaled. While that overflows, it is run again with a lower scale, so no batch is lost.
+    `gradient_at(scale)` runs the backward pass on the loss times `scale`, and divides by it again. It is scaled only if
+    that pass uses float16. While that overflows, it is run again with a lower scale, so no batch is lost.
     """
     gradient_at = jax.jit(gradient_at)  # So that it is traced only once.
-    traced = gradient_at.trace(scale)
-    if not _uses_float16(traced.jaxpr):
+    if not _reaches_float16(jax.make_jaxpr(gradient_at)(scale), [True]):
         return gradient_at(jnp.ones_like(scale)), scale
 
     def should_try(carry: tuple[Gradient, Array, Array]) -> Array:
@@ -70,9 +71,20 @@ def with_loss_scale(gradient_at: Callable[[Array], Gradient], scale: Array, step
     return gradient, jnp.where(used < scale, lowered, raised)
 
 
-def _uses_float16(jaxpr: Any) -> bool:
-    values = [value for equation in jaxpr.eqns for value in (*equation.invars, *equation.outvars)]
-    if any(getattr(value.aval, "dtype", None) == jnp.float16 for value in values):
-        return True
-    parameters = jax.tree.leaves([equation.params for equation in jaxpr.eqns])
-    return any(_uses_float16(inner) for inner in parameters if hasattr(inner, "eqns"))
+def _reaches_float16(program: Any, is_scaled: list[bool]) -> bool:
+    """Whether a jaxpr computes a float16 value from the inputs that `is_scaled` marks."""
+    program = getattr(program, "jaxpr", program)
+    if len(is_scaled) != len(program.invars):  # As in `cond` and `while_loop`. Any may then be scaled.
+        is_scaled = [True] * len(program.invars)
+    scaled = {id(value) for value, is_marked in zip(program.invars, is_scaled, strict=True) if is_marked}
+    for equation in program.eqns:
+        inputs = [id(value) in scaled for value in equation.invars]
+        if not any(inputs):
+            continue
+        if any(getattr(value.aval, "dtype", None) == jnp.float16 for value in equation.outvars):
+            return True
+        inner_programs = [inner for inner in jax.tree.leaves(equation.params) if hasattr(inner, "eqns")]
+        if any(_reaches_float16(inner, inputs) for inner in inner_programs):
+            return True
+        scaled.update(map(id, equation.outvars))
+    return False

@@ -8,7 +8,7 @@ from typing import Any
 from jaxformer._core import checks
 from jaxformer.config import Config, every_kind_of_layer
 from jaxformer.storage.format import config_from_json, config_to_json
-from jaxformer.storage.settings import described
+from jaxformer.storage.settings import described, essence
 
 FORMAT_VERSION = 3
 Record = dict[str, Any]
@@ -24,7 +24,7 @@ def describe(cfg: Config, settings: Mapping[str, Any]) -> Record:
     backends = {str(described(layer.backend)) for layer in every_kind_of_layer(cfg) if callable(layer.backend)}
     return {
         "format_version": FORMAT_VERSION,
-        "config": config_to_json(_essence(cfg)),
+        "config": config_to_json(essence(cfg)),
         "backend_functions": sorted(backends),
         "settings": settings,
     }
@@ -48,7 +48,7 @@ def _crc(record: Record) -> int:
 
 def changes(saved: Record, current: Record) -> list[str]:
     """The differences that forbid resuming, in words."""
-    old, new = (_essence(config_from_json(record["config"])) for record in (saved, current))
+    old, new = (essence(config_from_json(record["config"])) for record in (saved, current))
     found = _changes(vars(old), vars(new)) + _changes(saved["settings"], current["settings"])
     # Unlike our kernels, a user's function may compute something else than attention.
     dropped = [name for name in saved.get("backend_functions", ()) if name not in current["backend_functions"]]
@@ -64,19 +64,3 @@ def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
         elif was != now and repr(was) != repr(now):  # NaN differs from itself.
             found.append(f"{name} was {was!r} and is now {now!r}")
     return found
-
-
-def _essence(cfg: Config) -> Config:
-    """`cfg` without `backend` and `remat`, wherever they are set. They choose how the same function is computed."""
-    pattern = [{name: x for name, x in layer.items() if name != "backend"} for layer in cfg.layer_pattern or ()]
-    for length in range(1, len(pattern)):  # It may have been longer only to give some layers another backend.
-        if pattern == pattern[:length] * (len(pattern) // length):
-            pattern = pattern[:length]
-            break
-    return cfg.replace(
-        backend="auto",
-        remat=False,
-        causal=bool(cfg.causal),
-        layer_pattern=pattern if any(pattern) else None,
-        encoder=None if cfg.encoder is None else _essence(cfg.encoder),
-    )

@@ -134,6 +134,7 @@ def make_step(
     microbatches: int = 1,
     has_aux: bool = False,
     post_update: Callable[[Any, Any], Any] | None = None,
+    scale_loss: bool = True,
 ) -> Callable[[TrainState, Any], tuple[TrainState, dict[str, Any]]]:
     """Build a compiled function that takes one optimizer step on a batch.
 
@@ -154,7 +155,7 @@ def make_step(
     by 1 whether or not the step is skipped. After 50 skipped steps in a row, the next call raises an error. Inside your
     own `jit` or `scan` it cannot, so read `state.skipped` there.
 
-    If `loss_fn` computes anything in float16, the step scales the loss so that small gradients do not round to zero.
+    If the backward pass uses float16, the step scales the loss so that small gradients do not round to zero.
     The optimizer and the metrics see unscaled values. If the scaled gradient overflows, the step computes it again with
     a lower scale. A loss that you scale yourself needs no change.
 
@@ -175,7 +176,10 @@ def make_step(
         post_update: A function `(params, aux)` that returns new params. It runs after the optimizer, inside the
             compiled step. Use it for state that takes no gradient, such as a running mean or the experts' routing
             bias. It gets all the params, and may change frozen ones too. Its `aux` is `metrics["aux"]`, or None
-            without `has_aux`.
+            without `has_aux`. Trained weights that are stored in 16 bits reach it as their float32 copies.
+        scale_loss: Whether a backward pass in float16 gets loss scaling. Pass False if a `custom_vjp` of yours is not
+            linear in its cotangent, as one that clips it, since it would see scaled values. Also pass False to take
+            `jax.grad` through a float16 step.
 
     Returns:
         The function `step(state, batch)`, which returns the new `TrainState` and the metrics.
@@ -183,7 +187,8 @@ def make_step(
     Raises:
         TypeError: From the step, if `loss_fn` returns none of the forms above.
         ValueError: From the step, if the number of rows on each device is not a multiple of `microbatches`, or if
-            `post_update` changes the structure or the shapes of the params. Also if the last 50 steps were all skipped.
+            `post_update` changes the structure or the shapes of the params. Also if the last 50 steps were all skipped,
+            or if the params have moved between 16 and 32 bits since `init_state`.
 
     Examples:
         >>> import jax
@@ -200,6 +205,7 @@ def make_step(
         (5.0, 1.0, 1)
     """
     microbatches, has_aux = checks.positive_int("microbatches", microbatches), checks.flag("has_aux", has_aux)
+    scale_loss = checks.flag("scale_loss", scale_loss)
     if not (post_update is None or callable(post_update)):
         raise TypeError(f"post_update must be a function (params, aux), got {type(post_update).__name__}")
     gradient = gradients.of_batch if microbatches == 1 else functools.partial(gradients.of_microbatches, microbatches)
@@ -210,22 +216,26 @@ def make_step(
         stored, key = freezing.trained_part(old, chosen), jax.random.fold_in(state.key, state.step)
         trained = precision.in_float32(stored, state.copies)
 
-        def whole_model(trained: Any) -> Any:
-            return freezing.with_trained_part(old, precision.cast_like(trained, stored), chosen)
-
         def loss_of_trained(trained: Any, batch: Any, key: Array) -> Any:
-            return loss_fn(whole_model(trained), batch, key)
+            return loss_fn(freezing.with_trained_part(old, precision.cast_like(trained, stored), chosen), batch, key)
 
         gradient_at = functools.partial(gradient, loss_of_trained, has_aux, trained, batch, key)
-        (loss, weight, grads, aux), loss_scale = precision.with_loss_scale(gradient_at, state.loss_scale, state.step)
+        if scale_loss:
+            found, loss_scale = precision.with_loss_scale(gradient_at, state.loss_scale, state.step)
+        else:
+            found, loss_scale = gradient_at(jnp.float32(1)), state.loss_scale
+        loss, weight, grads, aux = found
+
         old_opt_state = state.opt_state
-        if state.copies is not None:  # States that were stored without copies have 16-bit moments.
+        if state.copies is not None:  # A state that was stored without copies has 16-bit moments.
             old_opt_state = precision.cast_like(old_opt_state, jax.eval_shape(optimizer.init, trained))
         updates, opt_state = optax.with_extra_args_support(optimizer).update(grads, old_opt_state, trained, value=loss)
-        trained = optax.apply_updates(trained, updates)
-        new, copies = whole_model(trained), precision.copies_of(trained, stored)
+        wide = freezing.filled(jax.tree.map(widened, state.params), frozen)
+        wide = freezing.with_trained_part(wide, optax.apply_updates(trained, updates), chosen)
         if post_update is not None:
-            new = _checked_like(old, post_update(new, aux))
+            wide = _checked_like(old, post_update(wide, aux))
+        new, copies = precision.cast_like(wide, old), precision.copies_of(freezing.trained_part(wide, chosen), stored)
+
         norm = optax.tree.norm(jax.tree.map(lambda x: x.astype(jnp.float32), grads))
         before = old, old_opt_state, state.copies
         (new, opt_state, copies), finite = _if_finite(before, (new, opt_state, copies), loss, norm)
@@ -250,7 +260,7 @@ def make_step(
 
     def keeping_layout(state: TrainState, batch: Any) -> tuple[TrainState, dict[str, Array]]:
         progress.refuse_if_stuck(state.step)
-        if state.loss_scale is None:  # It was pickled before states had one.
+        if state.loss_scale is None:  # It comes from a pickle or a model file that is older than that field.
             state = with_precision(state)
         # Under Auto mesh axes the compiler would otherwise be free to lay the new state out differently.
         params, frozen = freezing.split(state.params, state.trainable)

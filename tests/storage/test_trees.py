@@ -1,5 +1,6 @@
 """Saving any tree, and the format that each gets."""
 
+import enum
 import re
 from functools import partial
 
@@ -10,7 +11,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors
-from flax import struct
+from flax import nnx, struct
 from helpers import SMALL, make, normal
 from jax.tree_util import Partial
 
@@ -80,7 +81,15 @@ class ByHand:
         return cls(*children, setting)
 
 
-@pytest.mark.parametrize("kind", [Gate, ByHand])
+class InNnx(nnx.Module):
+    def __init__(self, weight, setting):
+        self.weight, self.setting = nnx.Param(weight), setting
+
+
+Level = enum.IntEnum("Level", ["LOW", "HIGH"])
+
+
+@pytest.mark.parametrize("kind", [Gate, ByHand, InNnx])
 @pytest.mark.parametrize(
     ("saved", "same", "other"),
     [
@@ -89,7 +98,9 @@ class ByHand:
         ((1, 2), (1.0, 2.0), (1, 3)),
         (None, None, 4),
         (jnp.bfloat16, jnp.dtype("bfloat16"), jnp.float32),
-        (SMALL, SMALL.replace(), SMALL.replace(window=3)),
+        (SMALL.replace(causal=None), SMALL.replace(causal=False, remat=True, backend="tiled"), SMALL),
+        (SMALL.replace(backend=print), SMALL.replace(backend=print), SMALL),
+        (Level.LOW, 1, Level.HIGH),
     ],
 )
 def test_every_setting_in_like_must_match(tmp_path, kind, saved, same, other):

@@ -127,6 +127,7 @@ PREFIX = (KEY <= QUERY) | (KEY < 4)
         slow({"mask": jf.Mask(np.arange(9) > 1, pairs=PREFIX | (QUERY < 2))}, [4, 5, 6, 7, 8]),
         slow({"bias": np.where(PREFIX, 0.5, -1e4).astype("f")}, [4, 5, 6, 7, 8]),
         slow({"bias": np.where(PREFIX | ((QUERY == 4) & (KEY == 7)), 0, -np.inf).astype("f")}, [4, 8]),
+        slow({"bias": np.where((KEY <= QUERY) & (QUERY != 5), 0, -1e4).astype("f")}, [1, 2, 3, 4, 5]),
         slow({"mask": jf.Mask(segments=np.arange(9) // 5, rule=lambda at: at.key <= jnp.maximum(at.query, 1))},
              [2, 3, 4, 7, 8]),
         slow({"mask": jf.Mask(rule=lambda at: at.key <= at.query + ((at.head == 3) & (at.query == 6)))},

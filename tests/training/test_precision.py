@@ -47,6 +47,20 @@ def test_a_weight_that_the_user_sets_keeps_that_value():
     np.testing.assert_allclose(state.copies["w"], expected, atol=1e-5)
 
 
+def test_the_small_changes_of_post_update_add_up():
+    step = training.make_step(
+        lambda p, x, key: p["w"].sum(), optax.sgd(0.0), post_update=lambda p, _: {"w": p["w"] + 1e-3}
+    )
+    state = after(200, training.init_state({"w": jnp.ones(2, jnp.bfloat16)}, optax.sgd(0.0), KEY), step)
+    close(state.params["w"], np.full(2, 1.2), 2**-8)
+
+
+def test_params_that_are_cast_in_a_state_are_refused():
+    state = training.init_state({"w": jnp.ones(64)}, ADAMW, KEY)
+    with pytest.raises(ValueError, match="Call init_state on the new params"):
+        STEP(state.replace(params={"w": jnp.ones(64, jnp.bfloat16)}), SLOPES)
+
+
 def test_the_copies_are_checkpointed(tmp_path):
     def start():
         return training.init_state({"w": jnp.ones(64, jnp.bfloat16)}, ADAMW, KEY)
@@ -103,6 +117,35 @@ def test_the_scale_falls_after_an_overflow_and_rises_again():
         scales.append(int(np.log2(state.loss_scale)))
         assert metrics["finite"] == (x == 4) and (x != 4 or metrics["grad_norm"] == 1)
     assert scales[:6] == [24, 24, 21, 18, 15, 15] and scales[-3:] == [15, 18, 15]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"), [("float32", {}), ("float32", {"microbatches": 2}), ("float16", {"scale_loss": False})]
+)
+def test_a_backward_rule_that_clips_sees_unscaled_values(dtype, options):
+    """Float16 data alone does not turn scaling on."""
+    clipping = jax.custom_vjp(lambda x: x)
+    clipping.defvjp(lambda x: (x, None), lambda _, d: (d.clip(-1, 1),))
+    step = training.make_step(
+        lambda w, x, key: (clipping(w.astype(dtype)) * x.astype(dtype)).mean(), optax.sgd(1.0), **options
+    )
+    state, _ = step(training.init_state(jnp.zeros(()), optax.sgd(1.0), KEY), np.full(2, 0.5, np.float16))
+    assert state.params == -0.5
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        jax.checkpoint,
+        lambda f: lambda w: jax.lax.cond(w.sum() > 0, f, jnp.sum, w),
+        lambda f: lambda w: jax.lax.map(f, w).sum(),
+    ],
+    ids=["remat", "cond", "scan"],
+)
+def test_float16_is_found_inside_other_programs(wrap):
+    tiny = wrap(lambda w: 2e-9 * w.astype(jnp.float16).astype(jnp.float32).sum())
+    step = training.make_step(lambda w, x, key: tiny(w), optax.sgd(1.0))
+    close(step(training.init_state(jnp.ones(1), optax.sgd(1.0), KEY), None)[1]["grad_norm"], 2e-9, 1e-3)
 
 
 def test_only_float16_is_scaled():

@@ -126,7 +126,8 @@ def save_pretrained(
             # Its config asks for a head.
             tensors[f"{plan.head.kernel}.weight"] = np.array(token_table(params.embedding), order="C")
         files = files_to_copy(repository, target, plan)
-        if plan.head and plan.head.kernel and (generation := repository.optional_json(GENERATION)):
+        needs_generation = plan.head and plan.head.kernel and not (target / GENERATION).exists()
+        if needs_generation and (generation := repository.optional_json(GENERATION)):
             files[GENERATION] = json.dumps(generation, indent=2).encode()
         origin = origin_for(target, repository, plan, {*tensors, *files})
     if has_more_tokens(cfg, original) and files.keys() & TOKENIZER:

@@ -197,6 +197,9 @@ def test_a_decoder_classifier_whose_texts_end_in_its_pad_token(tmp_path):
     close(first, expected[:1], 1e-4)
     assert np.isnan(jf.decode(params, tokens[:1, 3:], cfg, cache)[0]).all()
 
+    with pytest.raises(ValueError, match="unembed has no token ids"):
+        jf.unembed(params, jf.encode(params, tokens, cfg), cfg)
+
     by_the_mask = params.replace(head=params.head.replace(pad_id=None))
     with pytest.raises(ValueError, match=r"params\.head\.replace\(pad_id=2\)"):
         jf.save_pretrained(tmp_path / "out", by_the_mask, cfg, like=tmp_path)

@@ -133,7 +133,9 @@ def test_a_classifier_does_not_take_the_pooling_of_its_base(tmp_path):
 
 def test_a_users_generation_settings_stay(tmp_path):
     params, cfg = jf.from_pretrained(source := publish(tmp_path / "in", config=GPT2 | {"eos_token_id": 3}))
+    (source / "generation_config.json").write_text('{"top_k": 2}')
     jf.save_pretrained(target := tmp_path / "out", params, cfg, like=source)
+    assert json.loads((target / "generation_config.json").read_text()) == {"top_k": 2}
     (file := target / "generation_config.json").write_text(text := '{"eos_token_id":4,   "top_k":7}')
     jf.save_pretrained(target, params, cfg, like=source)
     assert file.read_text() == text
