@@ -8,6 +8,7 @@ import jax
 from jax import Array
 
 MOST_SKIPS = 50  # In a row.
+_STEPS_BETWEEN_READS = 10
 
 
 @dataclasses.dataclass
@@ -40,13 +41,20 @@ def steps_taken(step: Array) -> int:
 def advance(old_step: Array, new_step: Array, is_finite: Array) -> None:
     old, new = _progress(old_step), _progress(new_step)
     new.steps = None if old.steps is None else old.steps + 1
-    new.were_finite = (*old.were_finite, is_finite)[-MOST_SKIPS:]
+    new.were_finite = (*old.were_finite, is_finite)
 
 
 def refuse_if_stuck(step: Array) -> None:
-    """`any` stops at the first finite step. So in a sound run it reads only the oldest, which is long finished."""
+    """In a sound run this reads one flag in ten, from a step that is long finished."""
     known = _progress(step)
-    if len(known.were_finite) == MOST_SKIPS and not any(known.were_finite):
+    flags = known.were_finite
+    if len(flags) < MOST_SKIPS:
+        return
+    if flags[_STEPS_BETWEEN_READS - 1]:  # A run of skips can only start after it.
+        known.were_finite = flags[_STEPS_BETWEEN_READS:]
+    elif any(flags):
+        known.were_finite = flags[1:]
+    else:
         known.were_finite = ()  # The caller may mend the cause, and go on from this state.
         raise ValueError(
             f"the last {MOST_SKIPS} steps were all skipped, because the loss, the gradient or the update had a NaN or "

@@ -125,15 +125,15 @@ def test_fifty_skipped_steps_in_a_row_are_an_error_and_lose_nothing():
     assert metrics["finite"] and (state.step, state.skipped, other_run.skipped) == (101, 99, 0)
 
 
-def test_the_host_reads_nothing_of_the_last_49_steps():
+def test_the_host_reads_nothing_of_the_last_40_steps():
     step = training.make_step(lambda w, x, key: (w * w).sum(), optax.sgd(0.1))
     state, flags = training.init_state(jnp.ones(3), optax.sgd(0.1), KEY), []
     kind = type(state.step)
     with mock.patch.object(kind, "__bool__", autospec=True, side_effect=kind.__bool__) as asked:
-        for _ in range(53):
+        for _ in range(65):
             state, metrics = step(state, None)
             flags.append(metrics["finite"])
-    assert [id(call.args[0]) for call in asked.call_args_list] == [id(flag) for flag in flags[:3]]
+    assert [id(call.args[0]) for call in asked.call_args_list] == [id(flags[9]), id(flags[19])]
 
 
 def test_an_aux_is_refused():
