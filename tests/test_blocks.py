@@ -141,7 +141,7 @@ def test_initial_layers_differ_and_ignore_the_head_count(heads):
 )
 def test_the_first_loss_is_near_chance(changes):
     cfg, tokens = (
-        jf.Config(d_model=256, num_heads=4, vocab_size=50, **changes),
+        jf.Config(d_model=256, num_heads=4, vocab_size=50, causal=False, **changes),
         np.random.default_rng(0).integers(0, 50, (2, 8, 64)),
     )
     logits = jf.transformer(jf.init_transformer(KEY, cfg), tokens[0], cfg)

@@ -120,10 +120,10 @@ def test_keys_that_a_vmap_shares_count_every_example(backend):
 
 @pytest.mark.slow
 def test_loss_scaling_keeps_a_float16_gradient_from_vanishing():
-    """The recipe in the docs, at 4,080 targets and 16,384 classes."""
+    """By itself and by hand, at 4,080 targets and 16,384 classes."""
     tokens, classes = np.zeros((16, 256), int), 16384
 
-    def update(scale):
+    def update(scale, **options):
         def loss_fn(bias, tokens, key):
             logits = jf.linear(jf.Linear(jnp.zeros((1, classes)), bias), jnp.zeros((*tokens.shape, 1), jnp.float16))
             loss, count = training.next_token_loss(logits, tokens)
@@ -131,7 +131,8 @@ def test_loss_scaling_keeps_a_float16_gradient_from_vanishing():
 
         optimizer = optax.chain(optax.scale(1 / scale), optax.sgd(1.0))
         state = training.init_state(jnp.zeros(classes), optimizer, jax.random.key(0))
-        return training.make_step(loss_fn, optimizer)(state, tokens)[0].params[1:]
+        return training.make_step(loss_fn, optimizer, **options)(state, tokens)[0].params[1:]
 
-    assert not update(1.0).any()
-    close(update(2.0**15), np.full(classes - 1, -1 / classes), 1e-3)
+    assert not update(1.0, scale_loss=False).any()
+    for scale in (1.0, 2.0**15):
+        close(update(scale), np.full(classes - 1, -1 / classes), 1e-3)
