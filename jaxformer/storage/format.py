@@ -1,6 +1,7 @@
 """One safetensors file that holds a model's parameters and its Config. docs/files.md describes the format."""
 
 import dataclasses
+import functools
 import json
 import zlib
 from pathlib import Path
@@ -169,11 +170,12 @@ def _read(file: Path, path: str, like: Any) -> tuple[Any, Config]:
             raise ValueError(f"its format version is {version!r}")
         tensors, checksum = {}, zlib.crc32((header["config"] + header["tree"]).encode())
         dtypes = _true_dtypes(header)
+        fits_a_device = functools.cache(_fits_a_device)  # For this file alone, since x64 can be switched.
         for name in sorted(stored):
             x = stored[name].whole()
             checksum = _checksum(checksum, x)
             x = x.astype(dtypes.get(name, x.dtype), copy=False)
-            tensors[name] = jax.device_put(x) if _fits_a_device(x.dtype) else x
+            tensors[name] = jax.device_put(x) if fits_a_device(x.dtype) else x
         if str(checksum) != header["crc32"]:
             raise ValueError("its checksum does not match its contents")
         return trees.rebuild(json.loads(header["tree"]), tensors, like, []), config_from_json(header["config"])

@@ -74,9 +74,13 @@ def first_change(before: Mapping[str, Any], after: Mapping[str, Any]) -> tuple[s
         if isinstance(was, dict) and isinstance(now, dict):
             if change := first_change(was, now):
                 return f"{name}.{change[0]}", *change[1:]
-        elif was != now and repr(was) != repr(now):  # NaN differs from itself.
+        elif differs(was, now):
             return name, was, now
     return None
+
+
+def differs(was: Any, now: Any) -> bool:
+    return was != now and repr(was) != repr(now)  # To `!=`, NaN differs from itself.
 
 
 def essence(cfg: Config) -> Config:

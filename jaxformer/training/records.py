@@ -8,7 +8,7 @@ from typing import Any
 from jaxformer._core import checks
 from jaxformer.config import Config, every_kind_of_layer
 from jaxformer.storage.format import config_from_json, config_to_json
-from jaxformer.storage.settings import described, essence
+from jaxformer.storage.settings import described, differs, essence
 
 FORMAT_VERSION = 3
 Record = dict[str, Any]
@@ -61,6 +61,6 @@ def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
         was, now = before.get(name), after.get(name)
         if isinstance(was, Config) and isinstance(now, Config):
             found += [f"{name}.{change}" for change in _changes(vars(was), vars(now))]
-        elif was != now and repr(was) != repr(now):  # NaN differs from itself.
+        elif differs(was, now):
             found.append(f"{name} was {was!r} and is now {now!r}")
     return found
