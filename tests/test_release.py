@@ -26,6 +26,10 @@ CHANGED = {
     "jaxformer:Config": ["causal has another default"],  # See CHANGELOG.md.
     "jaxformer.training:muon": ["VAR_KEYWORD is gone"],  # Its signature now names each of Optax's options.
 }
+# The manual never showed how to call these.
+UNDOCUMENTED = {
+    f"jaxformer:{name}" for name in ("Site", "Patches.read", "Patches.embed", "Frames.read", "Frames.embed")
+}
 
 
 class Stored:
@@ -131,6 +135,8 @@ def test_what_counts_as_a_break(new, count):
 def test_every_released_call_still_fits(release):
     now = freeze.signatures()
     for name, old in json.loads((DATA / release / "signatures.json").read_text()).items():
+        if name in UNDOCUMENTED:
+            continue
         assert name in now
         assert breaks(old, now[name]) == CHANGED.get(name, []), name
 

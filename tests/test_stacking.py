@@ -138,12 +138,10 @@ def test_they_print_and_are_summarised():
     ]
 
 
-@pytest.mark.parametrize("cfg", [CFG, PATTERN], ids=["config of version 1", "config of version 2"])
-def test_a_file_that_holds_them_has_version_3(tmp_path, cfg):
+def test_a_file_that_holds_them(tmp_path):
     params = unlike().replace(final_norm=jf.Scale(normal(16)))
-    jf.save(path := tmp_path / "model.safetensors", params, cfg)
+    jf.save(path := tmp_path / "model.safetensors", params, PATTERN)
     with safetensors.safe_open(path, "np") as file:
-        assert file.metadata()["format_version"] == "3"
         assert [x["value"] for x in json.loads(file.metadata()["tree"])["blocks"]["order"]] == [0, 1, 0]
         np.testing.assert_array_equal(file.get_tensor("blocks.kinds.1.gate"), normal(1, 16))
     chex.assert_trees_all_equal(jf.load(path, like=jax.tree.map(np.zeros_like, unlike((0, 0, 1))))[0], params)

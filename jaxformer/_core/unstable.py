@@ -1,7 +1,7 @@
 """Every name of JAX's that is private, experimental or likely to go.
 
-Each is looked up when it is used, as `unstable.lower_fun`, so importing jaxformer needs none of them. A kernel lists
-those that it needs, and is left out once one is `missing`.
+Those in `NAMES` are looked up when they are used, as `unstable.splash`. A kernel lists those that it needs, and is left
+out once one is `missing`.
 """
 
 import pkgutil
@@ -9,20 +9,17 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
+from jax.core import eval_jaxpr as eval_jaxpr
+from jax.extend.core import Primitive as Primitive
+from jax.extend.core import get_opaque_trace_state
+from jax.interpreters import ad as ad
+from jax.interpreters import batching as batching
+from jax.interpreters import mlir as mlir
+from jax.interpreters import partial_eval as partial_eval
+
+current_trace = get_opaque_trace_state  # Its values compare equal only within one JAX transformation.
 
 NAMES = {
-    "Primitive": "jax.extend.core:Primitive",
-    "Zero": "jax.interpreters.ad:Zero",
-    "instantiate_zeros": "jax.interpreters.ad:instantiate_zeros",
-    "is_undefined_primal": "jax.interpreters.ad:is_undefined_primal",
-    "jvp_rules": "jax.interpreters.ad:primitive_jvps",
-    "transpose_rules": "jax.interpreters.ad:primitive_transposes",
-    "batching_rules": "jax.interpreters.batching:fancy_primitive_batchers",
-    "register_lowering": "jax.interpreters.mlir:register_lowering",
-    "lower_fun": "jax.interpreters.mlir:lower_fun",
-    "dce_jaxpr": "jax.interpreters.partial_eval:dce_jaxpr",
-    "trace_state": "jax.extend.core:get_opaque_trace_state",
-    "eval_jaxpr": "jax.core:eval_jaxpr",
     "ShardingContext": "jax.interpreters.mlir:ShardingContext",
     "axis_env": "jax._src.core:get_axis_env",
     "check_vma": "jax._src.config:_check_vma",
@@ -48,11 +45,6 @@ def missing(names: Iterable[str]) -> str | None:
         except (ImportError, AttributeError):
             return f"JAX {jax.__version__} has no {NAMES[name].replace(':', '.')}"
     return None
-
-
-def current_trace() -> Any:
-    """A value that compares equal only within one JAX transformation. It serves an error message, and may be None."""
-    return None if missing(["trace_state"]) else __getattr__("trace_state")()
 
 
 def vmapped_mesh_axes() -> frozenset[str]:

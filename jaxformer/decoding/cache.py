@@ -103,6 +103,11 @@ class Cache(struct.PyTreeNode):
         _check_rewind(self, known, checks.concrete(self.length))
         return _shortened(self.replace(context=None), n).replace(context=self.context)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self.positions is not None and self.remainders is None:  # The first release stored none.
+            vars(self)["remainders"] = self.positions * 0
+
     def __repr__(self) -> str:
         return as_shapes(self)
 
@@ -260,7 +265,10 @@ def check_fit(cache: Cache, blocks: Any, cfg: Config, mask: Mask | None, batch: 
         fits &= "k" not in stores or stores["k"].ndim == len(leading) + 3
         fits &= ROLLING in stores or slot_count(stores) in (None, cache.max_len)
     if any(layer.positions == "alibi" for layer in period(cfg)):
-        fits &= cache.positions is not None and cache.positions.shape == (*batch, cache.max_len)
+        fits &= all(
+            jnp.shape(x) == (*batch, cache.max_len) for x in (cache.positions, cache.remainders) if x is not None
+        )
+        fits &= cache.positions is not None and cache.remainders is not None
     if not fits:
         raise ValueError(
             f"cache does not fit cfg and the input's batch shape {batch}. "

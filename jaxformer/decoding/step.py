@@ -206,18 +206,15 @@ def _keep_positions(cache: Cache, positions: Array, targets: Array) -> tuple[Cac
     def stored(store: Any, values: Array) -> Any:
         return scatter(store[..., None, :, None], targets, values[..., None, None])[..., 0, :, 0]
 
-    if cache.positions is None:
+    if cache.positions is None or cache.remainders is None:
         return cache, None
     positions = positions + jnp.zeros_like(targets, positions.dtype)
-    remainders = jnp.zeros_like(positions)
-    if cache.remainders is not None and jnp.issubdtype(positions.dtype, jnp.integer):
+    if jnp.issubdtype(positions.dtype, jnp.integer):
         # Its top 24 bits always fit. Rounding them up could overflow, so they are cut instead.
         spare_bits = jnp.maximum(jnp.iinfo(positions.dtype).bits - 24 - lax.clz(abs(positions)), 0)
         remainders = positions & ((1 << spare_bits) - 1)
-    elif cache.remainders is not None:
+    else:
         remainders = positions - positions.astype(cache.positions.dtype).astype(positions.dtype)
     rounded, remainders = (x.astype(cache.positions.dtype) for x in (positions - remainders, remainders))
-    if cache.remainders is not None:
-        cache = cache.replace(remainders=stored(cache.remainders, remainders))
-    of_keys = stored(cache.positions, rounded)
-    return cache.replace(positions=of_keys), StoredPositions(rounded, remainders, of_keys, cache.remainders)
+    of_keys = stored(cache.positions, rounded), stored(cache.remainders, remainders)
+    return cache.replace(positions=of_keys[0], remainders=of_keys[1]), StoredPositions(rounded, remainders, *of_keys)

@@ -20,16 +20,21 @@ class At(NamedTuple):
     head: Any  # The query head.
     query: Any  # Positions.
     key: Any
+    data: tuple[Any, Any] | None = None  # Of the queries and of the keys, in a call with `data=`.
 
     @property
     def query_data(self) -> Any:
         """The call's `data=` at each score's query."""
-        raise _NoDataError("query_data")
+        if self.data is None:
+            raise _NoDataError("query_data")
+        return self.data[0]
 
     @property
     def key_data(self) -> Any:
         """The call's `data=` at each score's key."""
-        raise _NoDataError("key_data")
+        if self.data is None:
+            raise _NoDataError("key_data")
+        return self.data[1]
 
 
 class _NoDataError(AttributeError):
@@ -37,35 +42,8 @@ class _NoDataError(AttributeError):
         super().__init__(f"at.{field} is only for the score function of a call with data=, as in site.attend(…, data=)")
 
 
-@jax.tree_util.register_pytree_node_class
-class AtWithData(At):
-    """`At` in a call with `data=`. It is still a tuple of four, so a function that unpacks it works in any call."""
-
-    query_data: Any = None
-    key_data: Any = None
-
-    @classmethod
-    def of(cls, at: At, query_data: Any, key_data: Any) -> Self:
-        self = cls(*at)
-        self.query_data, self.key_data = query_data, key_data
-        return self
-
-    def _replace(self, **changes: Any) -> Self:  # type: ignore[override]
-        data = changes.pop("query_data", self.query_data), changes.pop("key_data", self.key_data)
-        return self.of(At(*self)._replace(**changes), *data)
-
-    def tree_flatten(self) -> tuple[tuple[Any, ...], None]:
-        return (At(*self), self.query_data, self.key_data), None
-
-    @classmethod
-    def tree_unflatten(cls, _: None, children: tuple[Any, ...]) -> Self:
-        return cls.of(*children)
-
-
 def _map_data(fn: Callable[[Array], Any], at: At) -> At:
-    if not isinstance(at, AtWithData):
-        return at
-    return AtWithData.of(at, *jax.tree.map(fn, (at.query_data, at.key_data)))
+    return at._replace(data=jax.tree.map(fn, at.data))
 
 
 class UserFunction(struct.PyTreeNode):
@@ -176,10 +154,8 @@ def _made_up_at(at: At, shape: tuple[int, ...]) -> At:
         sizes = tuple(size if axis in axes else 1 for axis, size in enumerate(shape))
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(sizes, x.dtype), tree)
 
-    tile = At(*(along((axis,), x) for axis, x in enumerate(at)))
-    if isinstance(at, AtWithData):
-        return AtWithData.of(tile, along((0, 1, 2), at.query_data), along((0, 1, 3), at.key_data))
-    return tile
+    data = None if at.data is None else (along((0, 1, 2), at.query_data), along((0, 1, 3), at.key_data))
+    return At(along((0,), at.batch), along((1,), at.head), along((2,), at.query), along((3,), at.key), data)
 
 
 def apply_scores(functions: tuple[UserFunction, ...], scores: Array, at: At, allowed: Array | None) -> Array:
@@ -187,7 +163,7 @@ def apply_scores(functions: tuple[UserFunction, ...], scores: Array, at: At, all
     for function in functions:
         if allowed is None or function.is_finite or scores.size == 0:  # The guard needs a pair to choose from.
             out = function(scores, at)
-        elif function.differs_by_row and isinstance(at, AtWithData):  # One row's data may not suit another's arrays.
+        elif function.differs_by_row and at.data is not None:  # One row's data may not suit another's arrays.
             out = _row_by_row(_apply_guarded, function, scores, allowed, at)
         else:
             out = _apply_guarded(function, scores, allowed, at)
@@ -209,7 +185,7 @@ def _at_seen_pairs(function: UserFunction, at: At, allowed: Array) -> tuple[User
     """Hidden pairs take the place of one that is seen, since 0 · NaN would spoil the gradient of an array."""
     sizes = (1,) * (at.key.ndim - allowed.ndim) + allowed.shape
     names = ["query", "key"] if sizes[-3] == 1 else ["head", "query", "key"]
-    if isinstance(at, AtWithData) or any(size != 1 for size in sizes[:-3]):
+    if at.data is not None or any(size != 1 for size in sizes[:-3]):
         names.insert(0, "batch")
     among = allowed  # The seen pairs that agree with all the values chosen so far.
     for name in names:

@@ -31,11 +31,6 @@ from jaxformer.kernels.scoring import Scoring
 from jaxformer.kernels.shards import Shards
 from jaxformer.sharding import layouts
 
-NEEDS = (
-    "Primitive", "Zero", "instantiate_zeros", "is_undefined_primal", "jvp_rules", "transpose_rules", "batching_rules",
-    "register_lowering", "lower_fun", "dce_jaxpr", "eval_jaxpr",
-)  # fmt: skip
-
 
 class _Static(NamedTuple):
     """What is static about a call. The two settings are kept because lowering may happen outside their context."""
@@ -67,11 +62,6 @@ def attention(q: Array, k: Array, v: Array, scoring: Scoring, backend: str, with
     leaves, tree = jax.tree.flatten((q, k, v, scoring))
     settings = jax.config.jax_default_matmul_precision, jax.config.jax_enable_x64  # type: ignore[attr-defined]
     static = _Static(backend, tree, *settings, results=1 + with_logsumexp)
-    if reason := unstable.missing(NEEDS):
-        if backend not in ("auto", "tiled"):
-            raise ValueError(f"backend={backend!r} cannot take this call: {reason}. Use backend='auto' or 'tiled'")
-        with registry.labelled("tiled", f"in its slower form, because {reason}"):
-            return _plain_attend(*leaves, static=static)
     if backend != "auto":  # What can be refused already is refused where the user called.
         with static.settings():
             registry.choose(backend, Call(q, k, v, scoring), Target())
@@ -115,7 +105,7 @@ def _plain_pullback(*args: Array, static: _Static) -> list[Array]:
 
 
 def _with_tangent(tangents: Sequence[Any]) -> list[int]:
-    return [i for i, x in enumerate(tangents) if not isinstance(x, unstable.Zero) and x.dtype != jax.dtypes.float0]
+    return [i for i, x in enumerate(tangents) if not isinstance(x, unstable.ad.Zero) and x.dtype != jax.dtypes.float0]
 
 
 def _plain_jvp(plain: Callable[..., list[Array]], args: Sequence[Any], tangents: Sequence[Any], static: _Static) -> Any:
@@ -126,17 +116,17 @@ def _plain_jvp(plain: Callable[..., list[Array]], args: Sequence[Any], tangents:
 def _attend_jvp(args: Sequence[Any], tangents: Sequence[Any], *, static: _Static) -> Any:
     out, logsumexp = _bind("attend", *args, static=static)
     static = static._replace(moving=tuple(sorted({0, 1, 2, *_with_tangent(tangents)})))
-    moved = [unstable.instantiate_zeros(tangents[i]) for i in static.moving]
+    moved = [unstable.ad.instantiate_zeros(tangents[i]) for i in static.moving]
     moved = _bind("tangent", *args, out, logsumexp, *moved, static=static)
-    return [out, logsumexp], [*moved, unstable.Zero(jax.typeof(logsumexp).to_tangent_aval())][:2]
+    return [out, logsumexp], [*moved, unstable.ad.Zero(jax.typeof(logsumexp).to_tangent_aval())][:2]
 
 
 def _transpose(into: str, cotangents: Sequence[Any], *args: Any, static: _Static) -> list[Any]:
     """`tangent` and `pullback` are linear in what follows `out` and `logsumexp`, and each other's transpose."""
     fixed = static.tree.num_leaves + 2
-    results = _bind(into, *args[:fixed], *map(unstable.instantiate_zeros, cotangents), static=static)
+    results = _bind(into, *args[:fixed], *map(unstable.ad.instantiate_zeros, cotangents), static=static)
     pairs = zip(results, args[fixed:], strict=True)
-    return [None] * fixed + [x if unstable.is_undefined_primal(arg) else None for x, arg in pairs]
+    return [None] * fixed + [x if unstable.ad.is_undefined_primal(arg) else None for x, arg in pairs]
 
 
 # vmap
@@ -190,7 +180,7 @@ def _target(platform: str, ctx: Any, q: Any, k: Any) -> Target:
 
 def _lower(name: str, platform: str, ctx: Any, *operands: Any, static: _Static) -> Any:
     def emit(fn: Callable[..., Sequence[Array]], ctx: Any) -> Any:
-        return unstable.lower_fun(functools.partial(_pruned, fn))(ctx, *operands)
+        return unstable.mlir.lower_fun(functools.partial(_pruned, fn))(ctx, *operands)
 
     def emit_untyped(fn: Callable[..., Sequence[Array]], ctx: Any) -> Any:
         """On plain arrays. What a collective gives would be typed by its mesh axes, and not fit them."""
@@ -252,7 +242,7 @@ def _on_each_device(name: str, static: _Static, *args: Array) -> Sequence[Array]
 def _pruned(fn: Callable[..., Sequence[Array]], *args: Array) -> Sequence[Array]:
     """`fn` without its dead code: a fused backward pass is traced behind a forward pass that it does not use."""
     traced = jax.make_jaxpr(fn)(*args)
-    jaxpr, _ = unstable.dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)
+    jaxpr, _ = unstable.partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)
     return unstable.eval_jaxpr(jaxpr, traced.consts, *args)
 
 
@@ -281,20 +271,20 @@ def _define(name: str) -> Any:
 
     primitive.def_impl(eager)
     primitive.def_abstract_eval(functools.partial(_result_types, name))
-    unstable.register_lowering(primitive, functools.partial(_lower, name, "this platform"))
+    unstable.mlir.register_lowering(primitive, functools.partial(_lower, name, "this platform"))
     for platform in ("cpu", "cuda", "tpu"):
-        unstable.register_lowering(primitive, functools.partial(_lower, name, platform), platform=platform)
-    unstable.batching_rules[primitive] = functools.partial(_fold_into_batch, name)
+        unstable.mlir.register_lowering(primitive, functools.partial(_lower, name, platform), platform=platform)
+    unstable.batching.fancy_primitive_batchers[primitive] = functools.partial(_fold_into_batch, name)
     return primitive
 
 
 @functools.cache
 def _primitives() -> dict[str, Any]:
-    """They are made at their first use, so that importing jaxformer needs none of JAX's unstable names."""
+    """They are made at their first use."""
     attend, tangent, pullback = map(_define, ("attend", "tangent", "pullback"))
-    unstable.jvp_rules[attend] = _attend_jvp
-    unstable.jvp_rules[tangent] = functools.partial(_plain_jvp, _plain_tangent)
-    unstable.jvp_rules[pullback] = functools.partial(_plain_jvp, _plain_pullback)
-    unstable.transpose_rules[tangent] = functools.partial(_transpose, "pullback")
-    unstable.transpose_rules[pullback] = functools.partial(_transpose, "tangent")
+    unstable.ad.primitive_jvps[attend] = _attend_jvp
+    unstable.ad.primitive_jvps[tangent] = functools.partial(_plain_jvp, _plain_tangent)
+    unstable.ad.primitive_jvps[pullback] = functools.partial(_plain_jvp, _plain_pullback)
+    unstable.ad.primitive_transposes[tangent] = functools.partial(_transpose, "pullback")
+    unstable.ad.primitive_transposes[pullback] = functools.partial(_transpose, "tangent")
     return {"attend": attend, "tangent": tangent, "pullback": pullback}

@@ -15,7 +15,7 @@ from jaxformer import masks
 from jaxformer._core import checks
 from jaxformer._core.dtypes import at_least_float32, widened
 from jaxformer.kernels import functions, sparsity
-from jaxformer.kernels.functions import At, AtWithData, UserFunction
+from jaxformer.kernels.functions import At, UserFunction
 from jaxformer.masks import Mask
 from jaxformer.sharding import layouts
 
@@ -174,7 +174,7 @@ class Scoring(struct.PyTreeNode):
 
 
 def _with_data(at: At, query_data: Any, key_data: Any) -> At:
-    return at if query_data is None and key_data is None else AtWithData.of(at, query_data, key_data)
+    return at if query_data is None and key_data is None else at._replace(data=(query_data, key_data))
 
 
 def of_queries(x: Array) -> Array:

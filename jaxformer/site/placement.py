@@ -18,7 +18,7 @@ class StoredPositions(NamedTuple):
     queries: Array
     query_remainders: Array
     keys: Array
-    key_remainders: Array | None  # The first release's caches have none.
+    key_remainders: Array
 
 
 @dataclasses.dataclass(frozen=True)

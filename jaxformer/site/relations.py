@@ -126,12 +126,11 @@ def for_cached_attention(
 
     stored = placement.stored_positions
     assert stored is not None
-    if stored.key_remainders is not None:
-        scoring = relations.scoring.replace(
-            query_remainder=of_queries(stored.query_remainders),
-            key_remainder=of_keys(stored.key_remainders[..., : placement.keys]),
-        )
-        relations = relations.replace(scoring=scoring)
+    scoring = relations.scoring.replace(
+        query_remainder=of_queries(stored.query_remainders),
+        key_remainder=of_keys(stored.key_remainders[..., : placement.keys]),
+    )
+    relations = relations.replace(scoring=scoring)
     return with_positions(relations, cfg, x, stored.queries, stored.keys[..., : placement.keys])
 
 

@@ -33,7 +33,7 @@ class Site:
     part opens. See "Changing the block" in the manual.
 
     Args:
-        scope: The library's private record of the call.
+        record: The library's private record of the call.
 
     Examples:
         This part adds the previous token to each token, and then runs the attention that it wraps.
@@ -55,8 +55,8 @@ class Site:
         (2, 8, 16)
     """
 
-    def __init__(self, scope: Record) -> None:  # The argument's name is released.
-        self._record = scope
+    def __init__(self, record: Record) -> None:
+        self._record = record
 
     @property
     def cfg(self) -> Config:

@@ -20,12 +20,7 @@ from jaxformer.storage import trees
 from jaxformer.storage.tensor_files import read_header, write_tensors
 
 FORMAT_VERSION = 4
-# Fields of Config that format 1 lacks. They are written only where they differ from their defaults.
-_NEWER_FIELDS = (
-    "head_activation", "layer_pattern", "attention_scale", "score_cap", "rope_fraction", "cross_attention", "encoder",
-    "num_experts", "active_experts", "embedding_scale", "logit_scale", "logit_cap", "mixer", "residual_scale",
-)  # fmt: skip
-_NEWER_SCALINGS: dict[str, type] = {"linear": LinearScaling, "yarn": YarnScaling, "proportional": ProportionalScaling}
+_SCALINGS: dict[str, type] = {"linear": LinearScaling, "yarn": YarnScaling, "proportional": ProportionalScaling}
 
 
 def config_to_json(cfg: Config) -> str:
@@ -38,11 +33,9 @@ def config_to_json(cfg: Config) -> str:
         if not dataclasses.is_dataclass(value):
             return str(value)  # A dtype.
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        for name, kind in _NEWER_SCALINGS.items():
+        for name, kind in _SCALINGS.items():
             fields |= {"kind": name} if isinstance(value, kind) else {}
-        if fields.get("causal", False) is None:
-            del fields["causal"]
-        return {name: x for name, x in fields.items() if name not in _NEWER_FIELDS or x != getattr(Config, name)}
+        return fields
 
     checks.instance("cfg", cfg, Config)
     return json.dumps(cfg, default=plain)
@@ -51,28 +44,13 @@ def config_to_json(cfg: Config) -> str:
 def config_from_json(text: str | bytes) -> Config:
     def with_classes(fields: dict[str, Any]) -> dict[str, Any]:
         if scaling := fields.get("rope_scaling"):
-            kind = _NEWER_SCALINGS[scaling.pop("kind")] if "kind" in scaling else RopeScaling
+            kind = _SCALINGS[scaling.pop("kind")] if "kind" in scaling else RopeScaling
             fields["rope_scaling"] = kind(**scaling)
         if fields.get("encoder"):
             fields["encoder"] = Config(**fields["encoder"])
         return fields
 
     return Config(**json.loads(text, object_hook=with_classes))
-
-
-def config_version(cfg: Config) -> int:
-    """The first format that can hold `cfg`."""
-    changed = {name for name in _NEWER_FIELDS if getattr(cfg, name) != getattr(Config, name)}
-    if changed.union(*(cfg.layer_pattern or ())) & {"mixer", "residual_scale"}:
-        return 3
-    for fields in (vars(cfg), *(cfg.layer_pattern or ())):
-        has_relu2 = "relu2" in (fields.get("activation"), fields.get("head_activation"))
-        if has_relu2 or isinstance(fields.get("rope_scaling"), ProportionalScaling):
-            return 3
-    if cfg.encoder is not None:
-        return max(2, config_version(cfg.encoder))
-    has_newer_value = cfg.norm_placement == "parallel" or isinstance(cfg.rope_scaling, LinearScaling | YarnScaling)
-    return 2 if changed or has_newer_value else 1
 
 
 def _checksum(previous: int, x: np.ndarray) -> int:
@@ -121,9 +99,8 @@ def save(path: paths.PathLike, params: Any, cfg: Config) -> None:
     checksum = zlib.crc32((config + tree).encode())
     for name in sorted(tensors):
         checksum = _checksum(checksum, tensors[name])
-    version = max(config_version(cfg), writer.version)
-    header = {"format": "jaxformer", "format_version": str(version), "config": config, "tree": tree}
-    if writer.dtypes:  # They have their own checksum, so that a release that does not know of them can read the rest.
+    header = {"format": "jaxformer", "format_version": str(FORMAT_VERSION), "config": config, "tree": tree}
+    if writer.dtypes:
         dtypes = json.dumps(writer.dtypes)
         header |= {"dtypes": dtypes, "dtypes_crc32": str(zlib.crc32(dtypes.encode()))}
     try:

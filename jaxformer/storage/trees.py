@@ -6,46 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxformer import model, per_layer, tuning  # noqa: F401
 from jaxformer._core import parts
-from jaxformer.blocks import BlockParams, StackParams
-from jaxformer.embedding import EmbeddingParams
-from jaxformer.heads import HeadParams, TaskHead
-from jaxformer.layers.convolution import Convolution
-from jaxformer.layers.experts import Experts
-from jaxformer.layers.ffn import FeedForwardParams
-from jaxformer.layers.gated_delta import GatedDelta
-from jaxformer.layers.latent_attention import LatentAttention
-from jaxformer.layers.linear import Linear
-from jaxformer.layers.lora import LoRA
-from jaxformer.layers.mamba2 import Mamba2
-from jaxformer.layers.multi_head import AttentionParams
-from jaxformer.layers.norms import Norm, Scale
-from jaxformer.layers.quantized import Quantized
-from jaxformer.layers.relative_bias import RelativeBias
-from jaxformer.layers.routing import Routing
-from jaxformer.layers.sharing_attention import SharingAttention
-from jaxformer.layers.short_conv import ShortConv
-from jaxformer.layers.signals import Frames, Patches
-from jaxformer.model import TransformerParams
-from jaxformer.per_layer import PerLayerBlock, PerLayerEmbedding
-from jaxformer.stacking import UnlikeLayers
+from jaxformer.layers import sharing_attention  # noqa: F401
 from jaxformer.storage import settings
 from jaxformer.storage.tensor_files import DTYPES
 
-_OF_FORMAT_1 = (
-    Linear, Norm, AttentionParams, FeedForwardParams, BlockParams, StackParams, EmbeddingParams, HeadParams,
-    TransformerParams,
-)  # fmt: skip
-_OF_FORMAT_2 = (Scale, RelativeBias, Experts, Patches, Frames, TaskHead)
-_OF_FORMAT_3 = (
-    UnlikeLayers, Convolution, GatedDelta, Mamba2, ShortConv, LatentAttention, SharingAttention, Routing,
-    PerLayerEmbedding, PerLayerBlock, LoRA, Quantized,
-)  # fmt: skip
-_FIELDS_OF_FORMAT_3: dict[type, tuple[str, ...]] = {
-    AttentionParams: ("gate", "sinks"),
-    Experts: parts.newer_fields(Experts),
-}
-PARTS: dict[str, type] = {part.__name__: part for part in (*_OF_FORMAT_1, *_OF_FORMAT_2, *_OF_FORMAT_3)}
+PARTS: dict[str, type] = {kind.__name__: kind for kind in parts._PARTS}
 
 
 def _stored_dtype(dtype: Any) -> Any:
@@ -60,7 +27,7 @@ def _stored_dtype(dtype: Any) -> Any:
 
 
 class Writer:
-    """Takes a tree apart. `tensors` then holds its arrays, and `version` the first format that can hold it.
+    """Takes a tree apart. `tensors` then holds its arrays.
 
     `dtypes` gives the true dtype of each tensor that had to be widened.
     """
@@ -68,7 +35,6 @@ class Writer:
     def __init__(self, tree: Any) -> None:
         self.tensors: dict[str, np.ndarray] = {}
         self.dtypes: dict[str, str] = {}
-        self.version = 1 if type(tree) in _OF_FORMAT_1 else 2
         self.structure = self._describe(tree, [])
 
     def _describe(self, node: Any, path: list[str], is_layers: bool = False) -> Any:
@@ -79,19 +45,12 @@ class Writer:
             return [self._describe(child, [*path, str(index)]) for index, child in enumerate(node)]
         if kind in PARTS.values():
             fields = parts.children(node)
-            if kind is TaskHead and "pad_id" in fields:
-                self.version = 4
-            elif kind in _OF_FORMAT_3 or fields.keys() & _FIELDS_OF_FORMAT_3.get(kind, ()):
-                self.version = max(self.version, 3)
-            elif kind not in _OF_FORMAT_1 or set(parts.newer_fields(kind)) & set(fields):
-                self.version = max(self.version, 2)
             described = {name: self._describe(x, [*path, name], name == "blocks") for name, x in fields.items()}
             return {"type": kind.__name__, **described}
         is_array = isinstance(node, jax.Array | np.ndarray | np.generic)
         if is_array and not jax.dtypes.issubdtype(node.dtype, jax.dtypes.prng_key):
             return self._tensor(node, path)
 
-        self.version = max(self.version, 2)
         if is_array:
             words = self._tensor(jax.random.key_data(node), path)
             return {"type": "key", "impl": str(jax.random.key_impl(node)), "words": words}

@@ -10,11 +10,10 @@ import jax.numpy as jnp
 import pytest
 import reference
 from cudnn_stand_in import cudnn_or_stand_in
-from helpers import ROOT, apart, close, normal, python
+from helpers import ROOT, apart, close, normal
 
 import jaxformer as jf
 from jaxformer._core import unstable
-from jaxformer.kernels import primitive
 from jaxformer.kernels.registry import KERNELS, PREFERRED
 
 Q = jax.ShapeDtypeStruct((1, 512, 2, 64), jnp.bfloat16)
@@ -38,12 +37,10 @@ def test_a_vmap_over_a_mesh_axis_is_seen_and_otherwise_none_is_claimed():
         assert seen() == [set()]
 
 
-@pytest.mark.parametrize("name", sorted(unstable.NAMES.keys() - {"axis_env", "trace_state"}))
+@pytest.mark.parametrize("name", sorted(unstable.NAMES.keys() - {"axis_env"}))
 def test_a_name_is_there_and_its_loss_disables_only_a_back_end(name):
     assert getattr(unstable, name) is not None and unstable.missing([name]) is None
-    users = [kernel for kernel in KERNELS.values() if name in kernel.needs]
-    assert users or name in primitive.NEEDS
-    kernel = (users or [KERNELS["splash"]])[0]
+    kernel = next(kernel for kernel in KERNELS.values() if name in kernel.needs)
     with (
         mock.patch.dict(unstable.NAMES, {name: "jax:gone"}),
         mock.patch.dict(PREFERRED, {kernel.platform: [kernel.name]}),
@@ -64,21 +61,6 @@ def test_a_lowering_context_is_read_and_an_unknown_one_claims_nothing():
     with mock.patch.object(unstable, "read_lowering", return_value=unstable.read_lowering(types.SimpleNamespace())):
         assert jf.which_backend(jf.attention, Q, Q, Q, platform="tpu")[0].startswith("dense")
         close(jf.attention(q, q, q), reference.attention(q, q, q))
-
-
-@pytest.mark.slow
-def test_without_any_of_them_the_package_imports_and_trains():
-    code = """
-import pkgutil, jax, flax.struct
-resolve = pkgutil.resolve_name
-pkgutil.resolve_name = lambda name: resolve("jax:gone" if name.startswith("jax.") else name)
-import jaxformer as jf
-from helpers import close, normal
-gradient = lambda backend: jax.grad(lambda q: (jf.attention(q, q, q, causal=True, backend=backend) ** 2).sum())
-close(gradient("auto")(q := normal(600, 2, 8)), gradient("dense")(q))
-print(jf.which_backend(gradient("auto"), q))
-"""
-    assert "in its slower form" in python("-c", code).stdout
 
 
 def test_no_other_module_names_jaxs_internals():

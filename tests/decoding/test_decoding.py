@@ -1,5 +1,6 @@
 import functools
 import itertools
+import pickle
 import re
 
 import chex
@@ -76,9 +77,9 @@ def test_integer_timestamps_far_from_zero(positions, origin):
 def test_an_alibi_cache_stored_without_remainders_goes_on():
     cfg = SMALL.replace(positions="alibi")
     params, x, empty = make(jf.init_stack, cfg), normal(6, 16), jf.init_cache(cfg, (), 6)
-    _, old = jf.decode_stack(params, x[:3], cfg, empty.replace(remainders=None))
+    old = jf.decode_stack(params, x[:3], cfg, empty)[1].replace(remainders=None)
     assert list(serialization.to_state_dict(old)) == ["layers", "length", "positions"]
-    for cache in (old, serialization.from_bytes(empty, serialization.to_bytes(old))):
+    for cache in (pickle.loads(pickle.dumps(old)), serialization.from_bytes(empty, serialization.to_bytes(old))):
         close(jf.decode_stack(params, x[3:], cfg, cache)[0], reference.stack(params, x, cfg)[3:])
 
 

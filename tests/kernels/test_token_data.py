@@ -15,7 +15,6 @@ from jax.tree_util import Partial
 import jaxformer as jf
 from jaxformer import masks
 from jaxformer.kernels import dispatch, tiles
-from jaxformer.kernels.functions import At, AtWithData
 from jaxformer.kernels.scoring import locate, make_scoring, of_queries
 
 both_back_ends = pytest.mark.parametrize("backend", ["dense", "tiled"])
@@ -307,11 +306,3 @@ def test_reading_data_that_was_not_given_names_the_argument():
         jf.attention(q, k, v, score=forget)
     with pytest.raises(ValueError, match=r"mask.rule reads .* at.key_data is only for the score"):
         ours(fade, q, k, v, data, backend="dense", mask=jf.Mask(rule=lambda at: at.key_data > 0))
-
-
-@pytest.mark.slow
-def test_at_is_a_tuple_of_four_with_or_without_data():
-    at = At(0, 1, 2, 3)
-    assert tuple(at) == (0, 1, 2, 3) and not hasattr(at, "key_data")
-    at = jax.tree.map(lambda x: x + 1, AtWithData.of(at, {"a": 4}, {"a": 5}))._replace(key=9)
-    assert (*at, at.query_data, at.key_data) == (1, 2, 3, 9, {"a": 5}, {"a": 6})

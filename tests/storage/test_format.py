@@ -146,15 +146,6 @@ def test_paths_that_are_not_what_they_seem(bucket):
         jf.load("gs://bucket/m")
 
 
-@pytest.mark.parametrize(("changes", "version"), [({}, "1"), ({"head_activation": "gelu"}, "2")])
-def test_only_a_file_that_needs_it_has_a_newer_format(saved, changes, version):
-    jf.save(saved, jf.load(saved)[0], SMALL.replace(**changes))
-    with safetensors.safe_open(saved, "numpy") as file:
-        assert file.metadata()["format_version"] == version
-        assert ("head_activation" in file.metadata()["config"]) == bool(changes)
-    assert jf.load(saved)[1] == SMALL.replace(**changes)
-
-
 def test_saving_again_keeps_links_and_permissions(saved):
     saved.chmod(0o640)
     (link := saved.with_name("link")).symlink_to(saved)

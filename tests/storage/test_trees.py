@@ -28,29 +28,22 @@ def round_trip(path, tree, cfg=SMALL, **options):
     loaded, loaded_cfg = jf.load(path / "file", **options)
     assert jax.tree.structure(loaded) == jax.tree.structure(tree) and loaded_cfg == cfg
     chex.assert_trees_all_equal(loaded, tree)
-    with safetensors.safe_open(path / "file", "numpy") as file:
-        return file.metadata()["format_version"]
 
 
 def test_dicts_lists_arrays_and_keys(tmp_path):
     tree = {"a.b": normal(2), "a": {"b": normal(3)}, "type": [None, (1.5, "x")], "rows": {3: jax.random.key(1)}}
     tree["empty"] = np.zeros((3, 0), np.float32)
-    assert round_trip(tmp_path, tree) == round_trip(tmp_path, np.arange(3, dtype="i")) == "2"
+    round_trip(tmp_path, tree)
+    round_trip(tmp_path, np.arange(3, dtype="i"))
 
 
-def test_only_what_needs_it_gets_format_2(tmp_path):
-    params = make(jf.init_block, SMALL)
-    assert round_trip(tmp_path, params) == round_trip(tmp_path, params.replace(ffn_norm=None)) == "1"
-    assert round_trip(tmp_path, params.replace(ffn_post=jf.Scale(normal(16)))) == "2"
+def test_absent_parts_settings_and_a_layer_pattern(tmp_path):
+    params = make(jf.init_block, SMALL).replace(ffn_norm=None, ffn_post=jf.Scale(normal(16)))
+    head = jf.TaskHead(jf.Linear(normal(4, 2)), pooling="last", pad_id=0)
     pattern = ({"window": 2, "rope_scaling": jf.RopeScaling(factor=2, original_len=8)}, {})
-    for cfg in (SMALL.replace(layer_pattern=pattern), SMALL.replace(norm_placement="parallel")):
-        assert round_trip(tmp_path, params, cfg) == "2"
-
-
-def test_only_a_head_with_a_pad_id_gets_format_4(tmp_path):
-    head = jf.TaskHead(jf.Linear(normal(4, 2)), pooling="last")
-    assert round_trip(tmp_path, head) == "2"
-    assert round_trip(tmp_path, (head.replace(pad_id=0), jf.Routing())) == "4"
+    round_trip(tmp_path, (params, head, jf.Routing()), SMALL.replace(layer_pattern=pattern, head_activation="gelu"))
+    with safetensors.safe_open(tmp_path / "file", "numpy") as file:
+        assert file.metadata()["format_version"] == "4"
 
 
 def test_a_users_class_comes_from_like_alone(tmp_path):

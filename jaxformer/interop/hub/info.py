@@ -1,8 +1,9 @@
 """`pretrained_info`: what a published model says about its own use."""
 
+import dataclasses
 import os
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 from jaxformer.interop.hub.families import recognise_or_refuse
 from jaxformer.interop.hub.family import Settings
@@ -18,18 +19,23 @@ _POOLINGS = {
 }  # fmt: skip
 
 
-class _Facts(NamedTuple):
+@dataclasses.dataclass
+class PretrainedInfo:
+    """What `pretrained_info` returns."""
+
     eos_ids: tuple[int, ...]
     start_ids: tuple[int, ...]
     labels: tuple[str, ...]
     pooling: str | None
     normalize: bool
+    # The model's name, and its generation settings.
+    _published: tuple[str, Settings] | None = dataclasses.field(default=None, repr=False, compare=False)
 
-
-class PretrainedInfo(_Facts):
-    """What `pretrained_info` returns. It unpacks into five values, and `generation` is an attribute only."""
-
-    _published: tuple[str, Settings] | None = None  # The model's name, and its generation settings.
+    def __new__(cls, *values: Any, **named: Any) -> Self:
+        """A pickle from 0.1.0 gives the values here, and never calls `__init__`."""
+        self = super().__new__(cls)
+        vars(self).update(zip(cls.__match_args__, values, strict=False))
+        return self
 
     @property
     def generation(self) -> dict[str, Any]:
@@ -87,8 +93,7 @@ def pretrained_info(
             chooses the `start_ids`.
 
     Returns:
-        A named tuple `(eos_ids, start_ids, labels, pooling, normalize)`. `generation` is an attribute only, and is not
-        one of the tuple's items.
+        An object with those attributes.
 
     Raises:
         ValueError: If the family, one of its settings or its pooling is not implemented, or if a file is malformed.

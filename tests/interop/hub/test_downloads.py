@@ -17,6 +17,7 @@ from helpers import no_warnings
 from interop.hub.small_gpt2 import GPT2, TENSORS, contents, publish, publish_embedder
 
 import jaxformer as jf
+from jaxformer.interop.hub.info import PretrainedInfo
 
 pytestmark = no_warnings
 NAME, OLD, NEW = "some/model", "a" * 40, "b" * 40
@@ -151,7 +152,7 @@ def test_after_one_load_nothing_needs_the_network(hub, capsys):
     jf.from_pretrained(NAME)
     hub.fail("no network")
     capsys.readouterr()
-    assert jf.pretrained_info(NAME) == ((7,), (), (), "mean", False)
+    assert jf.pretrained_info(NAME) == PretrainedInfo((7,), (), (), "mean", False)
     jf.save_pretrained(hub.root / "out", *jf.from_pretrained(NAME), like=NAME)
     assert set(contents(hub.root / "out")) == set(contents(hub.root / OLD))
     assert hub.waits == [] and capsys.readouterr().err == ""

@@ -13,6 +13,7 @@ from interop.hub.small_gpt2 import GPT2, TENSORS, publish
 
 import jaxformer as jf
 from jaxformer.interop.hub.families import recognise
+from jaxformer.interop.hub.info import PretrainedInfo
 
 pytestmark = no_warnings
 QWEN3_5 = {"model_type": "qwen3_5_text", "num_hidden_layers": 1}
@@ -192,7 +193,7 @@ def test_a_task_head_is_kept_on_request(tmp_path):
         jf.from_pretrained(tmp_path)
     head = jf.from_pretrained(tmp_path, task_head=True)[0].head
     assert head.pooling == "last" and np.array_equal(head.classifier.kernel, normal(2, 8).T)
-    assert jf.pretrained_info(tmp_path) == ((3, 4), (), ("no", "yes"), None, False)
+    assert jf.pretrained_info(tmp_path) == PretrainedInfo((3, 4), (), ("no", "yes"), None, False)
     with pytest.raises(ValueError, match="task heads of this family are GPT2ForSequenceClassification"):
         jf.from_pretrained(publish(tmp_path), task_head=True)
 

@@ -1,3 +1,0 @@
-"""Where `Site` was first released. Programs that import it from here keep working."""
-
-from jaxformer.site.site import Site as Site
