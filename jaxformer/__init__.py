@@ -13,18 +13,17 @@ step are in `jaxformer.training`.
 
 from jaxformer.analysis.checking.check import check
 from jaxformer.analysis.summary import summary
-from jaxformer.analysis.surgery import modify
 from jaxformer.analysis.tracing import trace
-from jaxformer.blocks import BlockParams, StackParams, block, init_block, residual
-from jaxformer.config import Config
 from jaxformer.decoding.beams import beam_search
 from jaxformer.decoding.cache import Cache
 from jaxformer.decoding.context import cache_context
-from jaxformer.decoding.making import init_cache
-from jaxformer.decoding.sampling import Generation, generate, stream
+from jaxformer.decoding.generate import Generation, generate, stream
+from jaxformer.decoding.init_cache import init_cache
 from jaxformer.decoding.step import decode, decode_stack
-from jaxformer.embedding import EmbeddingParams, embed, init_embedding
-from jaxformer.heads import HeadParams, TaskHead, pool
+from jaxformer.inputs.config import Config
+from jaxformer.inputs.masks import Mask
+from jaxformer.inputs.positions import rope, sinusoidal_encoding
+from jaxformer.inputs.rope_scaling import LinearScaling, ProportionalScaling, RopeScaling, YarnScaling
 from jaxformer.interop.hub.info import pretrained_info
 from jaxformer.interop.hub.reading import from_pretrained
 from jaxformer.interop.hub.writing import save_pretrained
@@ -32,6 +31,7 @@ from jaxformer.interop.pytorch import from_torch, to_torch_state
 from jaxformer.kernels.dispatch import attention
 from jaxformer.kernels.linear import linear_attention
 from jaxformer.kernels.registry import which_backend
+from jaxformer.layers.attention import AttentionParams, init_attention, multi_head_attention
 from jaxformer.layers.convolution import Convolution
 from jaxformer.layers.experts import Experts
 from jaxformer.layers.ffn import FeedForwardParams, feed_forward, init_feed_forward
@@ -40,26 +40,33 @@ from jaxformer.layers.latent_attention import LatentAttention, init_latent_atten
 from jaxformer.layers.linear import Linear, init_linear, linear
 from jaxformer.layers.lora import LoRA
 from jaxformer.layers.mamba2 import Mamba2, init_mamba2
-from jaxformer.layers.multi_head import AttentionParams, init_attention, multi_head_attention
 from jaxformer.layers.norms import Norm, Scale, init_norm, layer_norm, rms_norm
 from jaxformer.layers.quantized import Quantized
 from jaxformer.layers.relative_bias import RelativeBias
 from jaxformer.layers.routing import Routing
-from jaxformer.layers.sharing_attention import SharingAttention
 from jaxformer.layers.short_conv import ShortConv, init_short_conv
-from jaxformer.layers.signals import Frames, Patches, init_frames, init_patches
-from jaxformer.masks import Mask
-from jaxformer.model import TransformerParams, encode, encode_source, init_transformer, transformer, unembed
-from jaxformer.per_layer import PerLayerBlock, PerLayerEmbedding
-from jaxformer.positions import rope, sinusoidal_encoding
-from jaxformer.rope_scaling import LinearScaling, ProportionalScaling, RopeScaling, YarnScaling
-from jaxformer.sharding.specs import init_sharded, partition_specs
+from jaxformer.models.adapters import add_lora, dequantize, merge_lora, quantize
+from jaxformer.models.block import BlockParams, block, init_block, residual
+from jaxformer.models.embedding import EmbeddingParams, embed, init_embedding
+from jaxformer.models.gemma4 import PerLayerBlock, PerLayerEmbedding, SharingAttention
+from jaxformer.models.heads import HeadParams, TaskHead, pool
+from jaxformer.models.images_and_audio import Frames, Patches, init_frames, init_patches
+from jaxformer.models.modify import modify
+from jaxformer.models.sharding import init_sharded, partition_specs
+from jaxformer.models.stack import StackParams, init_stack, stack
+from jaxformer.models.stacked_layers import stack_layers, unstack_layers
+from jaxformer.models.transformer import (
+    TransformerParams,
+    encode,
+    encode_source,
+    init_transformer,
+    transformer,
+    unembed,
+)
 from jaxformer.site.site import Site
-from jaxformer.stacking import stack_layers, unstack_layers
-from jaxformer.stacks import init_stack, stack
 from jaxformer.storage import export as _export  # noqa: F401
+from jaxformer.storage import old_pickles as _old_pickles
 from jaxformer.storage.format import load, save
-from jaxformer.tuning import add_lora, dequantize, merge_lora, quantize
 
 __version__ = "0.2.0"
 
@@ -159,3 +166,6 @@ __all__ = [
     "unstack_layers",
     "which_backend",
 ]
+
+
+_old_pickles.install({name: globals()[name] for name in __all__})

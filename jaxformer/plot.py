@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import ArrayLike
 
 from jaxformer._core import checks
-from jaxformer.positions import sinusoidal_encoding
+from jaxformer.inputs.positions import sinusoidal_encoding
 
 try:
     from matplotlib.figure import Figure

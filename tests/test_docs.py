@@ -17,10 +17,16 @@ from jaxformer.kernels.backends.mosaic import OLDEST_JAX
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 # From the bottom up. A module imports only from its own level or below.
 LEVELS = [
-    "_core", "config masks nesting positions rope_scaling sharding", "kernels", "site", "layers",
-    "blocks embedding heads stacking scanning", "stacks",
-    "model per_layer", "decoding", "analysis storage plot", "tuning", "training interop",
-]  # fmt: skip
+    "_core",
+    "inputs",
+    "kernels",
+    "site",
+    "layers",
+    "models",
+    "decoding",
+    "analysis storage",
+    "training interop plot",
+]
 
 
 def snippets(page):

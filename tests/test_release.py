@@ -262,3 +262,27 @@ def test_exported_programs(stored):
 def test_the_changelog_starts_with_this_version():
     headings = [line for line in (ROOT / "CHANGELOG.md").read_text().splitlines() if line.startswith("## ")]
     assert headings[0] == f"## {jf.__version__}"
+
+
+def test_each_class_that_a_release_could_pickle_is_found_by_its_old_name():
+    modules = {
+        "blocks": "BlockParams StackParams",
+        "config": "Config Overrides RopeScaling",
+        "decoding.cache": "Cache",
+        "decoding.published": "PublishedRules",
+        "decoding.sampling": "Generation",
+        "stacking": "UnlikeLayers",
+        "_core.callables": "_Changing",
+        "analysis.checking.report": "Report Result",
+        "interop.nnx": "_Part _Linear _Frozen _FrozenWithSite _QuantizedWeight _Own",
+        "layers.routing": "Routing",
+    }
+    for module, names in modules.items():
+        for name in names.split():
+            assert pickle.loads(f"cjaxformer.{module}\n{name}\n.".encode()).__name__ == name
+
+
+def test_what_pretrained_info_gave_as_a_tuple():
+    stored = b"cjaxformer.interop.hub.info\nPretrainedInfo\n((I7\nt(t(tVmean\nI00\nt\x81."
+    info = pickle.loads(stored)
+    assert (info.eos_ids, info.labels, info.pooling, info.normalize) == ((7,), (), "mean", False)

@@ -8,7 +8,7 @@ import reference
 from helpers import SMALL, close, make, normal, token_ids
 
 import jaxformer as jf
-from jaxformer.scanning import find_runs
+from jaxformer.models.scan import find_runs
 
 EXPERTS, WIDE = {"num_experts": 4, "active_experts": 2}, {"num_kv_heads": 4, "d_ff": 8}
 

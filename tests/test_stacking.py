@@ -19,7 +19,7 @@ import jaxformer as jf
 from jaxformer import training
 from jaxformer.interop import linen as jf_linen
 from jaxformer.interop import nnx as jf_nnx
-from jaxformer.stacking import UnlikeLayers, check_layers, kinds_and_order
+from jaxformer.models.stacked_layers import UnlikeLayers, check_layers, kinds_and_order
 
 CFG = SMALL.replace(num_layers=3, scan_layers=True)
 PATTERN = CFG.replace(layer_pattern=({}, {"d_ff": 32}))

@@ -7,17 +7,17 @@ features. A part that serves in several slots has the axes "in" and "out", and e
 
 import dataclasses
 import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 from flax import serialization, struct
 
-from jaxformer._core.printing import as_shapes
-
 T = TypeVar("T")
 
 _PARTS: list[type] = []
+BUILT_IN: dict[str, type] = {}
 _OUR_CALLS: set[Any] = set()
 _PLAIN_PARTS: list[type] = []
 _NEWER_FIELDS: dict[type, tuple[str, ...]] = {}
@@ -57,6 +57,7 @@ def part(kind: type[T]) -> type[T]:
     """Registers a class whose fields are made by `array`, `slot` and `layers`. It prints as shapes."""
     kind.__repr__ = as_shapes  # type: ignore[assignment, method-assign]
     _PARTS.append(kind)
+    BUILT_IN[kind.__name__] = kind
     if "__call__" in vars(kind):
         _OUR_CALLS.add(vars(kind)["__call__"])
     return kind
@@ -168,3 +169,18 @@ def declared(kind: type) -> dict[str, Any]:
         if isinstance(field.get("kind"), str):
             field["kind"] = next(other for other in _PARTS if other.__name__ == field["kind"])
     return found
+
+
+def as_shapes(node: Any) -> str:
+    """A repr with `float32[4, 6]` for each array, no absent parts, and layers that are alike written once."""
+    if hasattr(node, "shape") and hasattr(node, "dtype"):
+        return f"{node.dtype}{list(node.shape)}"
+    if dataclasses.is_dataclass(node) and hasattr(node, "replace"):
+        fields = ((field.name, getattr(node, field.name)) for field in dataclasses.fields(node))
+        return f"{type(node).__name__}({', '.join(f'{name}={as_shapes(x)}' for name, x in fields if x is not None)})"
+    if type(node) is dict:
+        return "{" + ", ".join(f"{name!r}: {as_shapes(x)}" for name, x in node.items()) + "}"
+    if type(node) in (tuple, list):
+        runs = ((text, len(list(run))) for text, run in itertools.groupby(map(as_shapes, node)))
+        return "(" + ", ".join(text if count == 1 else f"{count} × {text}" for text, count in runs) + ")"
+    return repr(node)

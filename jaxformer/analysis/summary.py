@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxformer._core import parts
-from jaxformer._core.printing import as_shapes
+from jaxformer._core.parts import as_shapes
 
 
 class _Row(NamedTuple):

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from jaxformer.config import Config
-from jaxformer.site.taps import TRACEABLE, Edit, Taps, requesting
+from jaxformer.inputs.config import Config
+from jaxformer.inputs.taps import TRACEABLE, Edit, Taps, requesting
 
 
 def trace(

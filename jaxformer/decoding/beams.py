@@ -8,20 +8,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import ArrayLike, Float, Integer
 
-from jaxformer._core import callables, checks
-from jaxformer.config import Config
+from jaxformer._core import callables, checks, layouts
 from jaxformer.decoding import prompts
 from jaxformer.decoding.cache import Cache
-from jaxformer.decoding.choosing import Sampler
 from jaxformer.decoding.endings import NO_TOKEN, Endings
 from jaxformer.decoding.loop import with_column
 from jaxformer.decoding.published import Prompt
-from jaxformer.embedding import as_array
+from jaxformer.decoding.sampler import Sampler
+from jaxformer.inputs.config import Config
+from jaxformer.inputs.entry import Keywords, checked
+from jaxformer.inputs.masks import Mask
 from jaxformer.layers.experts import BEAMS
-from jaxformer.masks import Mask
-from jaxformer.model import TransformerParams
-from jaxformer.sharding import layouts
-from jaxformer.site.keywords import Keywords, checked
+from jaxformer.models.embedding import as_array
+from jaxformer.models.transformer import TransformerParams
 
 MOST_BEAMS = 4096
 

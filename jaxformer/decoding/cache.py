@@ -11,13 +11,12 @@ from flax import serialization, struct
 from jax import Array
 from jaxtyping import ArrayLike
 
-from jaxformer._core import checks, parts
-from jaxformer._core.printing import as_shapes
-from jaxformer.config import Config, period
-from jaxformer.masks import Mask
-from jaxformer.sharding import layouts
+from jaxformer._core import checks, layouts, parts
+from jaxformer._core.parts import as_shapes
+from jaxformer.inputs.config import Config, period
+from jaxformer.inputs.masks import Mask
+from jaxformer.models.stacked_layers import kinds_and_order
 from jaxformer.site.entries import ROLLING, Stores, by_row, is_state, ring_size, slot_count
-from jaxformer.stacking import kinds_and_order
 
 _LEAST_GROWN = 256
 

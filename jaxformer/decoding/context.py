@@ -8,20 +8,20 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import ArrayLike, Float
 
-from jaxformer import masks
-from jaxformer._core import checks, parts
-from jaxformer.blocks import BlockParams, StackParams
-from jaxformer.config import Config
+from jaxformer._core import checks, layouts, parts
 from jaxformer.decoding.cache import Cache, each_layer, layer_groups, merged
-from jaxformer.masks import Mask
-from jaxformer.model import TransformerParams, with_context_mask_by_tokens
-from jaxformer.sharding import layouts
-from jaxformer.site.keywords import Keywords, checked, refuse_unread
-from jaxformer.site.projecting import keys_and_values
+from jaxformer.inputs import masks
+from jaxformer.inputs.config import Config
+from jaxformer.inputs.entry import Keywords, checked, refuse_unread
+from jaxformer.inputs.masks import Mask
+from jaxformer.models.block import BlockParams
+from jaxformer.models.stack import StackParams
+from jaxformer.models.stacked_layers import check_layers, unstack_layers
+from jaxformer.models.transformer import TransformerParams, with_context_mask_by_tokens
+from jaxformer.site.attend import keys_and_values
 from jaxformer.site.record import NOTHING_READS_CONTEXT, Context, Record
 from jaxformer.site.site import Site
 from jaxformer.site.slots import Slot
-from jaxformer.stacking import check_layers, unstack_layers
 
 
 def cache_context(

@@ -6,9 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxformer._core import checks
-from jaxformer.embedding import EmbeddingParams, as_array
-from jaxformer.sharding import layouts
+from jaxformer._core import checks, layouts
+from jaxformer.models.embedding import EmbeddingParams, as_array
 
 NO_TOKEN = -1
 MOST_STOPS = 1024  # Sequences, and ids in each.

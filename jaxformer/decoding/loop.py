@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxformer.config import Config
+from jaxformer._core import layouts
 from jaxformer.decoding import prompts
 from jaxformer.decoding.cache import Cache, state_names
-from jaxformer.decoding.choosing import Sampler
 from jaxformer.decoding.endings import NO_TOKEN, Endings
 from jaxformer.decoding.published import Prompt
-from jaxformer.model import TransformerParams
-from jaxformer.sharding import layouts
-from jaxformer.site.keywords import Keywords
-from jaxformer.site.taps import Taps
+from jaxformer.decoding.sampler import Sampler
+from jaxformer.inputs.config import Config
+from jaxformer.inputs.entry import Keywords
+from jaxformer.inputs.taps import Taps
+from jaxformer.models.transformer import TransformerParams
 
 
 class Request(NamedTuple):

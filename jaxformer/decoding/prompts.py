@@ -7,23 +7,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxformer import masks
-from jaxformer._core import checks, parts
+from jaxformer._core import checks, layouts, parts
 from jaxformer._core.dtypes import at_least_float32
-from jaxformer.config import Config
 from jaxformer.decoding.cache import Cache, count_real, with_room
 from jaxformer.decoding.context import dtype_of_keys, remembered
 from jaxformer.decoding.endings import NO_TOKEN
-from jaxformer.decoding.making import smallest_cache
+from jaxformer.decoding.init_cache import smallest_cache
 from jaxformer.decoding.step import decode_hidden, learned_length, with_outside
-from jaxformer.embedding import EmbeddingParams, read_tokens, run_embedding
-from jaxformer.heads import TaskHead, run_head
-from jaxformer.masks import Mask
-from jaxformer.model import TransformerParams, check_tokens
-from jaxformer.sharding import layouts
-from jaxformer.site.keywords import Keywords, checked
+from jaxformer.inputs import masks
+from jaxformer.inputs.config import Config
+from jaxformer.inputs.entry import Keywords, checked
+from jaxformer.inputs.masks import Mask
+from jaxformer.inputs.taps import Taps
+from jaxformer.models.embedding import EmbeddingParams, read_tokens, run_embedding
+from jaxformer.models.heads import TaskHead, run_head
+from jaxformer.models.transformer import TransformerParams, check_tokens
 from jaxformer.site.record import Record
-from jaxformer.site.taps import Taps
 
 
 def check_request(params: Any, prompt: Any, keywords: Keywords, count: Any) -> int:

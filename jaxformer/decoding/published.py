@@ -7,9 +7,8 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
-from jaxformer._core import parts
+from jaxformer._core import layouts, parts
 from jaxformer.decoding.endings import NO_TOKEN
-from jaxformer.sharding import layouts
 
 
 class Prompt(NamedTuple):

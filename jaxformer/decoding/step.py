@@ -9,23 +9,21 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import ArrayLike, Float, Integer
 
-from jaxformer import masks
-from jaxformer._core import checks, parts
-from jaxformer.blocks import StackParams
-from jaxformer.config import Config, read_input
+from jaxformer._core import checks, layouts, parts
 from jaxformer.decoding.cache import Cache, check_fit, check_room, map_layers
 from jaxformer.decoding.context import check_cond
-from jaxformer.embedding import EmbeddingParams, as_array, our_embedding, poison, read_tokens, run_embedding
-from jaxformer.heads import run_head
-from jaxformer.masks import Mask
-from jaxformer.model import TransformerParams, check_tokens
-from jaxformer.sharding import layouts
+from jaxformer.inputs import masks
+from jaxformer.inputs.config import Config, read_input
+from jaxformer.inputs.entry import Keywords, checked, refuse_unread
+from jaxformer.inputs.masks import Mask
+from jaxformer.inputs.taps import Taps, compiled, traceable
+from jaxformer.models.embedding import EmbeddingParams, as_array, our_embedding, poison, read_tokens, run_embedding
+from jaxformer.models.heads import run_head
+from jaxformer.models.stack import StackParams, run_layers
+from jaxformer.models.transformer import TransformerParams, check_tokens
 from jaxformer.site.entries import Entries, scatter
-from jaxformer.site.keywords import Keywords, checked, refuse_unread
 from jaxformer.site.placement import Placement, StoredPositions
 from jaxformer.site.record import Context, Record
-from jaxformer.site.taps import Taps, compiled, traceable
-from jaxformer.stacks import run_layers
 
 
 @traceable

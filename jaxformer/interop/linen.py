@@ -6,10 +6,12 @@ from typing import Any, ClassVar
 import flax.linen as nn
 from jax import Array
 
-from jaxformer import blocks, model, stacks
 from jaxformer._core import checks
-from jaxformer.config import Config
+from jaxformer.inputs.config import Config
 from jaxformer.interop.nested import check_sizes, from_dict, has_dropout, to_dict
+from jaxformer.models.block import BlockParams, block, init_block
+from jaxformer.models.stack import StackParams, init_stack, stack
+from jaxformer.models.transformer import TransformerParams, encode_source, init_transformer, transformer
 
 __all__ = ["Block", "Stack", "Transformer"]
 
@@ -118,7 +120,7 @@ class Block(_Module):
         (16, 16)
     """
 
-    _kind, _init, _apply = blocks.BlockParams, staticmethod(blocks.init_block), staticmethod(blocks.block)
+    _kind, _init, _apply = BlockParams, staticmethod(init_block), staticmethod(block)
 
 
 class Stack(_Module):
@@ -136,7 +138,7 @@ class Stack(_Module):
             or in the call, as for `nn.Dropout`.
     """
 
-    _kind, _init, _apply = blocks.StackParams, staticmethod(stacks.init_stack), staticmethod(stacks.stack)
+    _kind, _init, _apply = StackParams, staticmethod(init_stack), staticmethod(stack)
 
 
 class Transformer(_Module):
@@ -156,9 +158,9 @@ class Transformer(_Module):
     """
 
     _kind, _init, _apply = (
-        model.TransformerParams,
-        staticmethod(model.init_transformer),
-        staticmethod(model.transformer),
+        TransformerParams,
+        staticmethod(init_transformer),
+        staticmethod(transformer),
     )
 
     def encode_source(self, source: Any, *, deterministic: bool | None = None, **kwargs: Any) -> Array:
@@ -177,4 +179,4 @@ class Transformer(_Module):
             The encoder's hidden states, `[*batch, source_length, d_context]`. Pass them as `context` when you call the
             module, with the source's mask as `context_mask`.
         """
-        return self._run(model.encode_source, source, deterministic, kwargs)
+        return self._run(encode_source, source, deterministic, kwargs)

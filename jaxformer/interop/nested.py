@@ -8,24 +8,23 @@ import jax.numpy as jnp
 
 from jaxformer._core import parts
 from jaxformer._core.axes import axes_of, may_be_packed, path_names
-from jaxformer.blocks import BlockParams
-from jaxformer.config import Config, axis_sizes, every_kind_of_layer
-from jaxformer.embedding import EmbeddingParams
-from jaxformer.heads import HeadParams, TaskHead
+from jaxformer.inputs.config import Config, axis_sizes, every_kind_of_layer
+from jaxformer.layers.attention import AttentionParams
 from jaxformer.layers.experts import Experts
 from jaxformer.layers.ffn import FeedForwardParams
 from jaxformer.layers.gated_delta import GatedDelta
 from jaxformer.layers.latent_attention import LatentAttention
 from jaxformer.layers.lora import LoRA
 from jaxformer.layers.mamba2 import Mamba2
-from jaxformer.layers.multi_head import AttentionParams
 from jaxformer.layers.norms import Norm, Scale
 from jaxformer.layers.quantized import Quantized
-from jaxformer.layers.sharing_attention import SharingAttention
 from jaxformer.layers.short_conv import ShortConv
-from jaxformer.layers.signals import Frames, Patches
-from jaxformer.per_layer import PerLayerBlock, PerLayerEmbedding
-from jaxformer.stacking import UnlikeLayers
+from jaxformer.models.block import BlockParams
+from jaxformer.models.embedding import EmbeddingParams
+from jaxformer.models.gemma4 import PerLayerBlock, PerLayerEmbedding, SharingAttention
+from jaxformer.models.heads import HeadParams, TaskHead
+from jaxformer.models.images_and_audio import Frames, Patches
+from jaxformer.models.stacked_layers import UnlikeLayers
 
 # The other parts that a slot may hold, each with a field that tells it from those before it.
 _IN_PLACE_OF: dict[type, dict[str, type]] = {

@@ -7,19 +7,21 @@ import jax
 from flax import nnx, struct
 from jax import Array
 
-from jaxformer import blocks, model, stacks
 from jaxformer._core import callables, checks, parts
 from jaxformer._core.axes import NNX_PREFIX, is_looped, path_names
-from jaxformer.config import Config
-from jaxformer.embedding import EmbeddingParams
-from jaxformer.heads import HeadParams
+from jaxformer.inputs.config import Config
 from jaxformer.interop.nested import from_dict, has_dropout, kind_of
+from jaxformer.layers.attention import AttentionParams
 from jaxformer.layers.ffn import FeedForwardParams
 from jaxformer.layers.linear import Linear, linear
 from jaxformer.layers.lora import LoRA
-from jaxformer.layers.multi_head import AttentionParams
 from jaxformer.layers.norms import Norm, Scale
 from jaxformer.layers.quantized import Quantized
+from jaxformer.models.block import BlockParams, block, init_block
+from jaxformer.models.embedding import EmbeddingParams
+from jaxformer.models.heads import HeadParams
+from jaxformer.models.stack import StackParams, init_stack, stack
+from jaxformer.models.transformer import TransformerParams, encode_source, init_transformer, transformer
 
 __all__ = ["Block", "Stack", "Transformer"]
 
@@ -36,7 +38,7 @@ class _Part(nnx.Module):
     def _run(self, h: Array, *, site: Any) -> Array:
         """For `site.apply`, in a user's module that wraps this one. Its fields tell which part it is."""
         names = {name for name in vars(self) if not name.startswith("_")}
-        for kind in (Norm, AttentionParams, FeedForwardParams, blocks.BlockParams, EmbeddingParams, HeadParams):
+        for kind in (Norm, AttentionParams, FeedForwardParams, BlockParams, EmbeddingParams, HeadParams):
             if names <= parts.declared(kind_of(kind, names)).keys():
                 return site.apply(from_dict(kind, _unwrap(self, kind)), h)
         raise TypeError(
@@ -248,7 +250,7 @@ class Block(_Module):
         (16, 16)
     """
 
-    _kind, _init, _apply = blocks.BlockParams, staticmethod(blocks.init_block), staticmethod(blocks.block)
+    _kind, _init, _apply = BlockParams, staticmethod(init_block), staticmethod(block)
 
 
 class Stack(_Module):
@@ -269,7 +271,7 @@ class Stack(_Module):
         TypeError: If neither `rngs` nor `params` is given.
     """
 
-    _kind, _init, _apply = blocks.StackParams, staticmethod(stacks.init_stack), staticmethod(stacks.stack)
+    _kind, _init, _apply = StackParams, staticmethod(init_stack), staticmethod(stack)
 
 
 class Transformer(_Module):
@@ -293,9 +295,9 @@ class Transformer(_Module):
     """
 
     _kind, _init, _apply = (
-        model.TransformerParams,
-        staticmethod(model.init_transformer),
-        staticmethod(model.transformer),
+        TransformerParams,
+        staticmethod(init_transformer),
+        staticmethod(transformer),
     )
 
     def encode_source(
@@ -314,4 +316,4 @@ class Transformer(_Module):
             The encoder's hidden states, `[*batch, source_length, d_context]`. Pass them as `context` when you call the
             module, with the source's mask as `context_mask`.
         """
-        return self._call(model.encode_source, source, deterministic, rngs, kwargs)
+        return self._call(encode_source, source, deterministic, rngs, kwargs)

@@ -7,13 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxformer.blocks import BlockParams, StackParams
-from jaxformer.config import Config
+from jaxformer.inputs.config import Config
+from jaxformer.layers.attention import AttentionParams
 from jaxformer.layers.ffn import FeedForwardParams
 from jaxformer.layers.linear import Linear
-from jaxformer.layers.multi_head import AttentionParams
 from jaxformer.layers.norms import Norm
-from jaxformer.stacking import check_layers, unstack_layers
+from jaxformer.models.block import BlockParams
+from jaxformer.models.stack import StackParams
+from jaxformer.models.stacked_layers import check_layers, unstack_layers
 
 _ACTIVATIONS = ("relu", "gelu", "silu", "tanh")
 

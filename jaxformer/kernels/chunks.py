@@ -17,8 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxformer import masks
-from jaxformer.sharding import layouts
+from jaxformer._core import layouts
+from jaxformer.inputs import masks
 
 CHUNK = 32  # Longer chunks cost more arithmetic.
 CHUNKS_PER_STEP = 2  # The backward pass keeps one state for each step, and recomputes the rest.

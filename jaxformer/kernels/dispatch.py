@@ -11,18 +11,17 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import ArrayLike, Float
 
-from jaxformer import masks
-from jaxformer._core import callables, checks
+from jaxformer._core import callables, checks, layouts
 from jaxformer._core.dtypes import at_least_float32, spread, widened
-from jaxformer.config import BACKENDS, Backend
+from jaxformer.inputs import masks
+from jaxformer.inputs.config import BACKENDS, Backend
+from jaxformer.inputs.entry import warn_if_lost
+from jaxformer.inputs.masks import Mask
 from jaxformer.kernels import primitive, registry
 from jaxformer.kernels.backends import dense
-from jaxformer.kernels.custom import call_users
+from jaxformer.kernels.backends.custom import call_users
 from jaxformer.kernels.scoring import Scoring, locate, make_scoring
 from jaxformer.kernels.shards import Shards
-from jaxformer.masks import Mask
-from jaxformer.nesting import warn_if_lost
-from jaxformer.sharding import layouts
 
 
 def attention(

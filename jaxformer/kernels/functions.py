@@ -8,9 +8,8 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
-from jaxformer._core import closures
+from jaxformer._core import callables, layouts
 from jaxformer._core.dtypes import widened
-from jaxformer.sharding import layouts
 
 
 class At(NamedTuple):
@@ -59,7 +58,7 @@ class UserFunction(struct.PyTreeNode):
 
     @classmethod
     def of(cls, fn: Any, rank: int) -> Self:
-        arrays, make = closures.take_apart(fn)
+        arrays, make = callables.take_apart(fn)
         # Their gradients are sums over tokens.
         shaped = tuple(widened(layouts.gathered(x)).reshape((1,) * rank + x.shape) for x in arrays)
         return cls(shaped, make, getattr(fn, "finite_everywhere", False))
@@ -191,7 +190,7 @@ def _at_seen_pairs(function: UserFunction, at: At, allowed: Array) -> tuple[User
     for name in names:
         x = getattr(at, name)
         greatest = lax.stop_gradient(jnp.where(among, x, x.min()).max())
-        among, at = among & (x == greatest), at._replace(**{name: jnp.where(allowed, x, greatest)})
+        among, at = among & (x == greatest), at._replace(**{name: jnp.where(allowed, x, greatest)})  # type: ignore[arg-type]
 
     def data_at_that_pair(x: Array) -> Array:
         nonlocal among

@@ -8,12 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import ArrayLike, Float
 
-from jaxformer import masks
-from jaxformer._core import checks
+from jaxformer._core import checks, layouts
 from jaxformer._core.dtypes import at_least_float32
+from jaxformer.inputs import masks
+from jaxformer.inputs.masks import Mask
 from jaxformer.kernels import chunks
-from jaxformer.masks import Mask
-from jaxformer.sharding import layouts
 
 
 def linear_attention(

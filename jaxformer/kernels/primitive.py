@@ -22,14 +22,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxformer._core import unstable
+from jaxformer._core import layouts, unstable
 from jaxformer._core.dtypes import at_least_float32, spread
-from jaxformer.kernels import across, registry
+from jaxformer.kernels import registry, split_sequence
 from jaxformer.kernels.backends import tiled
 from jaxformer.kernels.protocol import Call, Target
 from jaxformer.kernels.scoring import Scoring
 from jaxformer.kernels.shards import Shards
-from jaxformer.sharding import layouts
 
 
 class _Static(NamedTuple):
@@ -77,7 +76,7 @@ def _bind(name: str, *args: Any, static: _Static) -> list[Array]:
 
 def _plain_attend(*args: Array, static: _Static) -> list[Array]:
     with static.settings():
-        call = across.with_all_keys(Call(*static.split(args)[0]))
+        call = split_sequence.with_all_keys(Call(*static.split(args)[0]))
         return list(tiled.differentiable(*call[:4])[: static.results])
 
 
@@ -203,7 +202,7 @@ def _lower(name: str, platform: str, ctx: Any, *operands: Any, static: _Static) 
             leaves, tree = jax.tree.flatten(call[:4])
             return _bind(name, *layouts.varying([*leaves, *saved]), static=static._replace(tree=tree))
 
-        return across.by_heads(again, call_of(args), *static.split(args)[1])
+        return split_sequence.by_heads(again, call_of(args), *static.split(args)[1])
 
     def nothing(*args: Array) -> Sequence[Array]:
         return [jnp.zeros(x.shape, x.dtype) for x in ctx.avals_out]

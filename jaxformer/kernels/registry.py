@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxformer._core import checks, unstable
-from jaxformer.kernels import across, prefill
+from jaxformer.kernels import prefill, split_sequence
 from jaxformer.kernels.backends import cudnn, dense, mosaic, splash, tiled
 from jaxformer.kernels.protocol import Call, Kernel, Target
 
@@ -57,7 +57,7 @@ def refusal(kernel: Kernel, call: Call, target: Target) -> str | None:
 
 def choose(backend: str, call: Call, target: Target) -> Choice:
     """The kernel for one pass. A kernel that was asked for by name raises if it cannot take the forward pass."""
-    if across.keys_are_split(call):
+    if split_sequence.keys_are_split(call):
         return _across_devices(backend, call, target)
     if backend == "auto":
         return _automatic(call, target)
@@ -72,7 +72,7 @@ def choose(backend: str, call: Call, target: Target) -> Choice:
 def _across_devices(backend: str, call: Call, target: Target) -> Choice:
     """For a sequence that is split between devices: a fused kernel if the heads can be shared out, or else tiles."""
     reason = "ring attention runs on the split sequence"
-    if (traded := across.shapes_by_heads(call)) is not None:
+    if (traded := split_sequence.shapes_by_heads(call)) is not None:
         kernel, why, _ = choose(backend, traded, target)
         if kernel.platform is not None:
             return Choice(kernel, why, by_heads=True)
@@ -83,7 +83,7 @@ def _across_devices(backend: str, call: Call, target: Target) -> Choice:
             f"them, each has several queries, and there is no mask.pairs, mask.rule, bias, ALiBi, attention dropout or "
             f"score function. Use backend='auto' to fall back to ring attention"
         )
-    return Choice(across.IN_TURNS, reason)
+    return Choice(split_sequence.IN_TURNS, reason)
 
 
 def _automatic(call: Call, target: Target) -> Choice:

@@ -11,13 +11,12 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxformer import masks
-from jaxformer._core import checks
+from jaxformer._core import checks, layouts
 from jaxformer._core.dtypes import at_least_float32, widened
+from jaxformer.inputs import masks
+from jaxformer.inputs.masks import Mask
 from jaxformer.kernels import functions, sparsity
 from jaxformer.kernels.functions import At, UserFunction
-from jaxformer.masks import Mask
-from jaxformer.sharding import layouts
 
 
 def _array(feature: str | None) -> Any:

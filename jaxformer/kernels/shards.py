@@ -5,7 +5,7 @@ from typing import Any
 
 from jax import Array
 
-from jaxformer.sharding import layouts
+from jaxformer._core import layouts
 
 
 class Shards:

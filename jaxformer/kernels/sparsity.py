@@ -6,8 +6,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxformer._core import layouts
 from jaxformer.kernels.functions import At, UserFunction
-from jaxformer.sharding import layouts
 
 
 class Sparsity(NamedTuple):

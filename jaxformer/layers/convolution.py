@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxformer._core import checks, parts
 from jaxformer._core.dtypes import widened
-from jaxformer.config import Config
+from jaxformer.inputs.config import Config
 from jaxformer.layers.linear import feature_vector
 from jaxformer.site.site import Site
 

@@ -10,18 +10,15 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
-from jaxformer._core import checks, gpu_tuning, parts
-from jaxformer._core.activations import ACTIVATIONS
+from jaxformer._core import checks, gpu_tuning, layouts, parts
 from jaxformer._core.dtypes import widened
-from jaxformer.config import Config
-from jaxformer.layers.expert_batches import in_batches
-from jaxformer.layers.expert_blocks import SORTED, block_by_block
-from jaxformer.layers.expert_weights import HiddenUnits, Weights
+from jaxformer.inputs.config import Config
+from jaxformer.layers.activations import ACTIVATIONS
+from jaxformer.layers.expert_products import SORTED, HiddenUnits, Weights, block_by_block, in_batches
 from jaxformer.layers.linear import Linear, init_linear, normal
 from jaxformer.layers.norms import Norm
 from jaxformer.layers.quantized import Quantized
 from jaxformer.layers.routing import Routing, chosen_experts, shares_of
-from jaxformer.sharding import layouts
 from jaxformer.site.site import Site
 
 BEAMS = "jaxformer's beams"  # The `axis_name` of the `vmap` in beam search.

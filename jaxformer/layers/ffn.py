@@ -8,11 +8,11 @@ from jax import Array
 from jaxtyping import ArrayLike, Float
 
 from jaxformer._core import callables, parts
-from jaxformer._core.activations import ACTIVATIONS
-from jaxformer.config import Config, of_one_layer, read_input
+from jaxformer.inputs.config import Config, of_one_layer, read_input
+from jaxformer.inputs.entry import warn_if_lost
+from jaxformer.layers.activations import ACTIVATIONS
 from jaxformer.layers.experts import Experts, init_experts
 from jaxformer.layers.linear import Linear, init_projection
-from jaxformer.nesting import warn_if_lost
 from jaxformer.site.dropout import dropout
 from jaxformer.site.record import Record
 from jaxformer.site.site import Site, run_alone

@@ -8,9 +8,9 @@ from flax import struct
 from jax import Array
 
 from jaxformer._core import checks, parts
-from jaxformer._core.activations import ACTIVATIONS
 from jaxformer._core.dtypes import widened
-from jaxformer.config import Config, of_one_layer
+from jaxformer.inputs.config import Config, of_one_layer
+from jaxformer.layers.activations import ACTIVATIONS
 from jaxformer.layers.convolution import Convolution, init_convolution
 from jaxformer.layers.linear import Linear, feature_vector, init_linear, init_projection
 from jaxformer.layers.mixing import in_heads, init_decay, joined_heads, size_or

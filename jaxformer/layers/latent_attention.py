@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxformer._core import parts
 from jaxformer._core.dtypes import spread
-from jaxformer.config import Config, of_one_layer
+from jaxformer.inputs.config import Config, of_one_layer
 from jaxformer.layers.linear import Linear, init_projection, normal
 from jaxformer.layers.mixing import in_heads, joined_heads, size_or
 from jaxformer.layers.norms import Norm, init_norm, rms_norm

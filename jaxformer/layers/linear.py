@@ -11,10 +11,9 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import ArrayLike, Float
 
-from jaxformer._core import checks, cpu_tuning, parts, unstable
+from jaxformer._core import checks, cpu_tuning, layouts, parts, unstable
 from jaxformer._core.dtypes import widened
-from jaxformer.config import Config
-from jaxformer.sharding import layouts
+from jaxformer.inputs.config import Config
 from jaxformer.site.site import Site
 
 

@@ -6,10 +6,9 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxformer._core import parts
+from jaxformer._core import layouts, parts
 from jaxformer._core.dtypes import widened
 from jaxformer.layers.linear import Linear, affine, is_linear, linear
-from jaxformer.sharding import layouts
 from jaxformer.site.site import Site
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxformer._core import checks
-from jaxformer.config import Config
+from jaxformer.inputs.config import Config
 
 
 def in_heads(x: Array, heads: int) -> Array:

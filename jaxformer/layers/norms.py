@@ -11,7 +11,7 @@ from jaxtyping import ArrayLike, Float
 
 from jaxformer._core import checks, cpu_tuning, parts
 from jaxformer._core.dtypes import at_least_float32, widened
-from jaxformer.config import Config
+from jaxformer.inputs.config import Config
 from jaxformer.layers.linear import feature_vector
 from jaxformer.site.site import Site
 

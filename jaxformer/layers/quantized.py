@@ -8,10 +8,9 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
-from jaxformer._core import checks, cpu_tuning, parts
+from jaxformer._core import checks, cpu_tuning, layouts, parts
 from jaxformer._core.dtypes import is_narrow, widened
 from jaxformer.layers.linear import Linear, affine, with_bias
-from jaxformer.sharding import layouts
 from jaxformer.site.site import Site
 
 _GROUP = 32  # At 4 bits, this many inputs share a scale.

@@ -7,7 +7,7 @@ from flax import struct
 from jax import Array
 
 from jaxformer._core import parts
-from jaxformer.config import Config, of_one_layer
+from jaxformer.inputs.config import Config, of_one_layer
 from jaxformer.layers.convolution import Convolution, init_convolution
 from jaxformer.layers.linear import Linear, init_projection
 from jaxformer.site.site import Site

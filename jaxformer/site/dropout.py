@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxformer.config import Config
-from jaxformer.sharding import layouts
+from jaxformer._core import layouts
+from jaxformer.inputs.config import Config
 
 
 def dropout(x: Array, rate: float, key: Array | None) -> Array:

@@ -17,11 +17,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxformer._core import unstable
+from jaxformer._core import layouts, unstable
 from jaxformer._core.dtypes import widened
-from jaxformer._core.printing import as_shapes
+from jaxformer._core.parts import as_shapes
 from jaxformer.kernels.products import heads_first
-from jaxformer.sharding import layouts
 from jaxformer.site.placement import Placement
 
 Stores = dict[str, Any]

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import jax.numpy as jnp
 from jax import Array
 
-from jaxformer.sharding import layouts
+from jaxformer._core import layouts
 
 _NOWHERE = 2**30  # As a target it is dropped, and as a key's slot causality hides it.
 _FEW_TOKENS = 8  # Attention for more goes by tiles, which skip empty slots by themselves.

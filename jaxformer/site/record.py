@@ -11,17 +11,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxformer import masks
-from jaxformer._core import checks
-from jaxformer.config import Config
-from jaxformer.masks import Mask
-from jaxformer.positions import read_positions
-from jaxformer.sharding import layouts
+from jaxformer._core import checks, layouts
+from jaxformer.inputs import masks
+from jaxformer.inputs.config import Config
+from jaxformer.inputs.entry import Keywords
+from jaxformer.inputs.masks import Mask
+from jaxformer.inputs.positions import read_positions
+from jaxformer.inputs.taps import EVERY_PART, NAMES, Taps
 from jaxformer.site.entries import Entries
-from jaxformer.site.keywords import Keywords
 from jaxformer.site.relations import Relations, for_cross_attention
 from jaxformer.site.slots import Slot, slots_of
-from jaxformer.site.taps import EVERY_PART, NAMES, Taps
 
 NOTHING_READS_CONTEXT = "nothing here reads context=: make the params with cfg.cross_attention=True or cfg.encoder"
 

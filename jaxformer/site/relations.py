@@ -6,14 +6,14 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxformer import masks
+from jaxformer._core import layouts
 from jaxformer._core.dtypes import at_least_float32
-from jaxformer.config import Config
+from jaxformer.inputs import masks
+from jaxformer.inputs.config import Config
+from jaxformer.inputs.masks import Mask
+from jaxformer.inputs.positions import alibi_slopes, waves
 from jaxformer.kernels.functions import At
 from jaxformer.kernels.scoring import Scoring, locate, make_scoring, of_keys, of_queries
-from jaxformer.masks import Mask
-from jaxformer.positions import alibi_slopes, waves
-from jaxformer.sharding import layouts
 from jaxformer.site.placement import Placement
 
 

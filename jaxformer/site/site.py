@@ -8,12 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import ArrayLike
 
-from jaxformer import nesting
-from jaxformer._core import checks, parts
-from jaxformer.config import Config
+from jaxformer._core import checks, layouts, parts
+from jaxformer.inputs import entry
+from jaxformer.inputs.config import Config
 from jaxformer.kernels import dispatch
-from jaxformer.sharding import layouts
-from jaxformer.site import attending, projecting, recurrence
+from jaxformer.site import attend, recur
 from jaxformer.site.record import Record
 from jaxformer.site.slots import Slot, check_complete, check_fits, check_reads_context, with_distinct_parts
 
@@ -109,7 +108,7 @@ class Site:
         A recurrence of your own must reset its state at these tokens. They do not depend on `positions=`. When
         decoding, only the very first token that a row of the cache takes is a start.
         """
-        return recurrence.starts(self._record)
+        return recur.starts(self._record)
 
     @property
     def cond(self) -> Any:
@@ -218,7 +217,7 @@ class Site:
             ValueError: If a projection's width does not match the heads in `cfg`, or if `attention` is a block's
                 `cross_attention` and this part is not in that slot.
         """
-        return projecting.project(self, attention, jnp.asarray(h))
+        return attend.project(self, attention, jnp.asarray(h))
 
     def attend(
         self,
@@ -279,15 +278,15 @@ class Site:
             checks.instance("share", share, str)
         record, backend = self._record.opened("attend"), self.cfg.backend
         with_logsumexp, with_rope = checks.flag("return_logsumexp", return_logsumexp), checks.flag("rotate", rotate)
-        q, source, scoring = attending.prepare(
+        q, source, scoring = attend.prepare(
             record, q, k, v, score=score, scale=scale, with_rope=with_rope, data=data, share=share
         )
-        key = attending.dropout_key(record)
+        key = attend.dropout_key(record)
         are_wanted = [record.offers("scores"), record.offers("pattern")]
         if any(are_wanted):
-            z, *rest = attending.in_full_view(q, *source.first(None, q.dtype), scoring, key, record)
+            z, *rest = attend.in_full_view(q, *source.first(None, q.dtype), scoring, key, record)
         elif scoring.cached and backend in ("auto", "dense"):
-            z, *rest = attending.over_filled_slots(record, q, source, scoring, key, with_logsumexp)
+            z, *rest = attend.over_filled_slots(record, q, source, scoring, key, with_logsumexp)
         else:
             z, *rest = dispatch.run_backend(q, *source.first(None, q.dtype), scoring, key, backend, with_logsumexp)
         return (record.tap("z", z), *rest) if with_logsumexp else record.tap("z", z)
@@ -313,7 +312,7 @@ class Site:
                 f"site.rotate takes x of shape [*batch, length, heads, width] "
                 f"with [*batch, length] = {record.shape}, got {x.shape}"
             )
-        return attending.rotate(record, x, x.shape[-1]) if record.cfg.positions == "rope" else x
+        return attend.rotate(record, x, x.shape[-1]) if record.cfg.positions == "rope" else x
 
     def previous(self, x: ArrayLike, n: int) -> Array:
         """Gather the `n` tokens before each token, for a token shift or a short causal convolution.
@@ -333,7 +332,7 @@ class Site:
         Raises:
             ValueError: If `x` does not start with the axes `[*batch, length]`, or if `n` is out of range.
         """
-        return recurrence.previous(self._record.opened("previous"), x, n)
+        return recur.previous(self._record.opened("previous"), x, n)
 
     def scan(self, step: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any) -> Any:
         r"""Run a recurrence over the tokens from left to right, as in an RNN.
@@ -364,7 +363,7 @@ class Site:
             ValueError: If `xs` does not start with the axes `[*batch, length]`, if the new state's shapes are not those
                 of `init`, or if `step` calls the site.
         """
-        return recurrence.scan(self._record.opened("scan"), step, init, xs)
+        return recur.scan(self._record.opened("scan"), step, init, xs)
 
     def linear_attention(
         self, q: ArrayLike, k: ArrayLike, v: ArrayLike, *, log_decay: Any = None, beta: Any = None
@@ -402,7 +401,7 @@ class Site:
         Raises:
             ValueError: If the shapes do not fit, or if the mask has `pairs`, a `rule` or `bidirectional`.
         """
-        return recurrence.linear_attention(self._record.opened("linear_attention"), q, k, v, log_decay, beta)
+        return recur.linear_attention(self._record.opened("linear_attention"), q, k, v, log_decay, beta)
 
     def get_state(self, name: str, init: Any) -> Any:
         """Read the state that this part stored with `set_state` in the previous decoding call.
@@ -425,7 +424,7 @@ class Site:
                 cache has no entry for it.
         """
         checks.instance("name", name, str)
-        return recurrence.get_state(self._record.opened("get_state"), name, init)
+        return recur.get_state(self._record.opened("get_state"), name, init)
 
     def set_state(self, name: str, value: Any) -> None:
         """Store a state in the cache, for `get_state` to read in the next decoding call.
@@ -444,7 +443,7 @@ class Site:
                 already set the state.
         """
         checks.instance("name", name, str)
-        recurrence.set_state(self._record.opened("set_state"), name, value)
+        recur.set_state(self._record.opened("set_state"), name, value)
 
     def send(self, name: str, value: Any) -> None:
         """Pass a value to later parts, later layers, the final norm and the head, which read it with `receive`.
@@ -503,7 +502,7 @@ def _run_plain(part: Any, slot: Slot, h: Array, record: Record) -> Array:
     """What a part in plain JAX returns for `h`. In our slots, that gets the dtype of `h`, and zeros at padding."""
     part, h = layouts.for_plain_jax(part, h)
     record = record.replace(part=part)
-    with nesting.running(record):
+    with entry.running(record):
         out = part(h, site=Site(record)) if parts.asks_for_site(part) else part(h)
     if not (hasattr(out, "shape") and jnp.issubdtype(out.dtype, jnp.number)):
         raise TypeError(

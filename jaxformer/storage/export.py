@@ -6,11 +6,10 @@ from typing import Any
 from jax import export
 
 from jaxformer._core import parts
-from jaxformer.config import Config
 from jaxformer.decoding.cache import Cache
-from jaxformer.masks import Mask
+from jaxformer.inputs.config import Config
+from jaxformer.inputs.masks import Mask
 from jaxformer.storage.format import config_from_json, config_to_json
-from jaxformer.storage.trees import PARTS
 
 
 def _register(kind: type, serialize: Any, deserialize: Any, from_children: Any = None) -> None:
@@ -45,5 +44,5 @@ def _register_part(kind: type) -> None:
 
 
 _register(Config, lambda cfg: config_to_json(cfg).encode(), config_from_json)
-for _kind in (*PARTS.values(), Mask, Cache):
+for _kind in (*parts.BUILT_IN.values(), Mask, Cache):
     _register_part(_kind)

@@ -11,12 +11,12 @@ import jax
 import numpy as np
 import safetensors
 
-from jaxformer._core import checks, paths
-from jaxformer.blocks import StackParams
-from jaxformer.config import Config
-from jaxformer.rope_scaling import LinearScaling, ProportionalScaling, RopeScaling, YarnScaling
-from jaxformer.stacking import check_layers
-from jaxformer.storage import trees
+from jaxformer._core import checks
+from jaxformer.inputs.config import Config
+from jaxformer.inputs.rope_scaling import LinearScaling, ProportionalScaling, RopeScaling, YarnScaling
+from jaxformer.models.stack import StackParams
+from jaxformer.models.stacked_layers import check_layers
+from jaxformer.storage import paths, trees
 from jaxformer.storage.tensor_files import read_header, write_tensors
 
 FORMAT_VERSION = 4

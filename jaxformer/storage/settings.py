@@ -11,7 +11,7 @@ from flax.core.meta import AxisMetadata
 from jax.tree_util import Partial
 
 from jaxformer._core import parts
-from jaxformer.config import Config
+from jaxformer.inputs.config import Config
 
 PLAIN = bool | int | float | str
 _NNX_MODES = ("deterministic", "use_running_average", "decode")  # They are switched by `train()` and `eval()`.

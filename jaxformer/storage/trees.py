@@ -6,13 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxformer import model, per_layer, tuning  # noqa: F401
 from jaxformer._core import parts
-from jaxformer.layers import sharing_attention  # noqa: F401
 from jaxformer.storage import settings
 from jaxformer.storage.tensor_files import DTYPES
-
-PARTS: dict[str, type] = {kind.__name__: kind for kind in parts._PARTS}
 
 
 def _stored_dtype(dtype: Any) -> Any:
@@ -43,7 +39,7 @@ class Writer:
             return None
         if kind is tuple or (kind is list and is_layers):
             return [self._describe(child, [*path, str(index)]) for index, child in enumerate(node)]
-        if kind in PARTS.values():
+        if kind in parts.BUILT_IN.values():
             fields = parts.children(node)
             described = {name: self._describe(x, [*path, name], name == "blocks") for name, x in fields.items()}
             return {"type": kind.__name__, **described}
@@ -117,7 +113,7 @@ def rebuild(node: Any, tensors: dict[str, Any], like: Any, path: list[str]) -> A
         return treedef.unflatten([children[name] for name in names])
     if kind in ("tuple", "list"):
         return (tuple if kind == "tuple" else list)(children.values())
-    return children if kind == "dict" else PARTS[kind](**children)
+    return children if kind == "dict" else parts.BUILT_IN[kind](**children)
 
 
 def _check_like(node: dict[str, Any], like: Any, names: list[str], path: list[str]) -> None:

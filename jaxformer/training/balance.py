@@ -5,11 +5,11 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import ArrayLike, Float
 
-from jaxformer import masks
 from jaxformer._core import checks
 from jaxformer._core.dtypes import widened
-from jaxformer.config import Config, period
-from jaxformer.masks import Mask
+from jaxformer.inputs import masks
+from jaxformer.inputs.config import Config, period
+from jaxformer.inputs.masks import Mask
 
 
 def balance_loss(

@@ -15,8 +15,9 @@ import numpy as np
 import orbax.checkpoint as ocp
 from jax.experimental import multihost_utils
 
-from jaxformer._core import checks, paths
-from jaxformer.config import Config
+from jaxformer._core import checks
+from jaxformer.inputs.config import Config
+from jaxformer.storage import paths
 from jaxformer.training import claims, contents, failures, folders, makeup, records
 from jaxformer.training.progress import steps_taken
 from jaxformer.training.step import TrainState

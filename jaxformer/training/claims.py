@@ -17,7 +17,7 @@ from typing import Any
 import psutil
 from etils import epath
 
-from jaxformer._core import paths
+from jaxformer.storage import paths
 
 NAME = ".jaxformer-claim"
 LAPSE = 60.0  # Seconds without renewal after which a claim from another machine is void.

@@ -10,11 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxformer._core import parts
+from jaxformer._core import layouts, parts
 from jaxformer._core.dtypes import is_narrow
-from jaxformer.sharding import layouts
-from jaxformer.stacking import UnlikeLayers
-from jaxformer.training.precision import cast_like
+from jaxformer.models.stacked_layers import UnlikeLayers
+from jaxformer.training.gradients import cast_like
 from jaxformer.training.step import TrainState, with_precision
 
 # The dtypes that Orbax cannot store. Such an array is widened, and kept under its dtype's name, as in "params.w.uint4".

@@ -6,7 +6,7 @@ import re
 
 from etils import epath
 
-from jaxformer._core import paths
+from jaxformer.storage import paths
 from jaxformer.training import folders
 
 # What parsers raise on wrong bytes, and file systems on a missing file.

@@ -13,7 +13,7 @@ import sys
 
 from etils import epath
 
-from jaxformer._core import paths
+from jaxformer.storage import paths
 from jaxformer.training import claims
 
 RETIRED = ".jaxformer-retired"  # One rename retires a checkpoint, so a kill cannot leave half of it in view.

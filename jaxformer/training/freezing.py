@@ -9,14 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxformer._core import parts
+from jaxformer._core import layouts, parts
 from jaxformer._core.axes import is_looped
-from jaxformer.analysis.surgery import modify
-from jaxformer.blocks import StackParams
 from jaxformer.layers.lora import LoRA
 from jaxformer.layers.quantized import Quantized
-from jaxformer.sharding import layouts
-from jaxformer.stacking import kinds_and_order
+from jaxformer.models.modify import modify
+from jaxformer.models.stack import StackParams
+from jaxformer.models.stacked_layers import kinds_and_order
 
 # For each leaf of the params: whether it is trained, or which of its rows are, if it holds scanned layers.
 Trainable = tuple[bool | tuple[int, ...], ...]

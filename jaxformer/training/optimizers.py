@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxformer._core import layouts
 from jaxformer._core.axes import Axes, map_with_axes, path_names
-from jaxformer.sharding import layouts
 
 _TABLES = {"vocab", "positions", "types", "buckets", "taps"}  # Axes of arrays that are no linear maps.
 _OUTSIDE_LAYERS = {"embedding", "head"}

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxformer._core import checks
-from jaxformer.config import Config, every_kind_of_layer
+from jaxformer.inputs.config import Config, every_kind_of_layer
 from jaxformer.storage.format import config_from_json, config_to_json
 from jaxformer.storage.settings import described, differs, essence
 

@@ -13,9 +13,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxformer._core import checks, parts
 from jaxformer._core.dtypes import widened
-from jaxformer._core.printing import as_shapes
+from jaxformer._core.parts import as_shapes
 from jaxformer.layers.lora import LoRA
-from jaxformer.training import freezing, gradients, precision, progress
+from jaxformer.training import freezing, gradients, progress
 from jaxformer.training.freezing import Trainable
 
 
@@ -109,7 +109,7 @@ def init_state(
 def with_precision(state: TrainState) -> TrainState:
     """`state` with float32 copies made from its params, and with the loss scale that a run starts with."""
     trained = freezing.trained_part(state.params, state.trainable)
-    return state.replace(copies=precision.copies_of(trained, trained), loss_scale=jnp.float32(precision.HIGHEST_SCALE))
+    return state.replace(copies=gradients.copies_of(trained, trained), loss_scale=jnp.float32(gradients.HIGHEST_SCALE))
 
 
 def _with_own_buffers(state: TrainState) -> TrainState:
@@ -214,27 +214,27 @@ def make_step(
         """`state.params` lacks the `frozen` arrays, which are not donated. Only those that change come back."""
         old, chosen = freezing.filled(state.params, frozen), state.trainable
         stored, key = freezing.trained_part(old, chosen), jax.random.fold_in(state.key, state.step)
-        trained = precision.in_float32(stored, state.copies)
+        trained = gradients.in_float32(stored, state.copies)
 
         def loss_of_trained(trained: Any, batch: Any, key: Array) -> Any:
-            return loss_fn(freezing.with_trained_part(old, precision.cast_like(trained, stored), chosen), batch, key)
+            return loss_fn(freezing.with_trained_part(old, gradients.cast_like(trained, stored), chosen), batch, key)
 
         gradient_at = functools.partial(gradient, loss_of_trained, has_aux, trained, batch, key)
         if scale_loss:
-            found, loss_scale = precision.with_loss_scale(gradient_at, state.loss_scale, state.step)
+            found, loss_scale = gradients.with_loss_scale(gradient_at, state.loss_scale, state.step)
         else:
             found, loss_scale = gradient_at(jnp.float32(1)), state.loss_scale
         loss, weight, grads, aux = found
 
         old_opt_state = state.opt_state
         if state.copies is not None:  # A state that was stored without copies has 16-bit moments.
-            old_opt_state = precision.cast_like(old_opt_state, jax.eval_shape(optimizer.init, trained))
+            old_opt_state = gradients.cast_like(old_opt_state, jax.eval_shape(optimizer.init, trained))
         updates, opt_state = optax.with_extra_args_support(optimizer).update(grads, old_opt_state, trained, value=loss)
         wide = freezing.filled(jax.tree.map(widened, state.params), frozen)
         wide = freezing.with_trained_part(wide, optax.apply_updates(trained, updates), chosen)
         if post_update is not None:
             wide = _checked_like(old, post_update(wide, aux))
-        new, copies = precision.cast_like(wide, old), precision.copies_of(freezing.trained_part(wide, chosen), stored)
+        new, copies = gradients.cast_like(wide, old), gradients.copies_of(freezing.trained_part(wide, chosen), stored)
 
         norm = optax.tree.norm(jax.tree.map(lambda x: x.astype(jnp.float32), grads))
         before = old, old_opt_state, state.copies

@@ -9,7 +9,7 @@ from helpers import SMALL, close, compile_fully, make, normal, token_ids
 
 import jaxformer as jf
 from jaxformer import plot
-from jaxformer.site.taps import NAMES
+from jaxformer.inputs.taps import NAMES
 
 CFG = SMALL.replace(positions="rope", norm_placement="pre")
 OF_A_PLAIN_BLOCK = [name for name in NAMES if "cross" not in name and name != "router_logits"]

@@ -11,7 +11,7 @@ from targets import CAPABILITIES, TOY, build, generation, mesh_on, params_of, sh
 
 import jaxformer as jf
 from jaxformer import training
-from jaxformer.decoding.choosing import Sampler
+from jaxformer.decoding.sampler import Sampler
 
 pytestmark = pytest.mark.compile
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32

@@ -12,7 +12,7 @@ from helpers import SMALL, close, compile_fully, make, mesh_of, normal, pieces, 
 from jax.sharding import PartitionSpec as P
 
 import jaxformer as jf
-from jaxformer.decoding.choosing import Sampler
+from jaxformer.decoding.sampler import Sampler
 
 CFG = SMALL.replace(positions="rope", num_layers=1)
 PARAMS, PROMPTS = make(jf.init_transformer, CFG), token_ids(2, 5)

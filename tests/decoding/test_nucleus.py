@@ -7,7 +7,7 @@ from gpu_forms import gpu_forms
 from helpers import mesh_of, normal, strict
 from jax.sharding import PartitionSpec as P
 
-from jaxformer.decoding.choosing import Sampler, _nucleus
+from jaxformer.decoding.sampler import Sampler, _nucleus
 
 pytestmark = pytest.mark.slow
 

@@ -13,7 +13,7 @@ from cudnn_stand_in import cudnn_or_stand_in
 from helpers import SMALL, apart, close, make, normal, run_jitted, token_ids
 
 import jaxformer as jf
-from jaxformer import masks
+from jaxformer.inputs import masks
 from jaxformer.kernels import prefill, primitive, tiles
 from jaxformer.kernels.protocol import Call, Target
 from jaxformer.kernels.registry import KERNELS

@@ -15,7 +15,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxformer as jf
-from jaxformer import config
+from jaxformer.inputs import config
 from jaxformer.kernels import registry
 from jaxformer.kernels.protocol import Call, Target
 from jaxformer.kernels.scoring import Scoring

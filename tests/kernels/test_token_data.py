@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from jax.tree_util import Partial
 
 import jaxformer as jf
-from jaxformer import masks
+from jaxformer.inputs import masks
 from jaxformer.kernels import dispatch, tiles
 from jaxformer.kernels.scoring import locate, make_scoring, of_queries
 

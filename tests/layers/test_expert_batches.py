@@ -13,8 +13,7 @@ from helpers import SMALL, close, compile_fully, make, mesh_of, normal, strict, 
 from jax.sharding import PartitionSpec as P
 
 import jaxformer as jf
-from jaxformer.layers.expert_batches import in_batches
-from jaxformer.layers.expert_weights import Weights
+from jaxformer.layers.expert_products import Weights, in_batches
 
 pytestmark = pytest.mark.slow
 CFG = SMALL.replace(num_layers=1, num_experts=4, active_experts=2, d_ff=8, gated=True, activation="silu")

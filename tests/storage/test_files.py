@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from jaxformer._core import paths
+from jaxformer.storage import paths
 from jaxformer.storage.tensor_files import read_header, write_tensors
 
 

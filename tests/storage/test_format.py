@@ -14,7 +14,7 @@ from etils import epath
 from helpers import ROOT, SMALL, close, make, python
 
 import jaxformer as jf
-from jaxformer._core import paths
+from jaxformer.storage import paths
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from helpers import SMALL, close, compile_fully, make, mesh_of, normal, slow, to
 import jaxformer as jf
 from jaxformer import training
 from jaxformer._core import gpu_tuning
-from jaxformer.training import leaks, loss
+from jaxformer.training import loss
 
 
 @pytest.mark.slow
@@ -136,7 +136,7 @@ PREFIX = (KEY <= QUERY) | (KEY < 4)
 )  # fmt: skip
 def test_targets_that_can_be_seen_are_left_out(options, targets, monkeypatch):
     """The reference is by experiment: an honest target's prediction stays as it is when the later tokens change."""
-    monkeypatch.setattr(leaks, "_QUERIES_AT_ONCE", 4)
+    monkeypatch.setattr(loss, "_QUERIES_AT_ONCE", 4)
     cfg, tokens = BOTH_WAYS.replace(num_layers=3), token_ids(9)
     params = make(jf.init_transformer, cfg)
     losses = np.asarray(training.model_loss(params, tokens, cfg, per_token=True, **options))

@@ -13,10 +13,10 @@ from jaxformer.analysis.checking.gradients import without_gradient
 from jaxformer.analysis.checking.report import Report, Result
 from jaxformer.analysis.checking.sample import Sample
 from jaxformer.analysis.checking.subject import Subject, widen
-from jaxformer.config import Config, period
-from jaxformer.embedding import run_embedding
-from jaxformer.model import with_context_mask_by_tokens
-from jaxformer.site.keywords import Keywords, checked, has_score
+from jaxformer.inputs.config import Config, period
+from jaxformer.inputs.entry import Keywords, checked, has_score
+from jaxformer.models.embedding import run_embedding
+from jaxformer.models.transformer import with_context_mask_by_tokens
 
 KEYWORDS = ("mask", "bias", "positions", "token_types", "cond", "context", "context_mask")
 MODES = {

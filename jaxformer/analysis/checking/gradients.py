@@ -9,8 +9,8 @@ import jax.numpy as jnp
 
 from jaxformer._core import callables, parts
 from jaxformer.analysis.checking.subject import Subject
-from jaxformer.config import Config
-from jaxformer.site.keywords import Keywords
+from jaxformer.inputs.config import Config
+from jaxformer.inputs.entry import Keywords
 
 
 def without_gradient(subject: Subject, x: Any, keywords: Keywords) -> list[str]:

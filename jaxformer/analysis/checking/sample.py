@@ -10,11 +10,11 @@ from jax.tree_util import Partial
 
 from jaxformer._core import checks
 from jaxformer.analysis.checking.modes import EXTRA, JUNK, Call
-from jaxformer.embedding import EmbeddingParams, our_embedding
+from jaxformer.inputs.entry import Keywords
+from jaxformer.inputs.masks import Mask
 from jaxformer.kernels.functions import At
-from jaxformer.layers.signals import Frames, Patches, is_by_frames
-from jaxformer.masks import Mask
-from jaxformer.site.keywords import Keywords
+from jaxformer.models.embedding import EmbeddingParams, our_embedding
+from jaxformer.models.images_and_audio import Frames, Patches, is_by_frames
 
 MOST_SEQUENCES = 8
 

@@ -12,17 +12,17 @@ from jaxformer._core.dtypes import is_narrow
 from jaxformer.analysis.checking.modes import Call
 from jaxformer.analysis.checking.sample import Sample
 from jaxformer.analysis.tracing import trace
-from jaxformer.blocks import BlockParams, StackParams
-from jaxformer.config import Config, of_one_layer
 from jaxformer.decoding.cache import Cache
 from jaxformer.decoding.context import cache_context
-from jaxformer.decoding.making import init_cache
+from jaxformer.decoding.init_cache import init_cache
 from jaxformer.decoding.step import decode, decode_stack
-from jaxformer.model import TransformerParams, transformer
-from jaxformer.site.keywords import Keywords
-from jaxformer.site.taps import EVERY_PART
-from jaxformer.stacking import unstack_layers
-from jaxformer.stacks import stack
+from jaxformer.inputs.config import Config, of_one_layer
+from jaxformer.inputs.entry import Keywords
+from jaxformer.inputs.taps import EVERY_PART
+from jaxformer.models.block import BlockParams
+from jaxformer.models.stack import StackParams, stack
+from jaxformer.models.stacked_layers import unstack_layers
+from jaxformer.models.transformer import TransformerParams, transformer
 
 
 class _NoHead(struct.PyTreeNode):

@@ -3,12 +3,12 @@
 Nothing here is trusted: the writer reads the result with the family's own reader, and compares that with `cfg`.
 """
 
-from jaxformer.config import Config, period
+from jaxformer.inputs.config import Config, period
+from jaxformer.inputs.rope_scaling import LinearScaling, ProportionalScaling, RopeScaling, Scaling
 from jaxformer.interop.hub.families import recognise
 from jaxformer.interop.hub.family import Family, Settings
 from jaxformer.interop.hub.settings import FULL, LINEAR, SLIDING, rope_parameters
-from jaxformer.model import TransformerParams
-from jaxformer.rope_scaling import LinearScaling, ProportionalScaling, RopeScaling, Scaling
+from jaxformer.models.transformer import TransformerParams
 
 _BASES = ("rope_theta", "rotary_emb_base", "rope_local_base_freq", "global_rope_theta", "local_rope_theta")
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxformer.config import Config
+from jaxformer.inputs.config import Config
 from jaxformer.interop.hub.places import Modules
-from jaxformer.model import TransformerParams
+from jaxformer.models.transformer import TransformerParams
 
 Settings = Any  # A config.json, as a dict.
 # From our parts to the checkpoint's modules. Parts of a block are under "layer", whose {} is its number. Parts that

@@ -1,8 +1,8 @@
 """What a config.json says about a task's head: the names of its labels, and the token that a decoder classifies by."""
 
-from jaxformer.heads import TaskHead
 from jaxformer.interop.hub.family import Family, Settings
 from jaxformer.interop.hub.plan import Plan
+from jaxformer.models.heads import TaskHead
 
 _OF_THE_TASK = ("id2label", "label2id", "num_labels", "_num_labels", "problem_type", "finetuning_task")
 

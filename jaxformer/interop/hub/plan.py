@@ -6,20 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from jaxformer.blocks import BlockParams, StackParams
-from jaxformer.config import Config
-from jaxformer.embedding import EmbeddingParams
-from jaxformer.heads import HeadParams, TaskHead
+from jaxformer.inputs.config import Config
 from jaxformer.interop.hub.family import Family, Head, Layer, Names, Settings
 from jaxformer.interop.hub.places import Modules, Place, Stacked, split_linear, tensor, transposed
+from jaxformer.layers.attention import AttentionParams
 from jaxformer.layers.experts import Experts
 from jaxformer.layers.ffn import FeedForwardParams
 from jaxformer.layers.linear import Linear
-from jaxformer.layers.multi_head import AttentionParams
 from jaxformer.layers.norms import Norm, Scale
 from jaxformer.layers.relative_bias import RelativeBias
-from jaxformer.layers.signals import Frames, Patches
-from jaxformer.model import TransformerParams
+from jaxformer.models.block import BlockParams
+from jaxformer.models.embedding import EmbeddingParams
+from jaxformer.models.heads import HeadParams, TaskHead
+from jaxformer.models.images_and_audio import Frames, Patches
+from jaxformer.models.stack import StackParams
+from jaxformer.models.transformer import TransformerParams
 
 
 @dataclasses.dataclass(frozen=True)

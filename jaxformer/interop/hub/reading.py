@@ -11,14 +11,14 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxformer._core import checks
-from jaxformer.config import Config, period
+from jaxformer.inputs.config import Config, period
 from jaxformer.interop.hub.families import read_or_refuse, recognise_or_refuse
 from jaxformer.interop.hub.family import DECODER_TABLE, ENCODER_TABLE, SHARED_TABLE, Family, Settings
 from jaxformer.interop.hub.multimodal import text_settings
 from jaxformer.interop.hub.plan import Plan
 from jaxformer.interop.hub.repository import ADAPTER, Repository
 from jaxformer.interop.hub.tensors import Tensors, listed
-from jaxformer.model import TransformerParams
+from jaxformer.models.transformer import TransformerParams
 
 
 def from_pretrained(

@@ -7,8 +7,8 @@ import re
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from jaxformer._core import paths
 from jaxformer.interop.hub.downloads import Snapshot
+from jaxformer.storage import paths
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
 WEIGHTS, INDEX, ADAPTER = "model.safetensors", "model.safetensors.index.json", "adapter_config.json"

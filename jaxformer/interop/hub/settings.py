@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxformer._core import checks
-from jaxformer.config import Config
+from jaxformer.inputs.config import Config
+from jaxformer.inputs.rope_scaling import LinearScaling, ProportionalScaling, RopeScaling, Scaling, YarnScaling
 from jaxformer.interop.hub.family import Settings
-from jaxformer.rope_scaling import LinearScaling, ProportionalScaling, RopeScaling, Scaling, YarnScaling
 
 _ACTIVATIONS = {
     "relu": "relu", "relu2": "relu2", "gelu": "gelu", "gelu_python": "gelu", "gelu_new": "gelu_tanh",

@@ -13,11 +13,9 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jaxformer._core import checks, parts, paths
-from jaxformer._core.printing import as_shapes
-from jaxformer.config import Config
-from jaxformer.embedding import token_table
-from jaxformer.heads import TaskHead
+from jaxformer._core import checks, parts
+from jaxformer._core.parts import as_shapes
+from jaxformer.inputs.config import Config
 from jaxformer.interop.hub.amending import amended, has_more_tokens
 from jaxformer.interop.hub.families import recognise_or_refuse
 from jaxformer.interop.hub.family import ENCODER_TABLE, SHARED_TABLE, Family, Settings
@@ -32,9 +30,12 @@ from jaxformer.interop.hub.tensors import Tensors
 from jaxformer.layers.linear import Linear
 from jaxformer.layers.lora import LoRA
 from jaxformer.layers.quantized import Quantized
-from jaxformer.model import TransformerParams
-from jaxformer.per_layer import PerLayerEmbedding
-from jaxformer.stacking import unstack_layers
+from jaxformer.models.embedding import token_table
+from jaxformer.models.gemma4 import PerLayerEmbedding
+from jaxformer.models.heads import TaskHead
+from jaxformer.models.stacked_layers import unstack_layers
+from jaxformer.models.transformer import TransformerParams
+from jaxformer.storage import paths
 
 # Fields that leave the outputs as they are, or that only say which parts to make and how many tokens they hold.
 _FREE = (

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxformer._core import layouts
 from jaxformer._core.dtypes import at_least_float32, is_narrow, widened
 from jaxformer.kernels import tiles
 from jaxformer.kernels.grid import Arrays, Grid, on_best_grid
@@ -18,7 +19,6 @@ from jaxformer.kernels.products import heads_first, mix, products, unmix
 from jaxformer.kernels.protocol import Call, Kernel
 from jaxformer.kernels.scoring import Scoring
 from jaxformer.kernels.tiles import Tile
-from jaxformer.sharding import layouts
 
 COARSE_LOGSUMEXP = 256  # Beyond this size, its rounding shows in the weights that are made from it.
 

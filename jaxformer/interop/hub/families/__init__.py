@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Callable
 from typing import TypeVar
 
-from jaxformer.config import Config
+from jaxformer.inputs.config import Config
 from jaxformer.interop.hub import quantized
 from jaxformer.interop.hub.families import (
     bart,

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxformer.config import Config
+from jaxformer.inputs.config import Config
 from jaxformer.interop.hub.family import (
     DECODER_TABLE,
     ENCODER_TABLE,

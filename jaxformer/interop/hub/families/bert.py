@@ -1,6 +1,6 @@
 """BERT."""
 
-from jaxformer.config import Config
+from jaxformer.inputs.config import Config
 from jaxformer.interop.hub.family import TAGGERS, Family, Head, Settings
 from jaxformer.interop.hub.settings import require, sizes
 

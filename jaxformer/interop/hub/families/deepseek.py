@@ -4,8 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
-from jaxformer.blocks import BlockParams
-from jaxformer.config import Config
+from jaxformer.inputs.config import Config
 from jaxformer.interop.hub.families.llama import LLAMA, decoder_config
 from jaxformer.interop.hub.families.qwen import QWEN3_MOE
 from jaxformer.interop.hub.family import Layer, Settings
@@ -14,7 +13,8 @@ from jaxformer.interop.hub.settings import by_layer, partial_rope, require, rope
 from jaxformer.layers.latent_attention import LatentAttention
 from jaxformer.layers.linear import Linear
 from jaxformer.layers.routing import Routing
-from jaxformer.model import TransformerParams
+from jaxformer.models.block import BlockParams
+from jaxformer.models.transformer import TransformerParams
 
 _LATENT_EPS = 1e-6  # In the two latent norms, whatever rms_norm_eps says.
 

@@ -1,6 +1,6 @@
 """DINOv2."""
 
-from jaxformer.config import Config
+from jaxformer.inputs.config import Config
 from jaxformer.interop.hub.families.vit import NEWER_ATTENTION, VIT, image_config
 from jaxformer.interop.hub.family import Head, Renaming, Settings
 from jaxformer.interop.hub.settings import activation

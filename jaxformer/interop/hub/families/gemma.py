@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxformer.config import Config
+from jaxformer.inputs.config import Config
 from jaxformer.interop.hub.families.llama import LLAMA, decoder_config, has_attention_bias
 from jaxformer.interop.hub.family import Settings
 from jaxformer.interop.hub.settings import FULL, SLIDING, by_layer, layer_types, require, rope, rope_of_kind

@@ -3,17 +3,16 @@
 from typing import Any
 
 from jaxformer._core import parts
-from jaxformer.blocks import BlockParams
-from jaxformer.config import Config
+from jaxformer.inputs.config import Config
 from jaxformer.interop.hub.families.gemma import GEMMA3
 from jaxformer.interop.hub.families.llama import LLAMA, decoder_config
 from jaxformer.interop.hub.family import Layer, Settings
 from jaxformer.interop.hub.settings import FULL, SLIDING, by_layer, layer_types, require, rope_of_kind
 from jaxformer.layers.norms import Norm
 from jaxformer.layers.routing import Routing
-from jaxformer.layers.sharing_attention import SharingAttention
-from jaxformer.model import TransformerParams
-from jaxformer.per_layer import PerLayerBlock, PerLayerEmbedding
+from jaxformer.models.block import BlockParams
+from jaxformer.models.gemma4 import PerLayerBlock, PerLayerEmbedding, SharingAttention
+from jaxformer.models.transformer import TransformerParams
 
 _ROPES: Settings = {
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},

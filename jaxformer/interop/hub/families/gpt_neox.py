@@ -1,6 +1,6 @@
 """GPT-NeoX, which includes Pythia."""
 
-from jaxformer.config import Config
+from jaxformer.inputs.config import Config
 from jaxformer.interop.hub.family import TAGGERS, Family, Head, Renaming, Settings
 from jaxformer.interop.hub.settings import partial_rope, require, sizes
 

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from jaxformer.blocks import BlockParams
-from jaxformer.config import Config
+from jaxformer.inputs.config import Config
 from jaxformer.interop.hub.families.llama import LLAMA, decoder_config, has_attention_bias
 from jaxformer.interop.hub.family import Layer, Settings
 from jaxformer.interop.hub.places import split_columns
 from jaxformer.interop.hub.settings import FULL, SLIDING, by_layer, layer_types, rope
 from jaxformer.layers.experts import Experts
+from jaxformer.models.block import BlockParams
 
 _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 

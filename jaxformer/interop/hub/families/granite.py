@@ -2,13 +2,13 @@
 
 import math
 
-from jaxformer.blocks import BlockParams
-from jaxformer.config import Config
+from jaxformer.inputs.config import Config
 from jaxformer.interop.hub.families.llama import LLAMA, decoder_config, has_attention_bias
 from jaxformer.interop.hub.family import Layer, Renaming, Settings
 from jaxformer.interop.hub.settings import LINEAR, by_layer, mixers, rope
 from jaxformer.layers.ffn import FeedForwardParams
 from jaxformer.layers.mamba2 import Mamba2
+from jaxformer.models.block import BlockParams
 
 
 def _config(s: Settings) -> Config:

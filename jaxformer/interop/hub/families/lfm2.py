@@ -1,11 +1,11 @@
 """LFM2, which mixes gated short convolutions with attention."""
 
-from jaxformer.blocks import BlockParams
-from jaxformer.config import Config
+from jaxformer.inputs.config import Config
 from jaxformer.interop.hub.families.llama import LLAMA, decoder_config
 from jaxformer.interop.hub.family import Layer, Settings
 from jaxformer.interop.hub.settings import FULL, by_layer, mixers, rope
 from jaxformer.layers.short_conv import ShortConv
+from jaxformer.models.block import BlockParams
 
 
 def _ffn_size(s: Settings) -> int:

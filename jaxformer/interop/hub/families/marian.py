@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from jaxformer.config import Config
+from jaxformer.inputs.config import Config
 from jaxformer.interop.hub.families.bart import BART, own_tables, side_names, text_config
 from jaxformer.interop.hub.family import Settings
-from jaxformer.model import TransformerParams
+from jaxformer.models.transformer import TransformerParams
 
 
 def _sinusoids(rows: int, width: int) -> np.ndarray:

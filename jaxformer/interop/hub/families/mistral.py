@@ -1,11 +1,11 @@
 """Mistral, and Mixtral with its experts."""
 
-from jaxformer.config import Config
+from jaxformer.inputs.config import Config
+from jaxformer.inputs.rope_scaling import YarnScaling
 from jaxformer.interop.hub.families.llama import LLAMA
 from jaxformer.interop.hub.family import JOINED_EXPERTS, Renaming, Settings
 from jaxformer.interop.hub.settings import FULL, SLIDING, by_layer, layer_types
-from jaxformer.model import TransformerParams
-from jaxformer.rope_scaling import YarnScaling
+from jaxformer.models.transformer import TransformerParams
 
 
 def _config(s: Settings) -> Config:

@@ -1,6 +1,6 @@
 """ModernBERT."""
 
-from jaxformer.config import Config
+from jaxformer.inputs.config import Config
 from jaxformer.interop.hub.family import Family, Head, Settings
 from jaxformer.interop.hub.settings import (
     FULL,

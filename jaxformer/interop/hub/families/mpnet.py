@@ -1,6 +1,6 @@
 """MPNet."""
 
-from jaxformer.config import Config
+from jaxformer.inputs.config import Config
 from jaxformer.interop.hub.families.roberta import ROBERTA
 from jaxformer.interop.hub.family import Settings
 from jaxformer.interop.hub.settings import require

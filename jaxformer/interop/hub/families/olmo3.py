@@ -1,6 +1,6 @@
 """OLMo 3: OLMo 2 with sliding windows, and with RoPE scaled in the full layers only."""
 
-from jaxformer.config import Config
+from jaxformer.inputs.config import Config
 from jaxformer.interop.hub.families.llama import decoder_config
 from jaxformer.interop.hub.families.olmo2 import OLMO2
 from jaxformer.interop.hub.family import Settings

@@ -1,6 +1,6 @@
 """Phi-3."""
 
-from jaxformer.config import Config
+from jaxformer.inputs.config import Config
 from jaxformer.interop.hub.families.llama import LLAMA, decoder_config
 from jaxformer.interop.hub.family import Settings
 from jaxformer.interop.hub.settings import partial_rope, require, rope_parameters

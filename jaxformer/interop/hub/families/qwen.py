@@ -1,6 +1,6 @@
 """Qwen2, Qwen3, and Qwen3 with experts."""
 
-from jaxformer.config import Config
+from jaxformer.inputs.config import Config
 from jaxformer.interop.hub.families.llama import LLAMA, has_attention_bias
 from jaxformer.interop.hub.family import JOINED_EXPERTS, Renaming, Settings
 from jaxformer.interop.hub.settings import FULL, SLIDING, by_layer, layer_types

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from jaxformer.blocks import BlockParams
-from jaxformer.config import Config
+from jaxformer.inputs.config import Config
 from jaxformer.interop.hub.families.llama import LLAMA, decoder_config
 from jaxformer.interop.hub.families.qwen import QWEN3, QWEN3_MOE, ffn_of_layer
 from jaxformer.interop.hub.family import Layer, Settings
 from jaxformer.interop.hub.settings import FULL, LINEAR, by_layer, mixers, partial_rope
 from jaxformer.layers.gated_delta import GatedDelta
+from jaxformer.models.block import BlockParams
 
 
 def _mixers(s: Settings) -> list[Settings]:

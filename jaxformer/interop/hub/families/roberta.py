@@ -1,6 +1,6 @@
 """RoBERTa, with XLM-RoBERTa and CamemBERT."""
 
-from jaxformer.config import Config
+from jaxformer.inputs.config import Config
 from jaxformer.interop.hub.families.bert import BERT
 from jaxformer.interop.hub.family import TAGGERS, Head, Settings
 

@@ -1,6 +1,6 @@
 """SmolLM3, in which some layers have no positions."""
 
-from jaxformer.config import Config
+from jaxformer.inputs.config import Config
 from jaxformer.interop.hub.families.llama import LLAMA
 from jaxformer.interop.hub.family import Settings
 from jaxformer.interop.hub.settings import SLIDING, by_layer, layer_types

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxformer.config import Config
+from jaxformer.inputs.config import Config
 from jaxformer.interop.hub.family import DECODER_TABLE, ENCODER_TABLE, SHARED_TABLE, Family, Head, Names, Settings
 from jaxformer.interop.hub.settings import activation, require
 

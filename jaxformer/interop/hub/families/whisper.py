@@ -1,6 +1,6 @@
 """Whisper."""
 
-from jaxformer.config import Config
+from jaxformer.inputs.config import Config
 from jaxformer.interop.hub.families.bart import BART, side_config, side_names
 from jaxformer.interop.hub.family import Head, Settings
 from jaxformer.interop.hub.settings import require

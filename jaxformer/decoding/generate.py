@@ -1,0 +1,258 @@
+"""`generate` and `stream`: one token after another, in one compiled loop or a step at a time."""
+
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import ArrayLike, Integer
+
+from jaxformer._core import callables, checks
+from jaxformer.decoding import loop, prompts
+from jaxformer.decoding.cache import Cache, check_room
+from jaxformer.decoding.endings import Endings
+from jaxformer.decoding.sampler import Sampler
+from jaxformer.decoding.step import learned_length
+from jaxformer.inputs.config import Config
+from jaxformer.inputs.entry import checked
+from jaxformer.inputs.masks import Mask
+from jaxformer.inputs.taps import Taps, compiled, requested, traceable
+from jaxformer.models.embedding import as_array
+from jaxformer.models.transformer import TransformerParams
+
+
+class Generation(NamedTuple):
+    """The result of `generate` with `return_details=True`.
+
+    Attributes:
+        tokens: The new tokens, `[*batch, max_new_tokens]`.
+        lengths: How many tokens each row generated, `[*batch]`. This includes its end token or stop sequence.
+        log_probs: The log-probability of each token, `[*batch, max_new_tokens]`, and 0 after a row's end. They come
+            from the model's own logits, so `repetition_penalty`, `process`, `temperature`, `top_k`, `top_p` and
+            `min_p` do not change them.
+        cache: The KV cache. It holds the prompt and each row's new tokens, with no padding or filler. Pass it as
+            `cache=` to continue.
+    """
+
+    tokens: Array
+    lengths: Array
+    log_probs: Array
+    cache: Cache
+
+
+@traceable
+def generate(
+    params: TransformerParams,
+    prompt: Integer[ArrayLike, "*batch length"],
+    cfg: Config,
+    *,
+    max_new_tokens: int,
+    mask: Mask | None = None,
+    key: Array | None = None,
+    temperature: ArrayLike | None = None,
+    top_k: int | None = None,
+    top_p: ArrayLike | None = None,
+    eos_id: ArrayLike | Sequence[int] | None = None,
+    cond: Any = None,
+    repetition_penalty: ArrayLike | None = None,
+    min_p: ArrayLike | None = None,
+    process: Callable[[Array, Array, Array], Array] | None = None,
+    context: ArrayLike | None = None,
+    context_mask: Mask | None = None,
+    stop: Sequence[Sequence[int]] | None = None,
+    cache: Cache | None = None,
+    return_details: bool = False,
+) -> Any:
+    """Generate the tokens that follow each prompt, by greedy decoding or by sampling.
+
+    Decoding is greedy unless you pass a `key`. The whole loop is one compiled program. At each step, the settings act
+    in this order: `repetition_penalty`, `process`, `temperature`, `top_k`, `top_p`, `min_p`.
+
+    A row whose logits are NaN gives -1 from that step on. Under `jit`, where values cannot be checked, so does a row
+    with an id outside the vocabulary, an empty prompt, a setting that is out of range, or a full cache.
+
+    Args:
+        params: The model. Its head must give logits over the vocabulary.
+        prompt: The token ids, `[*batch, length]`. Each row needs at least one real token.
+        cfg: The model's config, with `causal=True`.
+        max_new_tokens: The most tokens to generate in each row. It is static. Together with the prompt's length, it
+            can be at most 2²⁶.
+        mask: Its `valid`, `[*batch, length]`, marks the real tokens of the prompt. Padding can be on either side. Its
+            `rule` applies at every step, and its `bidirectional` marks runs in the prompt.
+        key: A random key for sampling. It does not turn dropout on.
+        temperature: A scalar that divides the logits, 1 by default. At 0, decoding is greedy.
+        top_k: Sample among the k likeliest tokens. It is static.
+        top_p: Sample among the fewest tokens whose probabilities add up to at least p (nucleus sampling). It is a
+            scalar in `(0, 1]`.
+        eos_id: The id of the end token, or several ids. A row stops when it generates any of them, and the rest of
+            the row is filled with the first.
+        cond: A conditioning input for parts of your own, as in `block`. It is the same at every step.
+        repetition_penalty: A scalar above 0, where 1 is no penalty (Keskar et al., 2019). It applies to each token
+            that occurs in the prompt or the output so far. It divides a positive logit and multiplies a negative one.
+        min_p: Sample among the tokens that are at least p times as likely as the likeliest. It is a scalar in
+            `[0, 1]`.
+        process: A function `process(logits, tokens, step)` that returns new logits. `logits` is `[*batch, vocab]`.
+            `tokens`, `[*batch, max_new_tokens]`, holds the new tokens so far, with -1 from index `step` on. JAX traces
+            the function, so `step` is an integer array. It counts from 0.
+        context: What an encoder-decoder attends to, `[*batch, S, d_context]`, from `encode_source`.
+        context_mask: Its `valid`, `[*batch, S]`, marks the real tokens of the context.
+        stop: Stop sequences, as lists of ids: at most 1,024 lists of at most 1,024 ids each. A row stops when its new
+            tokens end with one of them. With no `eos_id`, the rest of the row is filled with the last id of the first
+            sequence.
+        cache: A KV cache to continue from. `prompt` is then only the tokens that the cache has not seen. The cache is
+            not modified. If it is too small, a larger copy is used, except under `jit`. `repetition_penalty` does not
+            see the tokens in it.
+        return_details: Whether to return the lengths, the log-probabilities and the cache too.
+
+    Returns:
+        The new tokens, `[*batch, max_new_tokens]`, without the prompt. With `return_details=True`, a `Generation`.
+
+    Raises:
+        ValueError: If `top_k`, `top_p`, `min_p` or a non-zero `temperature` is given without a `key`, or a setting is
+            out of range. Also if a prompt is empty, an id is outside the vocabulary, the model is not causal, or the
+            tokens would not fit in a learned position table.
+
+    Examples:
+        >>> import jax
+        >>> import jax.numpy as jnp
+        >>> import jaxformer as jf
+        >>> cfg = jf.Config(d_model=16, num_heads=2, vocab_size=10, causal=True)
+        >>> params = jf.init_transformer(jax.random.key(0), cfg)
+        >>> tokens = jnp.array([[1, 2, 3]])
+        >>> jf.generate(params, tokens, cfg, max_new_tokens=4).shape
+        (1, 4)
+    """
+    if requested().capture:
+        raise ValueError(
+            "with jaxformer.trace, generate takes edits only, and cannot capture activations. "
+            "To capture them, trace transformer on the prompt followed by the new tokens"
+        )
+    keywords = checked(mask=mask, key=key, cond=cond, context=context, context_mask=context_mask)
+    count = prompts.check_request(params, prompt, keywords, max_new_tokens)
+    with_details = checks.flag("return_details", return_details)
+    cache = prompts.make_room(params, prompt, keywords, cache, count, keeps_last=with_details)
+    if not requested().edit:  # An edit may count on the prompt's shape.
+        prompt, keywords = prompts.padded(prompt, keywords)
+    sampler = Sampler(repetition_penalty, process, temperature, top_k, top_p, min_p).checked(key)
+    request = loop.Request(params, cfg, keywords, sampler, Endings.checked(params, eos_id, stop))
+    return compiled(_generate, params, count=count, with_details=with_details)(request, as_array(prompt), cache)
+
+
+def _generate(
+    request: loop.Request, prompt: Any, cache: Cache | None, taps: Taps | None = None, *, count: int, with_details: bool
+) -> Array | Generation:
+    state = loop.begin(request, prompt, cache, taps, count=count, with_log_probs=with_details)
+    if count:
+        state = loop.to_the_end(request, state, taps, keeps_cache=with_details)
+    if state.log_probs is None:
+        return state.tokens
+    return Generation(state.tokens, state.lengths, state.log_probs, state.cache)
+
+
+def stream(
+    params: TransformerParams,
+    prompt: Integer[ArrayLike, "*batch length"],
+    cfg: Config,
+    *,
+    max_new_tokens: int,
+    mask: Mask | None = None,
+    key: Array | None = None,
+    temperature: ArrayLike | None = None,
+    top_k: int | None = None,
+    top_p: ArrayLike | None = None,
+    eos_id: ArrayLike | Sequence[int] | None = None,
+    cond: Any = None,
+    repetition_penalty: ArrayLike | None = None,
+    min_p: ArrayLike | None = None,
+    process: Callable[[Array, Array, Array], Array] | None = None,
+    context: ArrayLike | None = None,
+    context_mask: Mask | None = None,
+    stop: Sequence[Sequence[int]] | None = None,
+    cache: Cache | None = None,
+) -> "Stream":
+    """Generate tokens one step at a time, and yield each as soon as it is chosen.
+
+    It gives the same tokens as `generate`, which describes the arguments in full. It is a Python loop over a compiled
+    step, so it cannot run under `jit`.
+
+    Args:
+        params: The model.
+        prompt: The token ids, `[*batch, length]`.
+        cfg: The model's config, with `causal=True`.
+        max_new_tokens: The most tokens to generate in each row.
+        mask: Its `valid`, `[*batch, length]`, marks the real tokens of the prompt.
+        key: A random key for sampling. Without it, decoding is greedy.
+        temperature: A scalar that divides the logits.
+        top_k: Sample among the k likeliest tokens.
+        top_p: Sample among the fewest tokens whose probabilities add up to at least p.
+        eos_id: The id of the end token, or several ids.
+        cond: A conditioning input for parts of your own.
+        repetition_penalty: A scalar that, above 1, makes the tokens of the prompt and the output less likely.
+        min_p: Sample among the tokens that are at least p times as likely as the likeliest.
+        process: A function `process(logits, tokens, step)` that returns new logits.
+        context: What an encoder-decoder attends to, `[*batch, S, d_context]`.
+        context_mask: Its `valid`, `[*batch, S]`, marks the real tokens of the context.
+        stop: Stop sequences, as lists of ids.
+        cache: A KV cache to continue from. It is not modified.
+
+    Returns:
+        An iterator that yields one token for each row, `[*batch]`, until every row has stopped. A row that stops early
+        is filled as in `generate`. The iterator's `cache` attribute is a `Cache` of the prompt and the tokens yielded
+        so far, so you can continue from it even after a `break`. Reading it costs one copy and one decoding step.
+
+    Raises:
+        ValueError: In the same cases as `generate`.
+    """
+    keywords = checked(mask=mask, key=key, cond=cond, context=context, context_mask=context_mask)
+    count = prompts.check_request(params, prompt, keywords, max_new_tokens)
+    cache = prompts.make_room(params, prompt, keywords, cache, count, keeps_last=False)
+    prompt, keywords = prompts.padded(prompt, keywords)
+    sampler = Sampler(repetition_penalty, process, temperature, top_k, top_p, min_p).checked(key)
+    request = loop.Request(params, cfg, keywords, sampler, Endings.checked(params, eos_id, stop))
+    return Stream(request, compiled(loop.begin, params, count=count)(request, as_array(prompt), cache))
+
+
+class Stream(Generator[Array, None, None]):
+    """What `stream` returns."""
+
+    def __init__(self, request: loop.Request, state: loop.State) -> None:
+        self._request, self._state = request, state
+        self._advance_in_place = callables.jit_for(loop.advance, request.params, donate=1, keeps_cache=True)
+        self._has_given_token = False
+        self._is_over = state.tokens.shape[-1] == 0
+
+    def send(self, value: None) -> Array:
+        if self._is_over:
+            raise StopIteration
+        if self._has_given_token:
+            self._state = self._advance_in_place(self._request, self._state)
+        token, self._is_over = _latest(self._state.token, self._state.has_ended)
+        self._has_given_token = True
+        return token
+
+    def throw(self, kind: Any, value: Any = None, traceback: Any = None) -> Array:
+        self._is_over = True
+        return super().throw(kind, value, traceback)
+
+    @property
+    def cache(self) -> Cache:
+        """The cache with the prompt and the tokens given so far. Reading it costs a copy and one step."""
+        state = _copied(self._state)
+        if not self._has_given_token:
+            return state.cache
+        if rows := learned_length(self._request.params):
+            is_real = Mask(state.is_real[..., None])
+            check_room(state.cache, (*state.token.shape, 1), is_real, "the learned position table", rows)
+        return self._advance_in_place(self._request, state).cache
+
+
+@jax.jit
+def _latest(token: Array, has_ended: Array) -> tuple[Array, Array]:
+    """A copy of the token, which the next step will not overwrite, and whether every row has ended."""
+    return jnp.copy(token), has_ended.all()
+
+
+@jax.jit
+def _copied(state: loop.State) -> loop.State:
+    return jax.tree.map(jnp.copy, state)

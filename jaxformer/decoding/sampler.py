@@ -1,0 +1,148 @@
+"""From logits to a token."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array, lax
+
+from jaxformer._core import callables, checks, gpu_tuning, layouts
+from jaxformer.decoding.endings import NO_TOKEN
+from jaxformer.decoding.published import Prompt, PublishedRules, is_among
+
+
+class Sampler(struct.PyTreeNode):
+    """The settings of `generate`, in the order in which they act."""
+
+    repetition_penalty: Any = None
+    process: Any = None
+    temperature: Any = None
+    top_k: int | None = struct.field(pytree_node=False, default=None)
+    top_p: Any = None
+    min_p: Any = None
+
+    def checked(self, key: Array | None) -> "Sampler":
+        values = {}
+        for name in ("repetition_penalty", "temperature", "top_p", "min_p"):
+            if np.ndim(value := getattr(self, name)):
+                raise ValueError(f"{name} must be a scalar, got shape {np.shape(value)}. For one per row, use vmap")
+            if (value := checks.concrete(value)) is not None:
+                values[name] = checks.number(name, value.item())
+        if not 0 < values.get("top_p", 1) <= 1:
+            raise ValueError(f"top_p must lie in (0, 1], got {self.top_p}")
+        if values.get("min_p", 1) > 1:
+            raise ValueError(f"min_p must lie in [0, 1], got {self.min_p}")
+        if values.get("repetition_penalty") == 0:
+            raise ValueError("repetition_penalty must be above 0, where 1 is no penalty; got 0")
+        if not (self.process is None or callable(self.process)):
+            raise TypeError(f"process must be a function (logits, tokens, step), got {type(self.process).__name__}")
+        top_k = None if self.top_k is None else checks.positive_int("top_k", self.top_k)
+        names = ["top_k", "top_p", "min_p"]
+        if values.get("temperature") != 0:
+            names.insert(0, "temperature")
+        if key is None and (given := [name for name in names if getattr(self, name) is not None]):
+            raise ValueError(
+                f"got {' and '.join(given)} without key=. Pass a random key to sample, "
+                f"or leave out the sampling settings for greedy decoding"
+            )
+        return self.replace(top_k=top_k, process=callables.as_pytree(self.process))
+
+    @property
+    def reads_prompt(self) -> bool:
+        return self.repetition_penalty is not None or isinstance(self.process, PublishedRules)
+
+    def adjust(self, logits: Array, prompt: Prompt | None, tokens: Array, step: Array) -> Array:
+        """The logits after the penalty (Keskar et al., 2019) and the user's function. `tokens` are the new ones."""
+        if self.repetition_penalty is not None:
+            assert prompt is not None
+            has_occurred = _occurrences(prompt.ids, logits) | _occurrences(tokens, logits)
+            penalty = jnp.asarray(self.repetition_penalty).astype(logits.dtype)
+            logits = jnp.where(has_occurred, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)
+            logits = jnp.where(penalty > 0, logits, jnp.inf)
+        if self.process is None:
+            return logits
+        if isinstance(self.process, PublishedRules):
+            return self.process(logits, tokens, step, prompt)
+        with checks.traced("process", "logits, tokens and step", "jnp.where(step < 5, changed, logits)"):
+            out = self.process(logits, tokens, step)
+        if getattr(out, "shape", None) != logits.shape or not jnp.issubdtype(out.dtype, jnp.floating):
+            found = jax.typeof(out).str_short() if hasattr(out, "shape") else type(out).__name__
+            raise ValueError(f"process must return floating-point logits of shape {logits.shape}, got {found}")
+        return layouts.like(jnp.asarray(out).astype(logits.dtype), logits)
+
+    def choose(self, logits: Array, key: Array | None) -> Array:
+        """One token for each row of logits [*batch, vocab]."""
+        peak = logits.max(axis=-1, keepdims=True)
+        best, sound = lax.argmax(logits, logits.ndim - 1, jnp.int32), jnp.isfinite(peak[..., 0])
+        if key is None:
+            return jnp.where(sound, best, NO_TOKEN)
+
+        temperature = jnp.asarray(1 if self.temperature is None else self.temperature).astype(logits.dtype)
+        sound &= (temperature >= 0) & (temperature < math.inf)
+        scaled = (logits - peak) / jnp.where(temperature > 0, temperature, 1)
+        if self.top_k is not None:
+            scaled, ids = lax.top_k(scaled, min(self.top_k, scaled.shape[-1]))
+        if self.top_p is not None:
+            top_p = jnp.asarray(self.top_p).astype(logits.dtype)
+            sound &= (top_p > 0) & (top_p <= 1)
+            scaled = jnp.where(_nucleus(jax.nn.softmax(scaled), top_p) | (top_p == 1), scaled, -jnp.inf)
+        if self.min_p is not None:
+            min_p = jnp.asarray(self.min_p).astype(logits.dtype)
+            sound &= (min_p >= 0) & (min_p <= 1)
+            scaled = jnp.where(jnp.exp(scaled) >= min_p, scaled, -jnp.inf)
+        drawn = lax.argmax(scaled + jax.random.gumbel(key, scaled.shape, scaled.dtype), scaled.ndim - 1, jnp.int32)
+        if self.top_k is not None:
+            drawn = jnp.take_along_axis(ids, drawn[..., None], axis=-1)[..., 0]
+        return jnp.where(sound, jnp.where(temperature > 0, drawn, best), NO_TOKEN)
+
+
+def _occurrences(ids: Array, logits: Array) -> Array:
+    """[*batch, vocab]: whether each token is among `ids` [*batch, n]."""
+    in_each_row = jnp.vectorize(lambda ids: is_among(ids, logits.shape[-1]), signature="(n)->(v)")
+    rows = layouts.spec(logits)[:-1]
+    return layouts.per_device(in_each_row, (ids,), (rows,), rows)
+
+
+def _nucleus(shares: Array, mass: Array) -> Array:
+    """The fewest likeliest tokens whose shares reach `mass`.
+
+    Sorting a large vocabulary would take longer than the model does. Positive floats are ordered like their bits, so
+    the least share that is kept is found from its highest bit down. That of a share up to 1 has 30 bits.
+    """
+    shares, mass = shares.astype(jnp.float32), mass.astype(jnp.float32)
+    bits = lax.bitcast_convert_type(shares, jnp.int32)
+    least = gpu_tuning.on_gpu(_least_digit_by_digit, _least_bit_by_bit, shares, bits, mass)
+    is_tied = bits == least  # Of these, the first that are needed.
+    earlier = (jnp.cumsum(is_tied, axis=-1, dtype=jnp.int32) - 1).astype(jnp.float32) * shares
+    return (bits > least) | (is_tied & (_sum_from(least + 1, shares, bits) + earlier < mass))
+
+
+def _sum_from(least: Array, shares: Array, bits: Array) -> Array:
+    return jnp.where(bits >= least, shares, 0).sum(axis=-1, keepdims=True)
+
+
+def _least_bit_by_bit(shares: Array, bits: Array, mass: Array) -> Array:
+    """[*batch, 1]: the bits of the greatest share from which on the shares reach `mass`."""
+
+    def refine(turn: Array, least: Array) -> Array:
+        trial = least | (jnp.int32(2**29) >> turn)
+        return jnp.where(_sum_from(trial, shares, bits) >= mass, trial, least)
+
+    return lax.fori_loop(jnp.int32(0), jnp.int32(30), refine, 0 * bits[..., :1])
+
+
+def _least_digit_by_digit(shares: Array, bits: Array, mass: Array) -> Array:
+    """The same in a few passes, each of which tries every value of several bits."""
+    width = gpu_tuning.BITS_PER_PASS
+    digits = jnp.arange(1, 2**width, dtype=jnp.int32).reshape(*[1] * (bits.ndim - 1), -1)
+
+    def refine(least: Array, shift: Array) -> tuple[Array, None]:
+        trials = least | (digits << shift)
+        sums = _sum_from(trials[..., None], shares[..., None, :], bits[..., None, :])[..., 0]
+        return jnp.where(sums >= mass, trials, least).max(axis=-1, keepdims=True), None
+
+    shifts = jnp.arange(30 - width, -1, -width, dtype=jnp.int32)
+    return lax.scan(refine, 0 * bits[..., :1], shifts, unroll=True)[0]

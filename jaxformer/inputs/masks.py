@@ -1,0 +1,215 @@
+"""Masks, and what follows from them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array, lax
+
+from jaxformer._core import callables, checks, layouts, parts
+
+_RIGHT_CALL = "Mask(valid=real_tokens) for padding, Mask(segments=ids) for packing or Mask(pairs=allowed)"
+
+
+@parts.grown("rule", "bidirectional")
+class Mask(struct.PyTreeNode):
+    """A description of padding, sequence packing and the keys that each query may see.
+
+    Every field is optional, and `True` always means "takes part". A query sees a key only if `valid`, `segments`,
+    `pairs` and `rule` all allow it. Causality and the sliding window are not part of the mask. They are set in
+    `Config`.
+
+    Below, `T` is the number of queries and `S` is the number of keys. In self-attention, both are the length. To share
+    a field between the rows of a batch, leave out its batch axes or give them size 1.
+
+    In cross-attention, `mask` describes the tokens of `x`, and `context_mask` describes those of `context`. For packed
+    input, give `segments` in both. Tokens with equal ids then attend to each other. In a block, the `pairs` and `rule`
+    of `mask` apply to self-attention, and those of `context_mask` apply to cross-attention.
+
+    Decoding with a KV cache does not accept `segments` or `pairs`.
+
+    Attributes:
+        valid: The real tokens, `[*batch, S]`, as booleans or a tokenizer's 0/1 integers. The others are padding, which
+            may be on either side.
+        segments: The sequence that each token belongs to in a packed row, `[*batch, S]`, as integers. Each sequence
+            must be one contiguous run with a unique id. These are not BERT's token types, which go in `token_types`.
+        pairs: The keys that each query may see, as booleans `[T, S]` or `[*batch, heads or 1, T, S]`.
+        rule: A function `rule(at)` that returns booleans, and says the same as `pairs` without storing a `[T, S]`
+            array. It must work element by element. `at` has four arrays that broadcast against each other: `at.batch`
+            is the row's flat index, `at.head` is the query head, and `at.query` and `at.key` are positions. See "Score
+            and mask functions" in the manual.
+        bidirectional: Tokens that are exempt from causality, `[*batch, S]`, as booleans or 0/1 integers. The tokens in
+            each contiguous run of marked tokens see each other in both directions. Use it for the prefix of a prefix
+            language model, or for an image's patches. Padding does not break a run. The window and the other fields
+            still apply. `GatedDelta` and `Mamba2` refuse this field, and a convolution stays causal. With a KV cache, a
+            whole run must arrive in one call.
+
+    Examples:
+        One row holds sequences of two and three tokens, followed by one token of padding:
+
+        >>> import jax.numpy as jnp
+        >>> import jaxformer as jf
+        >>> ids = jnp.array([[1, 1, 2, 2, 2, 0]])
+        >>> mask = jf.Mask(valid=ids != 0, segments=ids)
+        >>> mask.valid.tolist()
+        [[True, True, True, True, True, False]]
+    """
+
+    valid: Any = None
+    segments: Any = None
+    pairs: Any = None
+    rule: Any = None
+    bidirectional: Any = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "rule", callables.as_pytree(self.rule))
+
+    __setstate__ = callables.set_state
+
+
+def check_concrete(name: str, mask: Any) -> None:
+    if mask is None:
+        return
+    if not isinstance(mask, Mask):
+        raise TypeError(f"{name} must be a jaxformer.Mask, got {type(mask).__name__}. Write {name}={_RIGHT_CALL}")
+    valid = None if getattr(mask.valid, "dtype", None) == bool else checks.concrete(mask.valid)  # noqa: E721
+    if valid is not None and valid.dtype.kind in "iu" and ((valid != 0) & (valid != 1)).any():
+        raise ValueError(
+            f"{name}.valid must hold only 0 and 1, got values from {valid.min()} to {valid.max()}. "
+            f"Ids of packed sequences go in Mask(segments=ids)"
+        )
+    marked = checks.concrete(mask.bidirectional)
+    if marked is not None and marked.dtype.kind in "iu" and ((marked != 0) & (marked != 1)).any():
+        raise ValueError(
+            f"{name}.bidirectional must hold only 0 and 1, got values from {marked.min()} to {marked.max()}. "
+            f"To separate two runs, put an unmarked token between them"
+        )
+    _check_segments(name, mask)
+
+
+def _check_segments(name: str, mask: Mask) -> None:
+    """Raise if two runs of real tokens would be taken for one sequence."""
+    ids = checks.concrete(mask.segments)
+    if ids is None or not ids.ndim or not ids.size or ids.dtype.kind not in "iu":
+        return
+    real = checks.concrete(True if mask.valid is None else mask.valid)
+    if real is None:
+        return
+    try:
+        ids, real = (x.reshape(-1, x.shape[-1]) for x in np.broadcast_arrays(ids, real != 0))
+    except ValueError:  # The shape checks give the better message.
+        return
+    for row, is_real in zip(ids, real, strict=True):
+        row = row[is_real]
+        runs = np.concatenate([row[:1], row[1:][row[1:] != row[:-1]]])
+        if len(np.unique(runs.astype(jax.dtypes.canonicalize_dtype(runs.dtype)))) < len(runs):
+            fault = (
+                "an id comes back after a different one"
+                if len(np.unique(runs)) < len(runs)
+                else "two agree in 32 bits, which is all that JAX keeps without x64"
+            )
+            raise ValueError(
+                f"{name}.segments must give each packed sequence one contiguous run with a unique id. The runs in one "
+                f"row start with the ids {runs[:8].tolist()}, and {fault}. Number the sequences 0, 1, 2, …"
+            )
+
+
+def _booleans(name: str, field: str, value: Any) -> Array:
+    x = jnp.asarray(value)
+    if x.dtype != bool and not (field != "pairs" and jnp.issubdtype(x.dtype, jnp.integer)):
+        raise TypeError(
+            f"{name}.{field} must be boolean, with True for what takes part; got dtype {x.dtype}. Write "
+            f"Mask({field}=m == 1) for a 0/1 mask, or Mask({field}=m == 0) for an additive 0/-inf one"
+        )
+    return x.astype(bool)
+
+
+def read(mask: Mask | None, shape: tuple[int, ...], name: str = "mask") -> Mask:
+    """`mask` checked against tokens of `shape` = (*batch, length), with an axis for each in its per-token fields."""
+    mask = Mask() if mask is None else mask
+    valid, segments, pairs, marked = mask.valid, mask.segments, mask.pairs, mask.bidirectional
+    if valid is not None:
+        valid = checks.per_token(f"{name}.valid", _booleans(name, "valid", valid), shape)
+    if segments is not None:
+        segments = checks.per_token(f"{name}.segments", checks.integers(f"{name}.segments", segments), shape)
+    if marked is not None:
+        marked = checks.per_token(f"{name}.bidirectional", _booleans(name, "bidirectional", marked), shape)
+    if pairs is not None:
+        pairs = _booleans(name, "pairs", pairs)
+    valid, segments, marked = jax.tree.map(layouts.whole_rows, (valid, segments, marked))
+    return Mask(valid, segments, pairs, mask.rule, marked)
+
+
+def per_pair(name: str, x: Array, shape: tuple[int, ...]) -> Array:
+    """`x` with one axis for each of `shape` = (*batch, heads, T, S)."""
+    if x.shape == shape[-2:]:
+        return x.reshape((1,) * (len(shape) - 2) + x.shape)
+    if x.shape[-2:] != shape[-2:] or not checks.broadcasts(x.shape, shape):
+        raise ValueError(
+            f"{name} must have shape [T, S] = {shape[-2:]} or [*batch, heads or 1, T, S] = {shape}, got {x.shape}. "
+            f"Any other number of axes is ambiguous. Write {name}[:, None] for one matrix per example, or "
+            f"{name}[None] for one per head"
+        )
+    return x
+
+
+def zero_padding(x: Array, valid: Array | None) -> Array:
+    """`x` [*batch, length, ...] with zeros at padded tokens, whatever was there."""
+    return fill_padding(x, valid, 0)
+
+
+def fill_padding(x: Array, valid: Array | None, value: int) -> Array:
+    if valid is None:
+        return x
+    keep = layouts.like(valid.reshape(valid.shape + (1,) * (x.ndim - valid.ndim)), x)
+    return jnp.where(keep, x, jnp.full((), value, x.dtype))
+
+
+def _slots(x: Array) -> Array:
+    return jnp.zeros_like(x, jnp.int32) + layouts.like(jnp.arange(x.shape[-1], dtype=jnp.int32), x)
+
+
+def _by_segment(segments: Array, values: Array, fn: Callable[[Array, Array], Array]) -> Array:
+    """Sort tokens by segment, apply `fn(values, index of each segment's first token)`, and undo the sort."""
+    zeros = 0 * values + jnp.zeros_like(segments, jnp.int32)  # Broadcasts each to the other's shape and sharding.
+    ids, slots, values = lax.sort((segments + zeros.astype(segments.dtype), _slots(zeros), values + zeros))
+    is_first = ids != jnp.concatenate([ids[..., :1], ids[..., :-1]], axis=-1)
+    first = lax.cummax(jnp.where(is_first, _slots(ids), 0), axis=ids.ndim - 1)
+    return lax.sort((slots, fn(values, first)))[1]
+
+
+def segment_starts(segments: Array) -> Array:
+    """Segments renamed to the slot where each starts: ids that rise along the row let whole tiles be skipped."""
+    return _by_segment(segments, _slots(segments), lambda slots, first: jnp.take_along_axis(slots, first, axis=-1))
+
+
+def last_seen(mask: Mask, slots: Array, end: Array | int) -> Array:
+    """The last slot that each token sees under causality: its own, or the last of its bidirectional run.
+
+    `slots` [*batch, length] are those of the tokens, and `end` is the slot that follows them all.
+    """
+    is_real = True if mask.valid is None else mask.valid
+    slots = layouts.whole_rows(slots)
+    breaks = jnp.where(is_real & ~mask.bidirectional, slots, end)
+    next_break = lax.cummin(breaks, axis=breaks.ndim - 1, reverse=True)
+    return jnp.where(is_real & mask.bidirectional, next_break - 1, slots)
+
+
+def count_positions(mask: Mask, shape: tuple[int, ...]) -> Array:
+    """Default positions: the number of earlier real tokens in the same segment."""
+    one_row = (1,) * (len(shape) - 1) + shape[-1:]
+    if mask.valid is None and mask.segments is None:
+        return lax.broadcasted_iota(jnp.int32, one_row, len(one_row) - 1)
+    real = jnp.ones(one_row, jnp.int32) if mask.valid is None else mask.valid.astype(jnp.int32)
+
+    def earlier(real: Array) -> Array:
+        return jnp.cumsum(real, axis=-1, dtype=jnp.int32) - real
+
+    if mask.segments is None:
+        return earlier(real)
+    return _by_segment(
+        mask.segments, real, lambda real, first: earlier(real) - jnp.take_along_axis(earlier(real), first, axis=-1)
+    )
