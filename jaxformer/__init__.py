@@ -3,7 +3,7 @@
 Import it with `import jaxformer as jf`. A `Config` holds a model's settings. An `init_…` function, such as
 `init_block`, creates the parameters. A function such as `block` applies them, and is called as `f(params, x, cfg)`.
 
-Parameters are `flax.struct` dataclasses of arrays, with `None` for an absent part. They print as shapes, and their
+Parameters are parts: frozen dataclasses of arrays, with `None` for an absent part. They print as shapes, and their
 `replace` method returns a changed copy. Activations are `[*batch, length, d_model]`, with any number of batch axes or
 none.
 
@@ -11,6 +11,7 @@ Start with `block` for one layer, `transformer` for a whole model and `generate`
 step are in `jaxformer.training`.
 """
 
+from jaxformer._core.parts import Part, field
 from jaxformer.analysis.checking.check import check
 from jaxformer.analysis.summary import summary
 from jaxformer.analysis.tracing import trace
@@ -63,6 +64,7 @@ from jaxformer.models.transformer import (
     transformer,
     unembed,
 )
+from jaxformer.site.foreign import per_token
 from jaxformer.site.site import Site
 from jaxformer.storage import export as _export  # noqa: F401
 from jaxformer.storage import old_pickles as _old_pickles
@@ -90,6 +92,7 @@ __all__ = [
     "Mamba2",
     "Mask",
     "Norm",
+    "Part",
     "Patches",
     "PerLayerBlock",
     "PerLayerEmbedding",
@@ -119,6 +122,7 @@ __all__ = [
     "encode",
     "encode_source",
     "feed_forward",
+    "field",
     "from_pretrained",
     "from_torch",
     "generate",
@@ -146,6 +150,7 @@ __all__ = [
     "modify",
     "multi_head_attention",
     "partition_specs",
+    "per_token",
     "pool",
     "pretrained_info",
     "quantize",

@@ -3,10 +3,8 @@
 Linen's variables and NNX states have lost those types, so there it follows from the keys.
 """
 
-import dataclasses
 import functools
 import sys
-import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -16,9 +14,15 @@ import numpy as np
 from flax.core.meta import AxisMetadata
 
 from jaxformer._core import parts
-from jaxformer._core.parts import _PARTS, _PLAIN_PARTS
+from jaxformer._core.parts import Field, Part
 
-Field = Mapping[str, Any]  # What a field of one of our parts declares.
+Meanings = tuple[str | None, ...]
+
+# Users' own modules have names such as "conv" and "gate" too. Those of these parts are ours only within a whole part.
+KNOWN_ONLY_WHOLE = (
+    "LoRA", "Quantized", "Convolution", "GatedDelta", "Mamba2", "ShortConv", "LatentAttention", "SharingAttention",
+    "PerLayerEmbedding", "PerLayerBlock",
+)  # fmt: skip
 
 NNX_PREFIX = "own"  # Starts the name under which an NNX module holds each array of a user's part.
 
@@ -27,7 +31,7 @@ class Axes(NamedTuple):
     """What is known of a leaf."""
 
     leading: int  # How many axes come first, of stacked layers or an ensemble.
-    meanings: tuple[str, ...] | None  # Of the others. None for a leaf of a user's own part.
+    meanings: Meanings | None  # Of the others. None if no part has declared them.
 
 
 def axes_of(tree: Any, *, by_name: bool = True) -> list[Axes]:
@@ -35,7 +39,7 @@ def axes_of(tree: Any, *, by_name: bool = True) -> list[Axes]:
 
     With `by_name`, dicts that lie outside our parts are read as Flax's. Dicts inside our parts are always a user's.
     """
-    return list(_outside_parts(tree, [], []) if by_name else _by_type(tree, {}, 0))
+    return list(_outside_parts(tree, [], []) if by_name else _by_type(tree, (), 0))
 
 
 def map_with_axes(fn: Callable[[Any, Any, Axes], Any], tree: Any, *, by_name: bool = True) -> Any:
@@ -51,43 +55,33 @@ def is_looped(blocks: Any) -> bool:
     return isinstance(blocks, tuple | list) and not callable(blocks)
 
 
-def _by_type(node: Any, slot: Field, layer_axes: int) -> Iterator[Axes]:
-    """The axes of the leaves of `node`, which fills `slot` and lies under `layer_axes` axes of stacked layers."""
+def _by_type(node: Any, slot: Meanings, layer_axes: int) -> Iterator[Axes]:
+    """The axes of the leaves of `node`, whose slot has these axes, and which lies under `layer_axes` of layers."""
     if _is_leaf(node):
         yield Axes(min(layer_axes, _ndim(node)), None)
         return
-    fields = parts.declared(type(node)) if parts.is_part(node) else {}
+    fields = parts.declared(type(node)) if isinstance(node, Part) else {}
     names, children, _ = parts.one_level(node)
     for name, child in zip(names, children, strict=True):
-        field = fields.get(name, {})
-        if "axes" in field and _is_leaf(child) and _ndim(child) >= len(field["axes"]):
-            yield _declared_axes(field["axes"], slot, _ndim(child))
-        elif _adds_layer_axis(field, child):
-            yield from _by_type(child, field, layer_axes + 1)
-        else:
-            yield from _by_type(child, _within(field, slot), layer_axes)
+        axes = fields[name].axes if name in fields else ()
+        if "layers" in axes:
+            yield from _by_type(child, (), layer_axes + _adds_layer_axis(axes, child))
+        elif axes and _is_leaf(child) and _ndim(child) >= len(axes):
+            yield _declared_axes(axes, slot, _ndim(child))
+        else:  # The base of a LoRA means what the LoRA does.
+            yield from _by_type(child, slot if axes == ("in", "out") else axes, layer_axes)
 
 
-def _within(field: Field, slot: Field) -> Field:
-    """What `field` means in a part that fills `slot`. The base of a LoRA means what the LoRA does."""
-    return slot if field.get("meanings") == ("in", "out") else field
+def _adds_layer_axis(axes: Meanings, layers: Any) -> bool:
+    """Unlike layers have the axis too, but it is counted at the field that holds their kinds."""
+    return "kinds" in axes or not (is_looped(layers) or isinstance(layers, parts.BUILT_IN["UnlikeLayers"]))
 
 
-def _adds_layer_axis(field: Field, child: Any) -> bool:
-    if field.get("stacked"):
-        return True
-    if not field.get("layers") or is_looped(child):
-        return False
-    # Unlike layers have the axis too, but it is counted at the field that holds their kinds.
-    return not (parts.is_part(child) and any(inner.get("stacked") for inner in parts.declared(type(child)).values()))
-
-
-def _declared_axes(axes: tuple[str, ...], slot: Field, ndim: int) -> Axes:
+def _declared_axes(axes: Meanings, slot: Meanings, ndim: int) -> Axes:
     """`axes`, with "in" and "out" replaced by what they are in `slot`, if the slot says so for all of them."""
-    of_slot = slot.get("meanings", ())
-    if len(slot.get("axes", ())) == 3:  # A part stands for the kernels of all the experts.
-        axes, of_slot = (slot["axes"][0], *axes), slot["axes"][1:]
-    meanings = dict(zip(("out", "in"), reversed(of_slot), strict=False))
+    if len(slot) == 3:  # A part stands for the kernels of all the experts.
+        axes, slot = (slot[0], *axes), slot[1:]
+    meanings: dict[str | None, str | None] = dict(zip(("out", "in"), reversed(slot), strict=False))
     if all(axis in meanings for axis in axes if axis in ("in", "out")):
         axes = tuple(meanings.get(axis, axis) for axis in axes)
     return Axes(ndim - len(axes), axes)
@@ -98,8 +92,8 @@ def _outside_parts(node: Any, keys: list[str], siblings: list[set[str]]) -> Iter
 
     `keys` lead to it through Flax's containers, and `siblings` has all the keys of each of those.
     """
-    if parts.is_part(node):
-        yield from _by_type(node, {}, 0)
+    if isinstance(node, Part):
+        yield from _by_type(node, (), 0)
     elif _is_leaf(node):
         yield _by_name(keys, siblings, node)
     else:
@@ -118,67 +112,62 @@ def _by_name(keys: list[str], siblings: list[set[str]], leaf: Any) -> Axes:
     above, name = ["", "", *keys][-2:]
     beside_above, beside_leaf = [set(), set(), *siblings][-2:]
     for slot in _fields_beside(above, beside_above):
-        axes = parts.declared(slot["kind"]).get(name, {}).get("axes") if "kind" in slot else None
-        if axes and ndim >= len(axes):
-            return _declared_axes(axes, slot, ndim)
+        field = parts.declared(slot.kind).get(name) if slot.kind else None
+        if field and _is_for_array(field, ndim):
+            return _declared_axes(field.axes, slot.axes, ndim)
 
     # Another part than the slot's usual one, such as experts. A dict that merely has such a key is left alone.
     ancestors = zip(keys[:-1], siblings[:-1], strict=True)
-    if any("kind" in field for key, beside in ancestors for field in _fields_beside(key, beside)):
+    if any(field.kind for key, beside in ancestors for field in _fields_beside(key, beside)):
         for field in _fields_beside(name, beside_leaf):
-            if ndim >= len(field.get("axes", ())) > 0:
-                return _declared_axes(field["axes"], {}, ndim)
+            if _is_for_array(field, ndim):
+                return _declared_axes(field.axes, (), ndim)
 
     # What is left is a user's array, or a `Scale`, which Flax holds as a bare array in its slot.
-    could_be_ours = _is_box(leaf) or any("kind" in field for field in _fields_beside(name, beside_leaf))
+    could_be_ours = _is_box(leaf) or any(field.kind for field in _fields_beside(name, beside_leaf))
     return Axes(min(1, ndim) if could_be_ours and _is_in_stacked_layers(keys) else 0, None)
+
+
+def _is_for_array(field: Field, ndim: int) -> bool:
+    return field.kind is None and 0 < len(field.axes) <= ndim
 
 
 def _is_in_stacked_layers(keys: list[str]) -> bool:
     """Whether a key for layers is followed by one from inside a layer, or by unlike layers, and not by a number."""
     for outer, inner in pairwise(keys):
-        for field in _fields_named(outer):
-            if not field.get("layers"):
+        for field in _fields_by_name().get(outer, []):
+            if field.kind is None or not field.holds_layers:
                 continue
-            is_unlike = any(other.get("stacked") for other in _fields_named(inner))
-            if is_unlike or inner in parts.declared(field["kind"]) or inner.partition("_")[0] == NNX_PREFIX:
+            is_unlike = any("kinds" in other.axes for other in _fields_by_name().get(inner, []))
+            if is_unlike or inner in parts.declared(field.kind) or inner.partition("_")[0] == NNX_PREFIX:
                 return True
     return False
 
 
 def _fields_beside(name: str, siblings: set[str]) -> list[Field]:
     """The fields that `name` may be. Many parts have a "gate" or a "value", so the keys beside it decide."""
-    fields = _fields_named(name)
-    of_whole_parts = [field for field in fields if set() < _required_fields(field["owner"]) <= siblings]
-    of_whole_parts.sort(key=lambda field: -len(_required_fields(field["owner"])))
-    return of_whole_parts + [field for field in fields if _is_known_alone(name, field["owner"])]
+    fields = _fields_by_name().get(name, [])
+    of_whole_parts = [field for field in fields if set() < _required_fields(field.owner) <= siblings]
+    of_whole_parts.sort(key=lambda field: -len(_required_fields(field.owner)))
+    return of_whole_parts + [field for field in fields if _is_known_alone(name, field.owner)]
 
 
 def _is_known_alone(name: str, owner: type) -> bool:
-    """Users' own modules have names such as "conv" and "shared" too. Those are ours only within a whole part."""
-    if getattr(owner, "_stands_in_for", None) == "Linear":
-        return False
-    is_extra = hasattr(owner, "_stands_in_for") and name in parts.newer_fields(owner)
-    return owner not in _PLAIN_PARTS and not is_extra and name != "sinks"
+    is_extra = name == "sinks" or (owner.__name__ == "Experts" and name in parts.newer_fields(owner))
+    return owner.__name__ not in KNOWN_ONLY_WHOLE and not is_extra
 
 
 @functools.cache
 def _required_fields(kind: type) -> set[str]:
-    """Those that have no default, and that cannot be None."""
-    fields = [field for field in dataclasses.fields(kind) if field.default is dataclasses.MISSING]
-    return {field.name for field in fields if type(None) not in typing.get_args(field.type)}
-
-
-def _fields_named(name: str) -> list[Field]:
-    return _fields_by_name(tuple(_PARTS)).get(name, [])
+    return {name for name, field in parts.declared(kind).items() if field.is_required}
 
 
 @functools.cache
-def _fields_by_name(kinds: tuple[type, ...]) -> dict[str, list[Field]]:
+def _fields_by_name() -> dict[str, list[Field]]:
     found: dict[str, list[Field]] = {}
-    for kind in kinds:
+    for kind in parts.BUILT_IN.values():
         for name, field in parts.declared(kind).items():
-            found.setdefault(name, []).append(field | {"owner": kind})
+            found.setdefault(name, []).append(field)
     return found
 
 

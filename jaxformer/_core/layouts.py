@@ -10,7 +10,8 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxformer._core.axes import Axes, map_with_axes
-from jaxformer._core.parts import is_part
+from jaxformer._core.parts import Part
+from jaxformer._core.static_leaves import is_array_type
 
 
 def _type(x: Any) -> Any:
@@ -19,7 +20,8 @@ def _type(x: Any) -> Any:
 
 def mesh_of(*arrays: Any) -> Any:
     """The abstract mesh in force, or else the one that the arrays live on. It may be empty."""
-    meshes = [jax.sharding.get_abstract_mesh(), *(_type(x).sharding.mesh for x in jax.tree.leaves(arrays))]
+    leaves = [x for x in jax.tree.leaves(arrays) if is_array_type(type(x))]
+    meshes = [jax.sharding.get_abstract_mesh(), *(_type(x).sharding.mesh for x in leaves)]
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 
@@ -156,7 +158,7 @@ def for_plain_jax(plain_part: Any, h: Array) -> tuple[Any, Array]:
         return place(x, [None if set(names(part)) & set(names(tokens)) else part for part in spec(x)], h)
 
     def is_inner_part(node: Any) -> bool:  # Its turn comes when it is applied.
-        return is_part(node) and node is not plain_part
+        return isinstance(node, Part) and node is not plain_part
 
     return jax.tree.map(fit, plain_part, is_leaf=is_inner_part), place(h, tokens)
 

@@ -1,86 +1,120 @@
-"""Each part declares what its arrays' axes mean, once. Sharding, weight decay and Flax's checks follow from that.
+"""What a part is, and what it can declare. Sharding, weight decay and Flax's checks follow from its fields' axes.
 
-The meanings are "embed" (d_model), "heads", "kv_heads", "head_dim", "ffn", "experts", "vocab" and a few more. The
-config gives the sizes of those. "per_head" is for the config's heads at any width, and "inner" for a mixer's own
-features. A part that serves in several slots has the axes "in" and "out", and each slot says what those are there.
+The config gives the sizes of "embed", "heads", "kv_heads", "head_dim" and "ffn". "per_head" is for the config's heads
+at any width, and "inner" for a mixer's own features. A part that serves in several slots has the axes "in" and "out",
+and each slot says what those are there.
 """
 
 import dataclasses
+import functools
 import inspect
 import itertools
+import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar, dataclass_transform
 
 import jax
 from flax import serialization, struct
 
 T = TypeVar("T")
 
-_PARTS: list[type] = []
 BUILT_IN: dict[str, type] = {}
-_OUR_CALLS: set[Any] = set()
-_PLAIN_PARTS: list[type] = []
 _NEWER_FIELDS: dict[type, tuple[str, ...]] = {}
 
 
-def array(*axes: str, **options: Any) -> Any:
-    """A field that holds an array with these axes."""
-    return struct.field(metadata={"axes": axes}, **options)
+def field(*axes: str | None, static: bool = False, default: Any = dataclasses.MISSING) -> Any:
+    """Declare a field of a `Part`: what its axes mean, or that it is a setting.
 
+    `partition_specs` reads the axes. Tensor parallelism splits `"heads"`, `"kv_heads"`, `"ffn"` and `"experts"`. FSDP
+    splits `"embed"`, which is `d_model`. An axis that is `None` is never split.
 
-def slot(kind: type | str, *meanings: str, **options: Any) -> Any:
-    """A field that holds a part of this kind, or a user's own. `meanings` are of the part's "in" and "out" axes.
+    Args:
+        *axes: For an array, the meaning of each axis. For a `Linear`, those of its input and its output. For a part
+            that keeps the width, such as a `Norm`, that of its one axis. With axes, `site.apply` holds the part in
+            this field to the dtype and the leading axes of its input. A bare array without axes is replicated.
+        static: Whether the field is a plain, hashable value, such as a size. It is then not a leaf of the pytree.
+        default: The value of the field if the constructor is not given one.
 
-    A class that is not defined yet is given by its name.
+    Returns:
+        A dataclass field.
+
+    Raises:
+        TypeError: If an axis is neither a string nor `None`, or a static field has axes.
+
+    Examples:
+        >>> import jax
+        >>> import jaxformer as jf
+        >>> class Gate(jf.Part):
+        ...     projection: jf.Linear = jf.field("embed", "ffn")
+        ...     gain: jax.Array = jf.field(None)
+        ...     groups: int = jf.field(static=True, default=1)
     """
-    return struct.field(metadata={"kind": kind, "meanings": meanings}, **options)
+    if not all(isinstance(axis, str | None) for axis in axes):
+        raise TypeError(f"field takes the names of axes, such as 'embed', or None; got {axes}. Write default=")
+    if static and axes:
+        raise TypeError(f"a static field holds no array, so it cannot have the axes {axes}")
+    return struct.field(pytree_node=not static, default=default, metadata={"axes": axes})
 
 
-def setting(default: Any) -> Any:
-    """A field that holds a plain value, which is static under `jit`."""
-    return struct.field(pytree_node=False, default=default)
+@dataclass_transform(field_specifiers=(field,))
+class Part(struct.PyTreeNode):
+    """The base class of every built-in part, and of your own parts that declare their axes with `field`.
+
+    A subclass is a frozen dataclass and a pytree. It prints as shapes. Give it a method `__call__(self, h)`, or
+    `__call__(self, h, *, site)` to receive a `Site`. See "Changing the block" in the manual.
+
+    A `Part` that has the fields `attention`, `attention_norm`, `ffn` and `ffn_norm` is a block, and its slots work as
+    those of a `BlockParams` do.
+
+    Examples:
+        >>> import jax
+        >>> import jaxformer as jf
+        >>> class SquaredFFN(jf.Part):
+        ...     up: jf.Linear = jf.field("embed", "ffn")
+        ...     down: jf.Linear = jf.field("ffn", "embed")
+        ...
+        ...     def __call__(self, h, *, site):
+        ...         hidden = jax.nn.relu(site.apply(self.up, h)) ** 2
+        ...         return site.apply(self.down, site.dropout(hidden, site.cfg.ffn_dropout))
+        >>> cfg = jf.Config(d_model=16, num_heads=2)
+        >>> params = jf.init_block(jax.random.key(0), cfg)
+        >>> params = jf.modify(params, "ffn", lambda ffn: SquaredFFN(ffn.up, ffn.down))
+        >>> params.ffn.up
+        Linear(kernel=float32[16, 64], bias=float32[64])
+    """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**{"repr": False} | options)
+        if cls.__module__.startswith("jaxformer.") and not cls.__name__.startswith("_") and dataclasses.fields(cls):
+            BUILT_IN[cls.__name__] = cls
+
+    def __repr__(self) -> str:
+        return as_shapes(self)
 
 
-def settings_of(kind: type) -> dict[str, Any]:
-    """The defaults of the fields that `setting` made."""
-    return {
-        field.name: field.default for field in dataclasses.fields(kind) if not field.metadata.get("pytree_node", True)
-    }
+def low_level(call: T) -> T:
+    """Marks a `__call__` that lays its arrays out on a mesh by itself, and keeps padding finite.
+
+    The site does both for every other part. A subclass with a `__call__` of its own does not inherit the mark.
+    """
+    call.is_low_level = True  # type: ignore[attr-defined]
+    return call
 
 
-def layers(kind: type) -> Any:
-    """A field that holds a tuple of parts, or one part with a leading layer axis."""
-    return struct.field(metadata={"kind": kind, "meanings": (), "layers": True})
+def is_low_level(node: Any) -> bool:
+    return callable(node) and hasattr(type(node).__call__, "is_low_level")
 
 
-def part(kind: type[T]) -> type[T]:
-    """Registers a class whose fields are made by `array`, `slot` and `layers`. It prints as shapes."""
-    kind.__repr__ = as_shapes  # type: ignore[assignment, method-assign]
-    _PARTS.append(kind)
-    BUILT_IN[kind.__name__] = kind
-    if "__call__" in vars(kind):
-        _OUR_CALLS.add(vars(kind)["__call__"])
-    return kind
-
-
-def plain_part(kind: type[T]) -> type[T]:
-    """As `part`, for a class that is written as a user would write it: plain JAX and the public `Site`."""
-    _PLAIN_PARTS.append(kind)
-    return part(kind)
-
-
-def is_part(node: Any) -> bool:
-    return isinstance(node, tuple(_PARTS))
+def is_built_in(node: Any) -> bool:
+    """Whether `node` is one of our classes, or a subclass that has no `__call__` of its own."""
+    if not isinstance(node, tuple(BUILT_IN.values())):
+        return False
+    return not callable(node) or type(node).__call__.__module__.startswith("jaxformer.")
 
 
 def is_users(node: Any) -> bool:
-    """Whether calling `node` runs a user's code. That holds for a subclass of ours with a `__call__` of its own."""
-    return callable(node) and type(node).__call__ not in _OUR_CALLS
-
-
-def is_plain(node: Any) -> bool:
-    """Whether `node` knows nothing of padding or meshes, so that the site must see to them."""
-    return is_users(node) or isinstance(node, tuple(_PLAIN_PARTS))
+    """Whether calling `node` runs a user's code."""
+    return callable(node) and not is_built_in(node)
 
 
 def users_parts(params: Any) -> list[Any]:
@@ -88,27 +122,57 @@ def users_parts(params: Any) -> list[Any]:
     return [node for node in jax.tree.leaves(params, is_leaf=is_users) if is_users(node)]
 
 
-def instances_in(params: Any, kind: Any) -> list[Any]:
-    """The outermost nodes of this class, also inside users' parts."""
-    nodes = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, kind))
-    return [node for node in nodes if isinstance(node, kind)]
-
-
 def asks_for_site(part: Any) -> bool:
-    """Whether the signature of a user's part names `site`."""
+    """Whether the part's signature names `site`."""
     try:
         return "site" in inspect.signature(part).parameters
     except ValueError:  # A built-in function has none.
         return False
 
 
-def any_asks_for_site(params: Any) -> bool:
+def any_users_part_asks_for_site(params: Any) -> bool:
     return any(map(asks_for_site, users_parts(params)))
 
 
-def any_may_keep_or_send(params: Any) -> bool:
-    """Whether some part may keep more than the keys and values that the config implies, or send something on."""
-    return any_asks_for_site(params) or bool(instances_in(params, tuple(_PLAIN_PARTS)))
+class Field(NamedTuple):
+    """What one field of a class declares."""
+
+    owner: type
+    axes: tuple[str | None, ...]
+    kind: type | None  # The built-in part that its annotation names, if it is a slot.
+    is_static: bool
+    is_required: bool  # It has no default, and cannot be None.
+
+    @property
+    def holds_layers(self) -> bool:
+        """Whether it holds a tuple of parts, or one part with a leading layer axis."""
+        return "layers" in self.axes
+
+
+def _read_fields(owner: type) -> dict[str, Field]:
+    """A slot that takes any part names the usual one as `Annotated[Any, Usual]`."""
+    found = {}
+    for each in dataclasses.fields(owner):
+        names = re.findall(r"\w+", each.type.__name__ if isinstance(each.type, type) else str(each.type))
+        kind = next((BUILT_IN[name] for name in names if name in BUILT_IN), None)
+        is_required = each.default is dataclasses.MISSING and not {"None", "Optional"} & set(names)
+        is_static = not each.metadata.get("pytree_node", True)
+        found[each.name] = Field(owner, each.metadata.get("axes", ()), kind, is_static, is_required)
+    return found
+
+
+declared: Callable[[type], dict[str, Field]] = functools.cache(_read_fields)
+
+
+def settings_of(kind: type) -> dict[str, Any]:
+    """The defaults of the static fields."""
+    return {each.name: each.default for each in dataclasses.fields(kind) if not each.metadata.get("pytree_node", True)}
+
+
+def instances_in(params: Any, kind: Any) -> list[Any]:
+    """The outermost nodes of this class, also inside users' parts."""
+    nodes = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, kind))
+    return [node for node in nodes if isinstance(node, kind)]
 
 
 def one_level(node: Any) -> tuple[list[str], list[Any], Any]:
@@ -160,15 +224,6 @@ def children(node: Any) -> dict[str, Any]:
     """The fields of a part as they are stored."""
     found = {name: getattr(node, name) for name in declared(type(node))}
     return {name: child for name, child in found.items() if child is not None or name not in newer_fields(type(node))}
-
-
-def declared(kind: type) -> dict[str, Any]:
-    """What each field of a part declares."""
-    found = {field.name: dict(field.metadata) for field in dataclasses.fields(kind)}
-    for field in found.values():
-        if isinstance(field.get("kind"), str):
-            field["kind"] = next(other for other in _PARTS if other.__name__ == field["kind"])
-    return found
 
 
 def as_shapes(node: Any) -> str:

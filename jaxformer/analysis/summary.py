@@ -21,6 +21,8 @@ class _Row(NamedTuple):
 
 def _rows(node: Any, owner: str = "") -> Iterator[_Row]:
     if jax.tree_util.all_leaves([node]):
+        if not (hasattr(node, "dtype") or isinstance(node, int | float | complex)):  # Such as an activation.
+            return
         x = node if hasattr(node, "dtype") else jnp.asarray(node)
         yield _Row((), owner, as_shapes(x), math.prod(x.shape), math.prod(x.shape) * x.dtype.itemsize)
         return

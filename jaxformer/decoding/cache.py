@@ -15,7 +15,7 @@ from jaxformer._core import checks, layouts, parts
 from jaxformer._core.parts import as_shapes
 from jaxformer.inputs.config import Config, period
 from jaxformer.inputs.masks import Mask
-from jaxformer.models.stacked_layers import kinds_and_order
+from jaxformer.models.stacked_layers import read_layers
 from jaxformer.site.entries import ROLLING, Stores, by_row, is_state, ring_size, slot_count
 
 _LEAST_GROWN = 256
@@ -194,10 +194,9 @@ def state_names(cache: Cache) -> list[str]:
 
 def layer_groups(blocks: Any, cfg: Config) -> list[list[int]]:
     """The layers that share each dict of stores. Without `blocks`, scanned layers are taken to be alike."""
-    if not cfg.scan_layers:
-        return [[layer] for layer in range(cfg.num_layers)]
-    kinds, order = kinds_and_order(blocks, cfg.num_layers)
-    return [[layer for layer, kind in enumerate(order) if kind == group] for group in range(len(kinds))]
+    if blocks is not None:
+        return read_layers(blocks, cfg).groups
+    return [list(range(cfg.num_layers))] if cfg.scan_layers else [[layer] for layer in range(cfg.num_layers)]
 
 
 def merged(layers: Sequence[Stores]) -> Stores:

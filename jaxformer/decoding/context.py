@@ -9,18 +9,21 @@ import jax.numpy as jnp
 from jaxtyping import ArrayLike, Float
 
 from jaxformer._core import checks, layouts, parts
+from jaxformer._core.parts import Part
 from jaxformer.decoding.cache import Cache, each_layer, layer_groups, merged
 from jaxformer.inputs import masks
 from jaxformer.inputs.config import Config
-from jaxformer.inputs.entry import Keywords, checked, refuse_unread
+from jaxformer.inputs.entry import Keywords, checked
 from jaxformer.inputs.masks import Mask
+from jaxformer.inputs.unread import Reads
+from jaxformer.layers.attention import AttentionParams
 from jaxformer.models.block import BlockParams
 from jaxformer.models.stack import StackParams
-from jaxformer.models.stacked_layers import check_layers, unstack_layers
+from jaxformer.models.stacked_layers import read_layers, unstack_layers
 from jaxformer.models.transformer import TransformerParams, with_context_mask_by_tokens
-from jaxformer.site.attend import keys_and_values
-from jaxformer.site.record import NOTHING_READS_CONTEXT, Context, Record
-from jaxformer.site.site import Site
+from jaxformer.site.call import Context
+from jaxformer.site.scope import Scope
+from jaxformer.site.site import keys_and_values_of_context
 from jaxformer.site.slots import Slot
 
 
@@ -56,7 +59,8 @@ def cache_context(
     checks.instance("cache", cache, Cache)
     masks.check_concrete("mask", mask)
     keywords = checked(cond=cond, context=context, context_mask=mask)
-    refuse_unread(keywords, params, cfg)
+    if cond is not None and not parts.any_users_part_asks_for_site(params):
+        Reads().refuse_keywords(["cond"])
     return cache.replace(context=remembered(params, cfg, keywords, cache, dtype_of_keys(cache, cfg)))
 
 
@@ -73,7 +77,7 @@ def remembered(params: Any, cfg: Config, keywords: Keywords, cache: Cache, dtype
 def _remembered(params: Any, cfg: Config, keywords: Keywords, rows: jax.Array, is_one_for_all: bool) -> dict[str, Any]:
     stack = params.stack if isinstance(params, TransformerParams) else params
     checks.instance("params", stack, StackParams)
-    check_layers(stack.blocks, cfg)
+    read_layers(stack.blocks, cfg)
     context, cond = Context.read(with_context_mask_by_tokens(params, keywords), rows.shape), keywords.get("cond")
     if context is None:
         raise TypeError("context must be a floating-point array, got None")
@@ -103,22 +107,20 @@ def _stacked(layers: list[dict[str, jax.Array]], axis: int) -> dict[str, jax.Arr
 
 def _keys_and_values(stack: StackParams, cfg: Config, context: Context, cond: Any) -> tuple[dict[str, jax.Array], ...]:
     """Those of each layer's cross-attention."""
-    shape = (*context.states.shape[:-2], 1)
-    record = Record.open(cfg, shape, {"cond": cond}).replace(context=context).over_context()
+    scope = Scope.open(cfg, (*context.states.shape[:-2], 1), {"cond": cond}).with_call(context=context)
 
     def of_layer(index: int, block: Any) -> dict[str, jax.Array]:
-        attention = None if parts.is_plain(block) else block.cross_attention
-        if attention is None or parts.is_plain(attention):  # A user's part projects site.context itself.
-            return {}
-        slot = Slot("cross_attention", attention)
-        layer = record.replace(cfg=cfg.for_layer(index), layer=index, uses=collections.Counter())
-        k, v = keys_and_values(Site(layer.holding(slot, context.states).inside(slot)), attention, context.states)
+        attention = getattr(block, "cross_attention", None) if isinstance(block, Part) else None
+        if not (isinstance(attention, AttentionParams) and parts.is_built_in(attention)):
+            return {}  # A user's part projects site.context itself.
+        layer = scope.with_layer(cfg=cfg.for_layer(index), index=index, uses=collections.Counter())
+        k, v = keys_and_values_of_context(Slot("cross_attention", attention), layer)
         return {"context_k": k.swapaxes(-2, -3), "context_v": v.swapaxes(-2, -3)}
 
     blocks = unstack_layers(stack.blocks) if cfg.scan_layers else stack.blocks
     has_cross_attention = any(block.cross_attention is not None for block in parts.instances_in(blocks, BlockParams))
-    if not (has_cross_attention or parts.any_asks_for_site(blocks)):
-        raise ValueError(NOTHING_READS_CONTEXT)
+    if not (has_cross_attention or parts.any_users_part_asks_for_site(blocks)):
+        Reads().refuse_keywords(["context"])
     return tuple(of_layer(index, block) for index, block in enumerate(blocks))
 
 

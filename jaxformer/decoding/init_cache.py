@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxformer._core import checks, parts
+from jaxformer._core import checks, parts, static_leaves
 from jaxformer._core.dtypes import at_least_float32
 from jaxformer.decoding import step
 from jaxformer.decoding.cache import Cache, layer_groups, merged
@@ -18,7 +18,7 @@ from jaxformer.layers.attention import AttentionParams
 from jaxformer.layers.lora import LoRA
 from jaxformer.models.block import BlockParams
 from jaxformer.models.stack import StackParams, init_stack
-from jaxformer.models.stacked_layers import UnlikeLayers, check_layers, unstack_layers
+from jaxformer.models.stacked_layers import read_layers, unstack_layers
 from jaxformer.models.transformer import TransformerParams
 from jaxformer.site.entries import ROLLING, SHARES, Stores, is_state
 
@@ -86,9 +86,7 @@ def smallest_cache(params: Any, cfg: Config, batch: tuple[int, ...], max_len: in
     max_len = checks.positive_int("max_len", max_len, checks.MOST_TOKENS)
     # A user's function as the back end would need a rolling cache's keys put in order at every step.
     rolling = not any(callable(layer.backend) for layer in period(cfg))
-    if parts.any_may_keep_or_send(params) or isinstance(params.stack.blocks, UnlikeLayers):
-        return _empty(cfg, batch, max_len, dtype, rolling, *_dry_run(params, cfg, batch, dtype, keywords))
-    return _empty(cfg, batch, max_len, dtype, rolling, _by_config(cfg, batch, dtype), None)
+    return _empty(cfg, batch, max_len, dtype, rolling, *_dry_run(params, cfg, batch, dtype, keywords))
 
 
 # The layers that share one dict of stores, and the shapes that one of those layers needs for one token.
@@ -107,16 +105,17 @@ def _dry_run(
     """What each group of layers keeps, and what the parts outside the layers keep. Nothing is computed."""
     if not isinstance(params, TransformerParams | StackParams):
         raise TypeError(f"params must be a TransformerParams or a StackParams, got {type(params).__name__}")
-    shapes = jax.eval_shape(lambda params: params, params)
+    shapes = jax.eval_shape(lambda params: params, static_leaves.hide(params))
     stack = shapes.stack if isinstance(shapes, TransformerParams) else shapes
-    check_layers(stack.blocks, cfg)
+    read_layers(stack.blocks, cfg)
     looped = stack.replace(blocks=unstack_layers(stack.blocks)) if cfg.scan_layers else stack
     if "context" not in keywords and (width := _context_width(looped, cfg)):
         keywords = keywords | {"context": jax.ShapeDtypeStruct((*batch, 1, width), dtype)}
 
     def one_token(params: Any, keywords: Keywords) -> Cache:
+        params = static_leaves.show(params)
         positions = jnp.zeros((*batch, 1), at_least_float32(dtype)) if _has_alibi(cfg) else None
-        cache = Cache(({},) * cfg.num_layers, jnp.zeros(batch, jnp.int32), positions)
+        cache = Cache(({},) * cfg.num_layers, jnp.zeros(batch, jnp.int32), positions, positions)
         if isinstance(params, StackParams):
             inputs = jnp.zeros((*batch, 1, cfg.d_model), dtype)
         else:
@@ -124,7 +123,9 @@ def _dry_run(
         return step.dry_run(params, inputs, cfg.replace(scan_layers=False, remat=False), cache, keywords)
 
     try:
-        found = jax.eval_shape(one_token, looped if stack is shapes else shapes.replace(stack=looped), keywords)
+        found = jax.eval_shape(
+            one_token, static_leaves.hide(looped if stack is shapes else shapes.replace(stack=looped)), keywords
+        )
     except Exception as error:
         error.add_note(
             "This happened in a dry run on one token, which finds the shapes of the cache. If a part reads site.cond, "

@@ -22,7 +22,7 @@ from jaxformer.inputs.taps import Taps
 from jaxformer.models.embedding import EmbeddingParams, read_tokens, run_embedding
 from jaxformer.models.heads import TaskHead, run_head
 from jaxformer.models.transformer import TransformerParams, check_tokens
-from jaxformer.site.record import Record
+from jaxformer.site.scope import Scope
 
 
 def check_request(params: Any, prompt: Any, keywords: Keywords, count: Any) -> int:
@@ -109,14 +109,14 @@ def read_prompt(
         before = before.replace(context=remembered(params, cfg, keywords, before, dtype))
     elif "context_mask" in keywords:
         raise ValueError("context_mask was given without context")
-    x, cache, record = decode_hidden(params, prompt, cfg, before, for_prompt, taps, into_empty=given is None)
-    if parts.any_asks_for_site(params.head):  # It may keep state, or receive something about every token.
-        logits = _at_last_token(run_head(params, x, record), record.mask.valid)
+    x, cache, scope = decode_hidden(params, prompt, cfg, before, for_prompt, taps, into_empty=given is None)
+    if parts.any_users_part_asks_for_site(params.head):  # It may keep state, or receive something about every token.
+        logits = _at_last_token(run_head(params, x, scope), scope.call.mask.valid)
     else:
-        last = Record.open(cfg, (*batch, 1), {"positions": cache.length[..., None] - 1}, taps)
-        logits = run_head(params, _at_last_token(x, record.mask.valid), last)
+        last = Scope.open(cfg, (*batch, 1), {"positions": cache.length[..., None] - 1}, taps)
+        logits = run_head(params, _at_last_token(x, scope.call.mask.valid), last)
     took_prompt = cache.length > layouts.like(before.length, cache.length)
-    return logits[..., 0, :].astype(at_least_float32(x.dtype)), with_outside(cache, record), took_prompt
+    return logits[..., 0, :].astype(at_least_float32(x.dtype)), with_outside(cache, scope), took_prompt
 
 
 def real_tokens(prompt: Any, keywords: Keywords) -> Array:
@@ -147,7 +147,9 @@ def take_step(
 ) -> tuple[Array, Cache]:  # fmt: skip
     """The logits [*batch, vocab] that follow one more token [*batch]. A row's cache takes it if it `is_real`."""
     valid = None if is_real is None else is_real[..., None]
-    for_step = checked(mask=Mask(valid, rule=keywords.get("mask", Mask()).rule), cond=keywords.get("cond"))
-    x, cache, record = decode_hidden(params, jnp.maximum(token, 0)[..., None], cfg, cache, for_step, taps)
-    logits = run_head(params, x, record)
-    return logits[..., 0, :].astype(at_least_float32(x.dtype)), with_outside(cache, record)
+    for_step = checked(
+        mask=keywords.get("mask", Mask()).replace(valid=valid, bidirectional=None), cond=keywords.get("cond")
+    )
+    x, cache, scope = decode_hidden(params, jnp.maximum(token, 0)[..., None], cfg, cache, for_step, taps)
+    logits = run_head(params, x, scope)
+    return logits[..., 0, :].astype(at_least_float32(x.dtype)), with_outside(cache, scope)

@@ -24,17 +24,19 @@ class PublishedRules(struct.PyTreeNode):
     `generate` and `beam_search` tell it their prompt. Called from a function of yours, it takes `start_ids` for that.
     """
 
-    start_ids: tuple[int, ...] = parts.setting(())
-    eos_ids: tuple[int, ...] = parts.setting(())
-    no_repeat_ngram: int = parts.setting(0)  # No run of this many tokens occurs twice.
-    banned_sequences: tuple[tuple[int, ...], ...] = parts.setting(())
-    min_length: int = parts.setting(0)  # Of the prompt and the new tokens together, before an end token.
-    min_new_tokens: int = parts.setting(0)
-    forced_second: tuple[int, ...] = parts.setting(())  # After a prompt of one token.
-    forced_last: tuple[int, ...] = parts.setting(())
-    banned: tuple[int, ...] = parts.setting(())
-    banned_first: tuple[int, ...] = parts.setting(())
-    renormalize: bool = parts.setting(False)
+    start_ids: tuple[int, ...] = parts.field(static=True, default=())
+    eos_ids: tuple[int, ...] = parts.field(static=True, default=())
+    no_repeat_ngram: int = parts.field(static=True, default=0)  # No run of this many tokens occurs twice.
+    banned_sequences: tuple[tuple[int, ...], ...] = parts.field(static=True, default=())
+    min_length: int = parts.field(
+        static=True, default=0
+    )  # Of the prompt and the new tokens together, before an end token.
+    min_new_tokens: int = parts.field(static=True, default=0)
+    forced_second: tuple[int, ...] = parts.field(static=True, default=())  # After a prompt of one token.
+    forced_last: tuple[int, ...] = parts.field(static=True, default=())
+    banned: tuple[int, ...] = parts.field(static=True, default=())
+    banned_first: tuple[int, ...] = parts.field(static=True, default=())
+    renormalize: bool = parts.field(static=True, default=False)
 
     def __call__(self, logits: Array, tokens: Array, step: Array, prompt: Prompt | None = None) -> Array:
         *batch, _ = logits.shape

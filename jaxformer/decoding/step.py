@@ -13,17 +13,18 @@ from jaxformer._core import checks, layouts, parts
 from jaxformer.decoding.cache import Cache, check_fit, check_room, map_layers
 from jaxformer.decoding.context import check_cond
 from jaxformer.inputs import masks
-from jaxformer.inputs.config import Config, read_input
-from jaxformer.inputs.entry import Keywords, checked, refuse_unread
-from jaxformer.inputs.masks import Mask
+from jaxformer.inputs.config import Config, period, read_input
+from jaxformer.inputs.entry import Keywords, checked
+from jaxformer.inputs.masks import Mask, poison
 from jaxformer.inputs.taps import Taps, compiled, traceable
-from jaxformer.models.embedding import EmbeddingParams, as_array, our_embedding, poison, read_tokens, run_embedding
+from jaxformer.models.embedding import EmbeddingParams, as_array, our_embedding, read_tokens, run_embedding
 from jaxformer.models.heads import run_head
 from jaxformer.models.stack import StackParams, run_layers
 from jaxformer.models.transformer import TransformerParams, check_tokens
+from jaxformer.site.call import Context
 from jaxformer.site.entries import Entries, scatter
 from jaxformer.site.placement import Placement, StoredPositions
-from jaxformer.site.record import Context, Record
+from jaxformer.site.scope import Scope
 
 
 @traceable
@@ -128,32 +129,31 @@ def _decode_stack(
     params: Any, x: Any, cfg: Config, cache: Cache, keywords: Keywords, taps: Taps | None = None
 ) -> tuple[Array, Cache]:
     checks.instance("params", params, StackParams)
-    y, cache, record = decode_hidden(params, x, cfg, cache, keywords, taps)
-    return y, with_outside(cache, record)
+    y, cache, scope = decode_hidden(params, x, cfg, cache, keywords, taps)
+    return y, with_outside(cache, scope)
 
 
 def _decode(
     params: Any, tokens: Any, cfg: Config, cache: Cache, keywords: Keywords, taps: Taps | None = None
 ) -> tuple[Array, Cache]:
-    x, cache, record = decode_hidden(params, tokens, cfg, cache, keywords, taps)
-    logits = run_head(params, x, record)
-    return logits, with_outside(cache, record)
+    x, cache, scope = decode_hidden(params, tokens, cfg, cache, keywords, taps)
+    logits = run_head(params, x, scope)
+    return logits, with_outside(cache, scope)
 
 
 def dry_run(params: Any, inputs: Array, cfg: Config, cache: Cache, keywords: Keywords) -> Cache:
     """`cache`, which has no entries, with those that these params need."""
-    x, cache, record = decode_hidden(params, inputs, cfg, cache, keywords, None, into_empty=True, is_dry_run=True)
-    if isinstance(params, TransformerParams) and parts.any_asks_for_site(params.head):
-        run_head(params, x, record)
-    return with_outside(cache, record)
+    x, cache, scope = decode_hidden(params, inputs, cfg, cache, keywords, None, into_empty=True, is_dry_run=True)
+    if isinstance(params, TransformerParams) and parts.any_users_part_asks_for_site(params.head):
+        run_head(params, x, scope)
+    return with_outside(cache, scope)
 
 
 def decode_hidden(
     params: TransformerParams | StackParams, inputs: Any, cfg: Config, cache: Cache, keywords: Keywords, taps: Any,
     *, into_empty: bool = False, is_dry_run: bool = False,
-) -> tuple[Array, Cache, Record]:  # fmt: skip
-    """The hidden states of new tokens, the cache with its layers brought up to date, and the tokens' record."""
-    refuse_unread(keywords, params, cfg)
+) -> tuple[Array, Cache, Scope]:  # fmt: skip
+    """The hidden states of new tokens, the cache with its layers brought up to date, and the tokens' scope."""
     if isinstance(params, StackParams):
         stack, inputs = params, read_input(inputs, cfg, "length")
         tokens = inputs[..., 0]
@@ -162,29 +162,31 @@ def decode_hidden(
     checks.instance("params.stack", stack, StackParams)
     check_fit(cache, stack.blocks, cfg, keywords.get("mask"), tokens.shape[:-1])
     placement, overflows = _place(cache, tokens, keywords.get("mask"), into_empty)
-    entries = Entries(cache.outside or {}, placement, is_dry_run=is_dry_run)
+    entries = Entries(cache.outside or {}, placement, is_dry_run=is_dry_run, is_of_a_layer=False)
     if isinstance(params, StackParams):
-        x, record = inputs, Record.open(cfg, tokens.shape, keywords, taps, entries)
+        x, scope = inputs, Scope.open(cfg, tokens.shape, keywords, taps, entries)
     else:
-        x, record = run_embedding(params.embedding, tokens, cfg, keywords, taps, entries)
+        x, scope = run_embedding(params.embedding, tokens, cfg, keywords, taps, entries)
 
-    cache, stored_positions = _keep_positions(cache, record.positions, placement.targets)
+    cache, stored_positions = _keep_positions(cache, scope.call.positions, placement.targets)
     entries.placement = dataclasses.replace(placement, stored_positions=stored_positions)
     if cache.context is None:
-        y, layers = run_layers(stack, x, record, cache.layers)
+        y, layers = run_layers(stack, x, scope, cache.layers)
     else:  # Its keys and values travel with each layer's own.
         context = Context(cache.context["states"].astype(x.dtype), Mask(cache.context["valid"]))
-        check_cond(stack, cfg, cache, context, record.cond)
-        record = record.replace(context=context)
-        y, layers = run_layers(stack, x, record, map_layers(operator.or_, cache.layers, cache.context["layers"]))
+        check_cond(stack, cfg, cache, context, scope.call.keywords.get("cond"))
+        scope = scope.with_call(context=context)
+        y, layers = run_layers(stack, x, scope, map_layers(operator.or_, cache.layers, cache.context["layers"]))
         layers = map_layers(lambda old, new: {name: new[name] for name in old}, cache.layers, layers)
-    return record.clear(poison(y, overflows)), cache.replace(layers=layers, length=placement.after[..., 0]), record
+    if not is_dry_run:
+        scope.call.refuse_unread(params, period(cfg))
+    return scope.call.clear(poison(y, overflows)), cache.replace(layers=layers, length=placement.after[..., 0]), scope
 
 
-def with_outside(cache: Cache, record: Record) -> Cache:
-    """`cache` with the state that the embedding, the final norm and the head have left in `record`."""
-    assert record.entries is not None
-    return cache.replace(outside=record.entries.stores or None)
+def with_outside(cache: Cache, scope: Scope) -> Cache:
+    """`cache` with the state that the embedding, the final norm and the head have left in `scope`."""
+    assert scope.layer.entries is not None
+    return cache.replace(outside=scope.layer.entries.stores or None)
 
 
 def _place(cache: Cache, tokens: Array, mask: Mask | None, into_empty: bool) -> tuple[Placement, Array]:

@@ -307,7 +307,7 @@ class Config:
         return bool(self.causal), _fields_but_causal(self)
 
     def __eq__(self, other: object) -> bool:
-        return self._compared() == other._compared() if type(other) is type(self) else NotImplemented
+        return self._compared() == other._compared() if isinstance(other, Config) else NotImplemented
 
     def __hash__(self) -> int:
         return hash(self._compared())
@@ -409,7 +409,7 @@ def every_kind_of_layer(cfg: Config) -> list[Config]:
     return period(cfg) + (period(cfg.encoder) if cfg.encoder else [])
 
 
-def axis_sizes(cfg: Config) -> dict[str, set[int]]:
+def axis_sizes(cfg: Config) -> dict[str | None, set[int]]:
     """The sizes that `cfg` gives to the axes that parts declare. Layers may differ."""
     layers = every_kind_of_layer(cfg)
     heads = {layer.num_heads * layer.head_size for layer in layers}
@@ -436,17 +436,6 @@ def of_one_layer(cfg: Config) -> Config:
 
 def _dtype_in_force(cfg: Config, name: str) -> Any:
     return cfg.param_dtype if getattr(cfg, name) is None else getattr(cfg, name)
-
-
-def warn_of_unused(cfg: Config, part: Any, slot: str, *names: str) -> None:
-    """Warn if any of these settings is given, since they do not act on this part."""
-    for name in names:
-        if getattr(cfg, name) is not None:
-            warnings.warn(
-                f"cfg.{name} is not applied to the {type(part).__name__} in {slot!r}. "
-                f"Apply it in a part of your own, and set {name}=None",
-                stacklevel=2,
-            )
 
 
 def read_input(x: Any, cfg: Config, *axes: str, name: str = "x") -> jax.Array:

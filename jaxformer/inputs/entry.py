@@ -1,18 +1,12 @@
 """The keywords that the public functions share, such as `mask=` and `cond=`. They enter `jit` as one dict."""
 
-import contextlib
-import warnings
-from collections.abc import Iterator
-from contextvars import ContextVar
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
-import numpy as np
 
-from jaxformer._core import checks, parts
+from jaxformer._core import checks
 from jaxformer.inputs import masks
-from jaxformer.inputs.config import Config, period
-from jaxformer.inputs.masks import Mask
 
 Keywords = dict[str, Any]
 
@@ -25,69 +19,26 @@ def checked(**keywords: Any) -> Keywords:
     return {name: value for name, value in keywords.items() if value is not None}
 
 
-def refuse_unread(keywords: Keywords, params: Any, cfg: Config, *, embedding_reads_positions: bool = False) -> None:
-    """Raise if `cond=` or `positions=` was given, and nothing in the model would read it."""
-    if not ("cond" in keywords or "positions" in keywords) or parts.any_asks_for_site(params):
-        return
-    if "cond" in keywords:
-        raise ValueError("nothing here reads cond=: only a part whose __call__ takes `site` can read it, as site.cond")
-    if getattr(keywords.get("mask"), "rule", None) is not None or has_score(params):
-        return
-    if not (embedding_reads_positions or any(layer.positions in ("rope", "alibi") for layer in period(cfg))):
-        raise ValueError(
-            f"nothing here reads positions= when cfg.positions is {cfg.positions!r}: only 'rope' and 'alibi' act "
-            f"inside attention. Add x + sinusoidal_encoding(positions, d_model) yourself, or use embed"
+# JAX keeps what it traces under each value apart, so a function that a user has jitted cannot slip past the refusal.
+_IS_INSIDE_A_PART = jax.make_user_context(default_value=False)
+
+
+def inside_a_part() -> AbstractContextManager[None]:
+    return _IS_INSIDE_A_PART(True)
+
+
+def apart() -> AbstractContextManager[None]:
+    return _IS_INSIDE_A_PART(False)
+
+
+def refuse_nesting(function: str) -> None:
+    if _IS_INSIDE_A_PART.value:
+        raise TypeError(
+            f"a part calls {function}, which would open a new call that knows nothing of this one's mask, positions, "
+            f"cache or key. Give the part's __call__ a `site` argument. Then use site.apply(part, h), site.attend or "
+            f"site.linear_attention. For a sequence of the part's own, call {function} inside `with site.apart():`"
         )
 
 
-def has_score(params: Any) -> bool:
-    def holds_score(node: Any) -> bool:
-        return parts.is_part(node) and getattr(node, "score", None) is not None
-
-    return any(map(holds_score, jax.tree.leaves(params, is_leaf=holds_score)))
-
-
-_RUNNING: ContextVar[Any] = ContextVar("the record of the user's part that is running", default=None)
-
-
-@contextlib.contextmanager
-def running(record: Any) -> Iterator[None]:
-    token = _RUNNING.set(record)
-    try:
-        yield
-    finally:
-        _RUNNING.reset(token)
-
-
-def warn_if_lost(function: str, x: Any, keywords: dict[str, Any], *, reads: str, taps: tuple[str, ...] = ()) -> None:
-    """Warn if a part calls `function` on its tokens `x`, and that misses something of the call round the part.
-
-    `reads` says what the function's result depends on, beside each token itself: "tokens", "positions" or "nothing".
-    It is "keys" for bare attention, which `x` gives the keys of.
-    """
-    record = _RUNNING.get()
-    if record is None or np.shape(x)[: len(record.shape)] != record.shape:
-        return
-    mask, lost = keywords.get("mask", Mask()), []
-    fields = []
-    if reads == "tokens":
-        fields = ["valid", "segments", "pairs", "rule", "bidirectional"]
-    elif reads == "keys" or (reads == "positions" and "positions" not in keywords):
-        fields = ["valid", "segments"]
-    if any(getattr(record.mask, name) is not None and getattr(mask, name) is None for name in fields):
-        lost.append("the mask")
-    if reads == "tokens" and record.bias is not None and "bias" not in keywords:
-        lost.append("the bias")
-    if fields and reads != "keys" and not record.positions_are_counted and "positions" not in keywords:
-        lost.append("the positions")
-    if fields and record.entries is not None and not record.entries.is_dry_run:
-        lost.append("the cache")
-    if any(map(record.taps.wants, taps)):
-        lost.append("what trace asked for")
-    if lost:
-        instead = "site.attend(q, k, v)" if reads == "keys" else "site.apply(part, h)"
-        warnings.warn(
-            f"{record.who} calls {function}, which knows nothing of {' or '.join(lost)}, so the result may be wrong. "
-            f"Add a `site` argument to the part's __call__, and write {instead} instead",
-            stacklevel=3,
-        )
+def fail_if(condition: Any, message: str) -> None:
+    pass

@@ -1,5 +1,6 @@
 """Masks, and what follows from them."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from jax import Array, lax
 
 from jaxformer._core import callables, checks, layouts, parts
 
+_HIDING_BIAS = -9000  # Users write -1e4 or less, and bfloat16 rounds that to -9,984.
 _RIGHT_CALL = "Mask(valid=real_tokens) for padding, Mask(segments=ids) for packing or Mask(pairs=allowed)"
 
 
@@ -44,8 +46,11 @@ class Mask(struct.PyTreeNode):
         bidirectional: Tokens that are exempt from causality, `[*batch, S]`, as booleans or 0/1 integers. The tokens in
             each contiguous run of marked tokens see each other in both directions. Use it for the prefix of a prefix
             language model, or for an image's patches. Padding does not break a run. The window and the other fields
-            still apply. `GatedDelta` and `Mamba2` refuse this field, and a convolution stays causal. With a KV cache, a
-            whole run must arrive in one call.
+            still apply. `GatedDelta` and `Mamba2` refuse this field unless `attention_only` is set, and a convolution
+            stays causal. With a KV cache, a whole run must arrive in one call.
+        attention_only: Whether `pairs`, `rule`, `bidirectional` and the call's `bias` are meant for attention alone. A
+            recurrence or a convolution cannot follow them, and reads all the earlier tokens of its sequence. So by
+            default a model that has one refuses `pairs`, a `rule`, and a `bias` that hides an earlier token.
 
     Examples:
         One row holds sequences of two and three tokens, followed by one token of padding:
@@ -63,6 +68,7 @@ class Mask(struct.PyTreeNode):
     pairs: Any = None
     rule: Any = None
     bidirectional: Any = None
+    attention_only: bool = parts.field(static=True, default=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "rule", callables.as_pytree(self.rule))
@@ -140,7 +146,7 @@ def read(mask: Mask | None, shape: tuple[int, ...], name: str = "mask") -> Mask:
     if pairs is not None:
         pairs = _booleans(name, "pairs", pairs)
     valid, segments, marked = jax.tree.map(layouts.whole_rows, (valid, segments, marked))
-    return Mask(valid, segments, pairs, mask.rule, marked)
+    return Mask(valid, segments, pairs, mask.rule, marked, checks.flag(f"{name}.attention_only", mask.attention_only))
 
 
 def per_pair(name: str, x: Array, shape: tuple[int, ...]) -> Array:
@@ -213,3 +219,23 @@ def count_positions(mask: Mask, shape: tuple[int, ...]) -> Array:
     return _by_segment(
         mask.segments, real, lambda real, first: earlier(real) - jnp.take_along_axis(earlier(real), first, axis=-1)
     )
+
+
+def poison(x: Array, rows: Array) -> Array:
+    """x [*batch, length, features] with NaN in the batch rows that were given a bad value."""
+    good = layouts.like(~rows[..., None, None], x).astype(x.dtype)
+    return x * (good / good)  # A NaN constant would trip debug_nans on good input.
+
+
+def hides_earlier_tokens(bias: Array, mask: Mask, x: Array) -> Array:
+    """[*batch]: whether a checked bias hides, in every head, an earlier token of some token's own sequence."""
+    is_hidden = bias < _HIDING_BIAS
+    is_hidden = is_hidden if is_hidden.ndim == 2 else is_hidden.all(axis=-3)
+    is_hidden = is_hidden.reshape((1,) * (x.ndim - is_hidden.ndim) + is_hidden.shape)
+    rows, slots = layouts.spec(x)[:-2], jnp.arange(x.shape[-2]).reshape(*[1] * (x.ndim - 2), -1)
+    conditions = [is_hidden, slots[..., :, None] > slots[..., None, :]]
+    if mask.valid is not None:
+        conditions.append(mask.valid[..., :, None] & mask.valid[..., None, :])
+    if mask.segments is not None:
+        conditions.append(mask.segments[..., :, None] == mask.segments[..., None, :])
+    return functools.reduce(jnp.logical_and, (layouts.place(each, rows, x) for each in conditions)).any(axis=(-2, -1))

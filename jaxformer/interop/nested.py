@@ -64,13 +64,13 @@ def to_dict(node: Any) -> Any:
             "a Linen module cannot hold a LoRA or quantized weights: call merge_lora and dequantize first, or use "
             "the NNX module"
         )
-    if callable(node) and not parts.is_part(node):
+    if parts.is_users(node):
         raise TypeError(
             f"a Linen module holds plain weights only, not a custom {type(node).__name__}: use the NNX module"
         )
     if isinstance(node, tuple | list):
         return {str(index): to_dict(child) for index, child in enumerate(node)}
-    if parts.is_part(node):
+    if parts.is_built_in(node):
         settings = parts.settings_of(type(node))
         for name, default in settings.items():
             if getattr(node, name) != default:
@@ -93,10 +93,10 @@ def from_dict(kind: type, tree: Any) -> Any:
         raise ValueError(f"{kind.__name__} has no part named {', '.join(unknown)}; it has {', '.join(declared)}")
     for name, field in declared.items():
         child = tree.get(name)
-        if field.get("layers") and isinstance(child, Mapping) and "0" in child:
-            fields[name] = tuple(from_dict(field["kind"], child[str(index)]) for index in range(len(child)))
-        elif "kind" in field:
-            fields[name] = from_dict(field["kind"], child)
+        if field.kind and field.holds_layers and isinstance(child, Mapping) and "0" in child:
+            fields[name] = tuple(from_dict(field.kind, child[str(index)]) for index in range(len(child)))
+        elif field.kind:
+            fields[name] = from_dict(field.kind, child)
         elif (callable(child) and not isinstance(child, Quantized)) or isinstance(child, Mapping):
             raise TypeError(f"{kind.__name__}.{name} must be an array, and cannot be replaced by a module")
         elif name in tree or name not in parts.settings_of(kind):

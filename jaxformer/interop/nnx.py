@@ -7,8 +7,8 @@ import jax
 from flax import nnx, struct
 from jax import Array
 
-from jaxformer._core import callables, checks, parts
-from jaxformer._core.axes import NNX_PREFIX, is_looped, path_names
+from jaxformer._core import callables, checks, parts, static_leaves
+from jaxformer._core.axes import KNOWN_ONLY_WHOLE, NNX_PREFIX, is_looped, path_names
 from jaxformer.inputs.config import Config
 from jaxformer.interop.nested import from_dict, has_dropout, kind_of
 from jaxformer.layers.attention import AttentionParams
@@ -22,6 +22,7 @@ from jaxformer.models.embedding import EmbeddingParams
 from jaxformer.models.heads import HeadParams
 from jaxformer.models.stack import StackParams, init_stack, stack
 from jaxformer.models.transformer import TransformerParams, encode_source, init_transformer, transformer
+from jaxformer.site import foreign
 
 __all__ = ["Block", "Stack", "Transformer"]
 
@@ -32,10 +33,12 @@ class _Part(nnx.Module):
     def __init__(self, params: Any) -> None:
         for name, child in parts.children(params).items():
             is_setting = name in parts.settings_of(type(params))
-            if child is not None or (is_setting and parts.is_plain(params)):  # A setting may tell which part this is.
+            if child is not None or (
+                is_setting and type(params).__name__ in KNOWN_ONLY_WHOLE
+            ):  # It may tell which part this is.
                 setattr(self, name, child if is_setting else _wrap(child))
 
-    def _run(self, h: Array, *, site: Any) -> Array:
+    def __call__(self, h: Array, *, site: Any) -> Array:
         """For `site.apply`, in a user's module that wraps this one. Its fields tell which part it is."""
         names = {name for name in vars(self) if not name.startswith("_")}
         for kind in (Norm, AttentionParams, FeedForwardParams, BlockParams, EmbeddingParams, HeadParams):
@@ -49,7 +52,7 @@ class _Part(nnx.Module):
 class _Linear(_Part):
     """It can be called, as `nnx.LoRA` asks of the module that it wraps."""
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Array) -> Array:  # type: ignore[override]
         return linear(from_dict(Linear, _unwrap(self, Linear)), x)
 
 
@@ -61,15 +64,8 @@ class _Frozen(struct.PyTreeNode):
 
     def __call__(self, h: Array, **keywords: Any) -> Array:
         module = nnx.merge(self.graph, self.state, copy=True)
-        before = dict(jax.tree.leaves_with_path(nnx.state(module)))
-        out = module(h, **keywords)
-        for path, value in jax.tree.leaves_with_path(nnx.state(module)):
-            if before.get(path) is not value:
-                raise ValueError(
-                    f"{type(module).__name__} changed its {'.'.join(path_names(path))} inside a jaxformer module, "
-                    f"where the change would be lost. A part must be pure: put it in eval mode, or apply it outside"
-                )
-        return out
+        with foreign.unchanging(module, type(module).__name__):
+            return module(h, **keywords)
 
 
 class _FrozenWithSite(_Frozen):
@@ -87,7 +83,7 @@ class _Own(nnx.Module):
     """A user's callable pytree, a `LoRA` or a `Quantized`. Each array is a Param, except for quantized weights."""
 
     def __init__(self, part: Any) -> None:
-        leaves, treedef = jax.tree.flatten_with_path(part)
+        leaves, treedef = jax.tree.flatten_with_path(static_leaves.hide_all_but_numbers(part))
         self.treedef: Any = treedef
         self.names = tuple("_".join([NNX_PREFIX, *path_names(path)]) for path, _ in leaves)
         fixed = [x for found in parts.instances_in(part, Quantized) for x in (found.values, found.scales)]
@@ -100,11 +96,11 @@ def _wrap(node: Any) -> Any:
         return nnx.List(map(_wrap, node))
     if isinstance(node, _Frozen):
         return nnx.merge(node.graph, node.state, copy=True)
-    if isinstance(node, LoRA | Quantized) or (callable(node) and not parts.is_part(node)):
+    if isinstance(node, LoRA | Quantized) or parts.is_users(node):
         return _Own(node)
     if isinstance(node, Scale):
         return nnx.Param(node.scale)
-    if parts.is_part(node):
+    if parts.is_built_in(node):
         return _Linear(node) if isinstance(node, Linear) else _Part(node)
     return nnx.Param(node)
 
@@ -131,7 +127,7 @@ def _unwrap(node: Any, kind: type | None, *, is_root: bool = False) -> Any:
     tree, declared = {}, parts.declared(kind_of(kind, vars(node))) if kind else {}
     for name, child in vars(node).items():
         if name in declared or isinstance(child, nnx.Param | nnx.List | _Part):  # `from_dict` refuses the misnamed.
-            tree[name] = _unwrap(child, declared.get(name, {}).get("kind"))
+            tree[name] = _unwrap(child, declared[name].kind if name in declared else None)
         elif _looks_like_a_part(child) and type(node).__module__ == __name__:  # A subclass may apply it itself.
             raise ValueError(
                 f"{name} would never be applied, because this module's slots are {', '.join(declared)}. Put it in one "
@@ -160,7 +156,7 @@ class _Module(_Part):
         checks.instance("params", params, self._kind)
         super().__init__(params)
         self.cfg, self.deterministic = cfg, False
-        is_random = has_dropout(cfg) or parts.any_asks_for_site(params)
+        is_random = has_dropout(cfg) or parts.any_users_part_asks_for_site(params)
         self.rngs: Any = nnx.data(rngs["dropout"].fork() if rngs is not None and is_random else None)
 
     def to_params(self) -> Any:
@@ -187,7 +183,13 @@ class _Module(_Part):
         return kwargs
 
     def __call__(
-        self, x: Any, *, deterministic: bool | None = None, rngs: nnx.Rngs | None = None, **kwargs: Any
+        self,
+        x: Any,
+        *,
+        deterministic: bool | None = None,
+        rngs: nnx.Rngs | None = None,
+        site: Any = None,
+        **kwargs: Any,
     ) -> Array:
         """Apply `block`, `stack` or `transformer` with the module's weights.
 
@@ -196,6 +198,7 @@ class _Module(_Part):
             deterministic: True switches dropout off for this call, and False switches it on. By default, dropout is on
                 until `eval()` is called.
             rngs: Random streams for this call's dropout, in place of those that the constructor was given.
+            site: Given by `site.apply`, when a part of your own holds this block.
             **kwargs: Keyword arguments of that function, such as `mask`, `positions` or `context`, but not `key`.
 
         Returns:
@@ -204,11 +207,20 @@ class _Module(_Part):
         Raises:
             ValueError: If dropout is on and neither the constructor nor the call was given `rngs`.
         """
-        return self._call(type(self)._apply, x, deterministic, rngs, kwargs)
+        if site is None:
+            return self._call(type(self)._apply, x, deterministic, rngs, kwargs)
+        if self.cfg.replace(num_layers=site.cfg.num_layers, scan_layers=site.cfg.scan_layers) != site.cfg:
+            raise ValueError(
+                f"site.apply runs this {type(self).__name__} with the layer's config, which is not its own. "
+                f"For a sequence of the part's own, call it inside `with site.apart():`"
+            )
+        return site.apply(self.to_params(), x)
 
     def _call(self, fn: Callable[..., Array], x: Any, deterministic: bool | None, rngs: Any, kwargs: Any) -> Array:
         key, params = None, self.to_params()
-        wants_key = has_dropout(self.cfg) or (parts.any_asks_for_site(params) and not (rngs is self.rngs is None))
+        wants_key = has_dropout(self.cfg) or (
+            parts.any_users_part_asks_for_site(params) and not (rngs is self.rngs is None)
+        )
         if wants_key and not (self.deterministic if deterministic is None else deterministic):
             if rngs is None and self.rngs is None:
                 raise ValueError(

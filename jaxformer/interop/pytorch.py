@@ -2,19 +2,22 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxformer._core import parts
 from jaxformer.inputs.config import Config
 from jaxformer.layers.attention import AttentionParams
 from jaxformer.layers.ffn import FeedForwardParams
 from jaxformer.layers.linear import Linear
+from jaxformer.layers.lora import LoRA
 from jaxformer.layers.norms import Norm
+from jaxformer.layers.quantized import Quantized
+from jaxformer.layers.relative_bias import RelativeBias
 from jaxformer.models.block import BlockParams
 from jaxformer.models.stack import StackParams
-from jaxformer.models.stacked_layers import check_layers, unstack_layers
+from jaxformer.models.stacked_layers import read_layers, unstack_layers
 
 _ACTIVATIONS = ("relu", "gelu", "silu", "tanh")
 
@@ -190,7 +193,7 @@ def to_torch_state(params: BlockParams | StackParams, cfg: Config) -> dict[str, 
     if isinstance(params, BlockParams):
         state = _layer_state(params)
     elif isinstance(params, StackParams):
-        check_layers(params.blocks, cfg)
+        read_layers(params.blocks, cfg)
         if params.score is not None:
             raise ValueError("params.score must be None, because PyTorch's modules have no learned attention bias")
         blocks = unstack_layers(params.blocks) if cfg.scan_layers else params.blocks
@@ -207,9 +210,13 @@ def to_torch_state(params: BlockParams | StackParams, cfg: Config) -> dict[str, 
 
 
 def _layer_state(params: BlockParams) -> dict[str, Array | None]:
-    if not isinstance(params, BlockParams) or any(map(callable, jax.tree.leaves(params, is_leaf=callable))):
+    if (
+        not isinstance(params, BlockParams)
+        or parts.users_parts(params)
+        or parts.instances_in(params, LoRA | Quantized | RelativeBias)
+    ):
         raise TypeError(
-            "PyTorch's layer has no slot for a custom layer, a LoRA or quantized weights. "
+            "PyTorch's layer has no slot for a custom layer, a score function, a LoRA or quantized weights. "
             "For the last two, call merge_lora and dequantize first"
         )
     ffn, posts = params.ffn, (params.attention_post, params.ffn_post)

@@ -13,9 +13,8 @@ from jaxtyping import ArrayLike, Float
 
 from jaxformer._core import callables, checks, layouts
 from jaxformer._core.dtypes import at_least_float32, spread, widened
-from jaxformer.inputs import masks
+from jaxformer.inputs import entry, masks
 from jaxformer.inputs.config import BACKENDS, Backend
-from jaxformer.inputs.entry import warn_if_lost
 from jaxformer.inputs.masks import Mask
 from jaxformer.kernels import primitive, registry
 from jaxformer.kernels.backends import dense
@@ -100,7 +99,7 @@ def attention(
         [2.0, 3.0, 4.0]
     """
     masks.check_concrete("mask", mask)
-    warn_if_lost("attention", k, {} if mask is None else {"mask": mask}, reads="keys")
+    entry.refuse_nesting("attention")
     if not callable(backend):
         checks.one_of("backend", backend, BACKENDS)
     gain = None

@@ -10,7 +10,7 @@ from jaxtyping import ArrayLike, Float
 
 from jaxformer._core import checks, layouts
 from jaxformer._core.dtypes import at_least_float32
-from jaxformer.inputs import masks
+from jaxformer.inputs import entry, masks
 from jaxformer.inputs.masks import Mask
 from jaxformer.kernels import chunks
 
@@ -86,6 +86,7 @@ def linear_attention(
         >>> [round(value, 3) for value in out.ravel().tolist()]
         [4.0, 6.0, 7.0]
     """
+    entry.refuse_nesting("linear_attention")
     masks.check_concrete("mask", mask)
     return run(q, k, v, log_decay, beta, mask, state)
 
@@ -102,7 +103,7 @@ def empty_state(k: Any, v: Any) -> Array:
 def run(q: Any, k: Any, v: Any, log_decay: Any, beta: Any, mask: Mask | None, state: Any) -> tuple[Array, Array]:
     q, k, v = _checked_vectors(q, k, v)
     mask = masks.read(mask, v.shape[:-2])
-    if any(field is not None for field in (mask.pairs, mask.rule, mask.bidirectional)):
+    if not mask.attention_only and any(field is not None for field in (mask.pairs, mask.rule, mask.bidirectional)):
         raise ValueError(
             "linear attention sums all earlier tokens into one state, so it cannot follow mask.pairs or mask.rule, "
             "nor mask.bidirectional. Use only mask.valid for padding and mask.segments for packing"

@@ -1,33 +1,33 @@
 """Multi-head attention: project, attend per head, project back."""
 
 import functools
-from typing import Any, ClassVar
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 from jaxtyping import ArrayLike, Float
 
 from jaxformer._core import callables, checks, layouts, parts
 from jaxformer._core.dtypes import at_least_float32, widened
+from jaxformer._core.parts import Part, field
+from jaxformer.inputs import entry
 from jaxformer.inputs.config import Config, of_one_layer, read_input
-from jaxformer.inputs.entry import Keywords, checked, refuse_unread, warn_if_lost
+from jaxformer.inputs.entry import Keywords, checked
 from jaxformer.inputs.masks import Mask
 from jaxformer.layers.linear import Linear, feature_vector, init_projection, is_linear
 from jaxformer.layers.norms import Norm, init_norm
 from jaxformer.layers.relative_bias import RelativeBias
-from jaxformer.site.record import Context, Record
+from jaxformer.site import slots
+from jaxformer.site.call import Context
 from jaxformer.site.relations import for_cross_attention, for_self_attention
-from jaxformer.site.site import Site, run_alone
-from jaxformer.site.slots import Slot, check_fits
+from jaxformer.site.scope import Scope
+from jaxformer.site.site import Site, run_part
+from jaxformer.site.slots import Slot
 
-_TAPS = "q", "k", "v", "scores", "pattern", "z", "result"
 
-
-@parts.part
 @parts.grown("score", "gate", "sinks")
-class AttentionParams(struct.PyTreeNode):
+class AttentionParams(Part):
     """The parameters of multi-head attention: four projections, and some optional extras.
 
     `init_attention` makes them, and `multi_head_attention` applies them. They go in a block's `attention` or
@@ -54,19 +54,17 @@ class AttentionParams(struct.PyTreeNode):
             head's softmax. It has no value, so it lets the head attend to nothing.
     """
 
-    query: Linear = parts.slot(Linear, "embed", "heads")
-    key: Linear = parts.slot(Linear, "embed", "kv_heads")
-    value: Linear = parts.slot(Linear, "embed", "kv_heads")
-    out: Linear = parts.slot(Linear, "heads", "embed")
-    query_norm: Norm | None = parts.slot(Norm, "head_dim", default=None)
-    key_norm: Norm | None = parts.slot(Norm, "head_dim", default=None)
-    score: Any = parts.slot(RelativeBias, default=None)
-    gate: Linear | None = parts.slot(Linear, "embed", "heads", default=None)
-    sinks: Array | None = parts.array("sinks", default=None)
+    query: Linear = field("embed", "heads")
+    key: Linear = field("embed", "kv_heads")
+    value: Linear = field("embed", "kv_heads")
+    out: Linear = field("heads", "embed")
+    query_norm: Norm | None = field("head_dim", default=None)
+    key_norm: Norm | None = field("head_dim", default=None)
+    score: Annotated[Any, RelativeBias] = field(default=None)
+    gate: Linear | None = field("embed", "heads", default=None)
+    sinks: Array | None = field("sinks", default=None)
 
-    _mixes_tokens: ClassVar[bool] = True
-
-    def _run(self, h: Array, *, site: Site) -> Array:
+    def __call__(self, h: Array, *, site: Site) -> Array:
         q, k, v = site.project(self, h)
         if self.sinks is None:
             z = site.attend(q, k, v, score=self.score)
@@ -74,7 +72,7 @@ class AttentionParams(struct.PyTreeNode):
             z = _beside_sinks(self.sinks, *site.attend(q, k, v, score=self.score, return_logsumexp=True), site=site)
         if self.gate is not None:
             z = z * site.tap("attn_gate", jax.nn.sigmoid(site.apply(self.gate, h)).reshape(z.shape))
-        if site._record.offers("result"):  # Only `trace` needs the heads' shares apart.
+        if site.is_tapped("result"):  # Only `trace` needs the heads' shares apart.
             return _summed_over_heads(self.out, z, site)
         return site.apply(self.out, z.reshape(*h.shape[:-1], z.shape[-2] * z.shape[-1]))
 
@@ -194,30 +192,26 @@ def multi_head_attention(
         (2, 8, 16)
     """
     keywords = checked(mask=mask, bias=bias, positions=positions, key=key, context=context, context_mask=context_mask)
-    warn_if_lost("multi_head_attention", x, keywords, reads="tokens" if context is None else "nothing", taps=_TAPS)
+    entry.refuse_nesting("multi_head_attention")
     return callables.jit_for(_multi_head_attention, params)(params, x, cfg, keywords)
 
 
 def _multi_head_attention(params: Any, x: Any, cfg: Config, keywords: Keywords) -> Array:
+    slots.refuse_mix_up(params, AttentionParams, "attention")
     x, cfg = read_input(x, cfg, "length"), of_one_layer(cfg)
-    record = Record.open(cfg, x.shape[:-1], keywords)
-    x, bias = record.clear(x), record.bias
-    if record.context is None:
-        refuse_unread(keywords, params, cfg)
-        record = record.replace(relations=for_self_attention(x, record.mask, bias, record.positions, cfg))
-    elif "positions" in keywords:
-        raise ValueError(
-            "positions= cannot be given with context=, because RoPE and ALiBi act only in self-attention. "
-            "Leave positions= out"
-        )
+    scope = Scope.open(cfg, x.shape[:-1], keywords)
+    call, bias = scope.call, keywords.get("bias")
+    if call.context is None:
+        scope = scope.with_layer(relations=for_self_attention(x, call.mask, bias, call.positions, cfg))
     else:
-        states, context_mask, _ = record.context
-        relations = for_cross_attention(x, record.mask, record.positions, states.shape[:-1], context_mask, bias, cfg)
-        record = record.replace(context=Context(states.astype(x.dtype), context_mask, relations))
-    slot = Slot("attention", params, AttentionParams, keeps_width=True, is_cross=record.context is not None)
-    if params is None:
-        check_fits(slot, slot.name)
-    return record.clear(run_alone(slot, x, record))
+        states, mask = call.context
+        relations = for_cross_attention(x, call.mask, call.positions, states.shape[:-1], mask, bias, cfg)
+        scope = scope.with_call(context=Context(states.astype(x.dtype), mask)).with_layer(cross_relations=relations)
+        call.reads.names.update(["bias", "mask.pairs", "mask.rule"])
+    slot = Slot("attention", params, ("embed",), has_tokens=True, is_cross=call.context is not None)
+    y = run_part(slot, x, scope)
+    call.refuse_unread(params, [cfg] if cfg.num_layers == 1 and call.context is None else [])
+    return call.without_leaks(y)
 
 
 def _summed_over_heads(out: Linear | Any, z: Array, site: Site) -> Array:

@@ -2,11 +2,11 @@
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 
-from jaxformer._core import checks, parts
+from jaxformer._core import checks
 from jaxformer._core.dtypes import widened
+from jaxformer._core.parts import Part, field
 from jaxformer.inputs.config import Config
 from jaxformer.layers.linear import feature_vector
 from jaxformer.site.site import Site
@@ -14,8 +14,7 @@ from jaxformer.site.site import Site
 MOST_TAPS = 64  # Each is a term of the program. Published models have 3 or 4.
 
 
-@parts.plain_part
-class Convolution(struct.PyTreeNode):
+class Convolution(Part):
     r"""A short causal convolution along the sequence, with a separate filter for each channel.
 
     $$
@@ -36,8 +35,8 @@ class Convolution(struct.PyTreeNode):
         bias: The bias, `[channels]`, or None.
     """
 
-    filters: Array = parts.array("taps", "out")
-    bias: Array | None = parts.array("out", default=None)
+    filters: Array = field("taps", "out")
+    bias: Array | None = field("out", default=None)
 
     def __call__(self, x: Array, *, site: Site) -> Array:
         taps = checks.positive_int("the number of taps", len(self.filters), MOST_TAPS)

@@ -3,15 +3,15 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array, lax
 
 from jaxformer._core import checks, gpu_tuning, layouts, parts
 from jaxformer._core.dtypes import widened
+from jaxformer._core.parts import Part, field
 from jaxformer.inputs.config import Config
 from jaxformer.layers.activations import ACTIVATIONS
 from jaxformer.layers.expert_products import SORTED, HiddenUnits, Weights, block_by_block, in_batches
@@ -28,12 +28,11 @@ _ACTS_ON = {
 }  # fmt: skip
 
 
-@parts.part
 @parts.grown(
     "routing", "shared", "shared_gate", "up_bias", "gate_bias", "down_bias", "clamp", "up_offset", "swish_beta",
     "router_norm", "routed_norm", "routed_post", "shared_norm", "shared_post",
 )  # fmt: skip
-class Experts(struct.PyTreeNode):
+class Experts(Part):
     r"""A mixture of experts (MoE), which sends each token through a few of its feed-forward networks.
 
     $$
@@ -81,29 +80,28 @@ class Experts(struct.PyTreeNode):
         shared_post: A `Norm` on the shared expert's output, before `shared_gate`, or None. It needs `shared`.
     """
 
-    router: Linear = parts.slot(Linear, "embed", "routes")
-    up: Array = parts.array("experts", "embed", "ffn")
-    down: Array = parts.array("experts", "ffn", "embed")
-    gate: Array | None = parts.array("experts", "embed", "ffn", default=None)
-    renormalize: bool | None = parts.setting(None)
-    routing: Routing | None = parts.slot(Routing, default=None)
-    shared: Any = parts.slot("FeedForwardParams", default=None)
-    shared_gate: Linear | None = parts.slot(Linear, "embed", "unsplit", default=None)
-    up_bias: Array | None = parts.array("experts", "ffn", default=None)
-    gate_bias: Array | None = parts.array("experts", "ffn", default=None)
-    down_bias: Array | None = parts.array("experts", "embed", default=None)
-    clamp: float | None = parts.setting(None)
-    up_offset: float | None = parts.setting(None)
-    swish_beta: float | None = parts.setting(None)
-    router_norm: Norm | None = parts.slot(Norm, "embed", default=None)
-    routed_norm: Norm | None = parts.slot(Norm, "embed", default=None)
-    routed_post: Norm | None = parts.slot(Norm, "embed", default=None)
-    shared_norm: Norm | None = parts.slot(Norm, "embed", default=None)
-    shared_post: Norm | None = parts.slot(Norm, "embed", default=None)
+    router: Linear = field("embed", "routes")
+    up: Array = field("experts", "embed", "ffn")
+    down: Array = field("experts", "ffn", "embed")
+    gate: Array | None = field("experts", "embed", "ffn", default=None)
+    renormalize: bool | None = field(static=True, default=None)
+    routing: Routing | None = field(default=None)
+    shared: Annotated[Any, "FeedForwardParams"] = field("embed", default=None)
+    shared_gate: Linear | None = field("embed", "unsplit", default=None)
+    up_bias: Array | None = field("experts", "ffn", default=None)
+    gate_bias: Array | None = field("experts", "ffn", default=None)
+    down_bias: Array | None = field("experts", "embed", default=None)
+    clamp: float | None = field(static=True, default=None)
+    up_offset: float | None = field(static=True, default=None)
+    swish_beta: float | None = field(static=True, default=None)
+    router_norm: Norm | None = field("embed", default=None)
+    routed_norm: Norm | None = field("embed", default=None)
+    routed_post: Norm | None = field("embed", default=None)
+    shared_norm: Norm | None = field("embed", default=None)
+    shared_post: Norm | None = field("embed", default=None)
 
-    _stands_in_for: ClassVar[str] = "FeedForwardParams"
-
-    def _run(self, h: Array, *, site: Site) -> Array:
+    @parts.low_level
+    def __call__(self, h: Array, *, site: Site) -> Array:
         _check(self, site.cfg)
         logits = site.apply(self.router, site.apply(self.router_norm, widened(h)))
         if self.routing is not None:

@@ -3,24 +3,23 @@
 from typing import Any
 
 import jax
-from flax import struct
 from jax import Array
 from jaxtyping import ArrayLike, Float
 
-from jaxformer._core import callables, parts
+from jaxformer._core import callables
+from jaxformer._core.parts import Part, field
+from jaxformer.inputs import entry
 from jaxformer.inputs.config import Config, of_one_layer, read_input
-from jaxformer.inputs.entry import warn_if_lost
 from jaxformer.layers.activations import ACTIVATIONS
-from jaxformer.layers.experts import Experts, init_experts
+from jaxformer.layers.experts import init_experts
 from jaxformer.layers.linear import Linear, init_projection
-from jaxformer.site.dropout import dropout
-from jaxformer.site.record import Record
-from jaxformer.site.site import Site, run_alone
-from jaxformer.site.slots import Slot, check_fits
+from jaxformer.site import slots
+from jaxformer.site.scope import Scope
+from jaxformer.site.site import Site, run_part
+from jaxformer.site.slots import Slot
 
 
-@parts.part
-class FeedForwardParams(struct.PyTreeNode):
+class FeedForwardParams(Part):
     """The parameters of a feed-forward network (FFN), with or without a gate.
 
     `init_feed_forward` makes them, and `feed_forward` applies them. They go in a block's `ffn` slot.
@@ -31,17 +30,17 @@ class FeedForwardParams(struct.PyTreeNode):
         gate: A second `Linear` from `d_model` to `d_ff`, for a gated FFN such as SwiGLU. It is None in a plain FFN.
     """
 
-    up: Linear = parts.slot(Linear, "embed", "ffn")
-    down: Linear = parts.slot(Linear, "ffn", "embed")
-    gate: Linear | None = parts.slot(Linear, "embed", "ffn", default=None)
+    up: Linear = field("embed", "ffn")
+    down: Linear = field("ffn", "embed")
+    gate: Linear | None = field("embed", "ffn", default=None)
 
-    def _run(self, h: Array, *, site: Site) -> Array:
+    def __call__(self, h: Array, *, site: Site) -> Array:
         activation, up = ACTIVATIONS[site.cfg.activation], site.apply(self.up, h)
         if self.gate is None:
             hidden = activation(site.tap("mlp_pre", up))
         else:
             hidden = activation(site.tap("mlp_pre", site.apply(self.gate, h))) * up
-        hidden = dropout(site.tap("mlp_post", hidden), site.cfg.ffn_dropout, site._record.dropout_key)
+        hidden = site.dropout(site.tap("mlp_post", hidden), site.cfg.ffn_dropout)
         return site.apply(self.down, hidden)
 
 
@@ -113,15 +112,12 @@ def feed_forward(
         >>> jf.feed_forward(params, jnp.ones((2, 8, 16)), cfg).shape
         (2, 8, 16)
     """
-    taps = ("router_logits",) if isinstance(params, Experts) else ("mlp_pre", "mlp_post")
-    warn_if_lost("feed_forward", x, {}, reads="nothing", taps=taps)
+    entry.refuse_nesting("feed_forward")
     return callables.jit_for(_feed_forward, params)(params, x, cfg, key)
 
 
 def _feed_forward(params: Any, x: Any, cfg: Config, key: Array | None) -> Array:
+    slots.refuse_mix_up(params, FeedForwardParams, "ffn")
     x = read_input(x, cfg)
-    slot = Slot("ffn", params, FeedForwardParams)
-    if params is None:
-        check_fits(slot, slot.name)
-    record = Record.open(of_one_layer(cfg), x.shape[:-1], {"key": key})
-    return run_alone(slot, x, record)
+    scope = Scope.open(of_one_layer(cfg), x.shape[:-1], {"key": key})
+    return run_part(Slot("ffn", params, (None, None)), x, scope)

@@ -4,11 +4,11 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 
-from jaxformer._core import checks, parts
+from jaxformer._core import checks
 from jaxformer._core.dtypes import widened
+from jaxformer._core.parts import Part, field
 from jaxformer.inputs.config import Config, of_one_layer
 from jaxformer.layers.activations import ACTIVATIONS
 from jaxformer.layers.convolution import Convolution, init_convolution
@@ -18,8 +18,7 @@ from jaxformer.layers.norms import Norm, init_norm
 from jaxformer.site.site import Site
 
 
-@parts.plain_part
-class GatedDelta(struct.PyTreeNode):
+class GatedDelta(Part):
     r"""The Gated DeltaNet mixer: linear attention with a learned decay and the delta rule.
 
     It goes in a block's `attention` slot, and `init_gated_delta` makes it. It follows Yang et al. (2024), "Gated Delta
@@ -72,21 +71,21 @@ class GatedDelta(struct.PyTreeNode):
         activation: The name of the activation after the convolutions. It takes the same values as `cfg.activation`.
     """
 
-    query: Linear = parts.slot(Linear, "embed", "inner")
-    key: Linear = parts.slot(Linear, "embed", "inner")
-    value: Linear = parts.slot(Linear, "embed", "inner")
-    query_conv: Convolution | None = parts.slot(Convolution, "inner")
-    key_conv: Convolution | None = parts.slot(Convolution, "inner")
-    value_conv: Convolution | None = parts.slot(Convolution, "inner")
-    beta: Linear = parts.slot(Linear, "embed", "unsplit")
-    step: Linear = parts.slot(Linear, "embed", "unsplit")
-    log_rate: Array = parts.array("unsplit")
-    step_bias: Array = parts.array("unsplit")
-    norm: Norm | None = parts.slot(Norm, "unsplit")
-    gate: Linear = parts.slot(Linear, "embed", "inner")
-    out: Linear = parts.slot(Linear, "inner", "embed")
-    key_heads: int | None = parts.setting(None)
-    activation: str = parts.setting("silu")
+    query: Linear = field("embed", "inner")
+    key: Linear = field("embed", "inner")
+    value: Linear = field("embed", "inner")
+    query_conv: Convolution | None = field("inner")
+    key_conv: Convolution | None = field("inner")
+    value_conv: Convolution | None = field("inner")
+    beta: Linear = field("embed", "unsplit")
+    step: Linear = field("embed", "unsplit")
+    log_rate: Array = field("unsplit")
+    step_bias: Array = field("unsplit")
+    norm: Norm | None = field("unsplit")
+    gate: Linear = field("embed", "inner")
+    out: Linear = field("inner", "embed")
+    key_heads: int | None = field(static=True, default=None)
+    activation: str = field(static=True, default="silu")
 
     def __call__(self, h: Array, *, site: Site) -> Array:
         checks.one_of("GatedDelta.activation", self.activation, ACTIVATIONS)

@@ -4,11 +4,10 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 
-from jaxformer._core import parts
 from jaxformer._core.dtypes import spread
+from jaxformer._core.parts import Part, field
 from jaxformer.inputs.config import Config, of_one_layer
 from jaxformer.layers.linear import Linear, init_projection, normal
 from jaxformer.layers.mixing import in_heads, joined_heads, size_or
@@ -16,8 +15,7 @@ from jaxformer.layers.norms import Norm, init_norm, rms_norm
 from jaxformer.site.site import Site
 
 
-@parts.plain_part
-class LatentAttention(struct.PyTreeNode):
+class LatentAttention(Part):
     r"""Multi-head latent attention (MLA), which computes all keys and values from one small latent vector.
 
     It goes in a block's `attention` slot, and `init_latent_attention` makes it. It follows DeepSeek-V2 (DeepSeek-AI,
@@ -68,17 +66,17 @@ class LatentAttention(struct.PyTreeNode):
             `cfg.norm_eps`.
     """
 
-    query: Linear = parts.slot(Linear, "latent", "per_head")
-    rotary_query: Linear = parts.slot(Linear, "latent", "per_head")
-    latent: Linear = parts.slot(Linear, "embed", "unsplit")
-    rotary_key: Linear = parts.slot(Linear, "embed", "unsplit")
-    latent_norm: Norm | None = parts.slot(Norm, "unsplit")
-    key_up: Array = parts.array("unsplit", "per_head")
-    value_up: Array = parts.array("unsplit", "per_head")
-    out: Linear = parts.slot(Linear, "per_head", "embed")
-    query_latent: Linear | None = parts.slot(Linear, "embed", "unsplit", default=None)
-    query_norm: Norm | None = parts.slot(Norm, "unsplit", default=None)
-    rms_eps: float | None = parts.setting(None)
+    query: Linear = field("latent", "per_head")
+    rotary_query: Linear = field("latent", "per_head")
+    latent: Linear = field("embed", "unsplit")
+    rotary_key: Linear = field("embed", "unsplit")
+    latent_norm: Norm | None = field("unsplit")
+    key_up: Array = field("unsplit", "per_head")
+    value_up: Array = field("unsplit", "per_head")
+    out: Linear = field("per_head", "embed")
+    query_latent: Linear | None = field("embed", "unsplit", default=None)
+    query_norm: Norm | None = field("unsplit", default=None)
+    rms_eps: float | None = field(static=True, default=None)
 
     def __call__(self, h: Array, *, site: Site) -> Array:
         heads = site.cfg.num_heads

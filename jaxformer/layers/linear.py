@@ -6,22 +6,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import ArrayLike, Float
 
 from jaxformer._core import checks, cpu_tuning, layouts, parts, unstable
 from jaxformer._core.dtypes import widened
+from jaxformer._core.parts import Part, field
 from jaxformer.inputs.config import Config
 from jaxformer.site.site import Site
 
 
-@parts.part
-class Linear(struct.PyTreeNode):
+class Linear(Part):
     """The parameters of a linear layer: a kernel and an optional bias.
 
-    `init_linear` makes a `Linear`, and `linear` applies it. Inside a part of your own, apply it with `site.apply`.
+    `init_linear` makes a `Linear`. Call it on an array, or inside a part run it with `site.apply`.
     A slot that takes a `Linear` also takes a `LoRA`, a `Quantized` or a part of your own.
 
     Attributes:
@@ -30,11 +29,12 @@ class Linear(struct.PyTreeNode):
         bias: The bias, `[d_out]`, or None.
     """
 
-    kernel: Array = parts.array("in", "out")
-    bias: Array | None = parts.array("out", default=None)
+    kernel: Array = field("in", "out")
+    bias: Array | None = field("out", default=None)
 
-    def _run(self, h: Array, *, site: Site) -> Array:
-        return affine(self, h, is_decoding=site.has_cache)
+    @parts.low_level
+    def __call__(self, x: Array, *, site: Site | None = None) -> Array:
+        return affine(self, x, is_decoding=site is not None and site.has_cache)
 
 
 def is_linear(node: Any) -> bool:
@@ -77,7 +77,6 @@ def normal(key: Array, shape: tuple[int, ...], deviation: float, dtype: DTypeLik
     return (jax.random.normal(key, shape, jnp.float32) * deviation).astype(checks.float_dtype("dtype", dtype))
 
 
-@jax.jit
 def linear(params: Linear | Any, x: Float[ArrayLike, "*batch d_in"]) -> Float[Array, "*batch d_out"]:
     """Apply a linear layer to the last axis of an array.
 
@@ -106,18 +105,20 @@ def linear(params: Linear | Any, x: Float[ArrayLike, "*batch d_in"]) -> Float[Ar
         >>> jf.linear(params, jnp.array([3.0, 4.0])).tolist()
         [11.5]
     """
+    if not callable(params) or type(params) is Linear:
+        return affine(params, x)
     x = checks.floats("x", x, "d_in")
-    return params(x).astype(x.dtype) if callable(params) else affine(params, x)
+    return params(x).astype(x.dtype)
 
 
 @functools.partial(jax.jit, static_argnames=("is_decoding", "is_tied"))
-def affine(params: Linear, x: Array, *, is_decoding: bool = False, is_tied: bool = False) -> Array:
+def affine(params: Linear, x: Any, *, is_decoding: bool = False, is_tied: bool = False) -> Array:
     """The keywords only choose a CPU's quickest form. `is_tied` says that the kernel is a stored table, transposed."""
     checks.instance("params", params, Linear)
     kernel = jnp.asarray(params.kernel)
     if kernel.ndim != 2:
         raise ValueError(f"kernel must have shape [in, out], got {kernel.shape}")
-    checks.floats("x", x, "d_in", last=kernel.shape[0])
+    x = checks.floats("x", x, "d_in", last=kernel.shape[0])
     return with_bias(matmul(x, kernel.astype(x.dtype), is_decoding, is_tied), params.bias)
 
 

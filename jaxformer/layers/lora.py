@@ -1,19 +1,18 @@
 """A low-rank adapter beside an affine map."""
 
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 
 from jaxformer._core import layouts, parts
 from jaxformer._core.dtypes import widened
+from jaxformer._core.parts import Part, field
 from jaxformer.layers.linear import Linear, affine, is_linear, linear
 from jaxformer.site.site import Site
 
 
-@parts.part
-class LoRA(struct.PyTreeNode):
+class LoRA(Part):
     r"""A low-rank adapter (LoRA) round a linear layer.
 
     $$
@@ -34,13 +33,14 @@ class LoRA(struct.PyTreeNode):
             trained.
     """
 
-    base: Any = parts.slot(Linear, "in", "out")
-    down: Array = parts.array("in", "rank")
-    up: Array = parts.array("rank", "out")
-    scale: float = parts.setting(1.0)
+    base: Annotated[Any, Linear] = field("in", "out")
+    down: Array = field("in", "rank")
+    up: Array = field("rank", "out")
+    scale: float = field(static=True, default=1.0)
 
     _stands_in_for: ClassVar[str] = "Linear"
 
+    @parts.low_level
     def __call__(self, x: Array, *, site: Site | None = None) -> Array:
         y = linear(self.base, x) if site is None else site.apply(self.base, x)
         change = affine(Linear(self.up), affine(Linear(self.down), x))

@@ -4,11 +4,11 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 
-from jaxformer._core import checks, parts
+from jaxformer._core import checks
 from jaxformer._core.dtypes import widened
+from jaxformer._core.parts import Part, field
 from jaxformer.inputs.config import Config, of_one_layer
 from jaxformer.layers.activations import ACTIVATIONS
 from jaxformer.layers.convolution import Convolution, init_convolution
@@ -18,8 +18,7 @@ from jaxformer.layers.norms import Norm, rms_norm
 from jaxformer.site.site import Site
 
 
-@parts.plain_part
-class Mamba2(struct.PyTreeNode):
+class Mamba2(Part):
     r"""The Mamba-2 mixer: a selective state space model (SSM), computed as linear attention.
 
     It goes in a block's `attention` slot, and `init_mamba2` makes it. It follows Dao and Gu (2024), "Transformers are
@@ -81,22 +80,22 @@ class Mamba2(struct.PyTreeNode):
         activation: The name of the activation after the convolutions. It takes the same values as `cfg.activation`.
     """
 
-    query: Linear = parts.slot(Linear, "embed", "unsplit")
-    key: Linear = parts.slot(Linear, "embed", "unsplit")
-    value: Linear = parts.slot(Linear, "embed", "inner")
-    query_conv: Convolution | None = parts.slot(Convolution, "unsplit")
-    key_conv: Convolution | None = parts.slot(Convolution, "unsplit")
-    value_conv: Convolution | None = parts.slot(Convolution, "inner")
-    step: Linear = parts.slot(Linear, "embed", "unsplit")
-    log_rate: Array = parts.array("unsplit")
-    step_bias: Array = parts.array("unsplit")
-    skip: Array = parts.array("unsplit")
-    gate: Linear = parts.slot(Linear, "embed", "inner")
-    norm_scale: Array = parts.array("inner")
-    out: Linear = parts.slot(Linear, "inner", "embed")
-    groups: int = parts.setting(1)
-    step_limits: tuple[float, float] | None = parts.setting(None)
-    activation: str = parts.setting("silu")
+    query: Linear = field("embed", "unsplit")
+    key: Linear = field("embed", "unsplit")
+    value: Linear = field("embed", "inner")
+    query_conv: Convolution | None = field("unsplit")
+    key_conv: Convolution | None = field("unsplit")
+    value_conv: Convolution | None = field("inner")
+    step: Linear = field("embed", "unsplit")
+    log_rate: Array = field("unsplit")
+    step_bias: Array = field("unsplit")
+    skip: Array = field("unsplit")
+    gate: Linear = field("embed", "inner")
+    norm_scale: Array = field("inner")
+    out: Linear = field("inner", "embed")
+    groups: int = field(static=True, default=1)
+    step_limits: tuple[float, float] | None = field(static=True, default=None)
+    activation: str = field(static=True, default="silu")
 
     def __call__(self, h: Array, *, site: Site) -> Array:
         checks.one_of("Mamba2.activation", self.activation, ACTIVATIONS)

@@ -1,23 +1,21 @@
 """LayerNorm, RMSNorm and a plain scale."""
 
 import functools
-from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array, lax
 from jaxtyping import ArrayLike, Float
 
 from jaxformer._core import checks, cpu_tuning, parts
 from jaxformer._core.dtypes import at_least_float32, widened
+from jaxformer._core.parts import Part, field
 from jaxformer.inputs.config import Config
 from jaxformer.layers.linear import feature_vector
 from jaxformer.site.site import Site
 
 
-@parts.part
-class Norm(struct.PyTreeNode):
+class Norm(Part):
     """The parameters of a LayerNorm or an RMSNorm.
 
     The same class serves both. In a model, `cfg.norm` says which of the two is applied, and `cfg.norm_eps` gives its
@@ -28,16 +26,16 @@ class Norm(struct.PyTreeNode):
         bias: The bias β, `[features]`, or None for no bias.
     """
 
-    scale: Array | None = parts.array("out")
-    bias: Array | None = parts.array("out", default=None)
+    scale: Array | None = field("out")
+    bias: Array | None = field("out", default=None)
 
-    def _run(self, h: Array, *, site: Site) -> Array:
+    @parts.low_level
+    def __call__(self, h: Array, *, site: Site) -> Array:
         normalize = layer_norm if site.cfg.norm == "layer" else rms_norm
         return normalize(self, h, eps=site.cfg.norm_eps)
 
 
-@parts.part
-class Scale(struct.PyTreeNode):
+class Scale(Part):
     r"""A part that multiplies its input by a learned scale, without normalising it.
 
     $$
@@ -52,11 +50,10 @@ class Scale(struct.PyTreeNode):
         scale: The factor γ, `[features]` or a scalar.
     """
 
-    scale: Array = parts.array("out")
+    scale: Array = field("out")
 
-    _stands_in_for: ClassVar[str] = "Norm"
-
-    def _run(self, h: Array, *, site: Site) -> Array:
+    @parts.low_level
+    def __call__(self, h: Array, *, site: Site | None = None) -> Array:
         wide, scale = widened(h), jnp.asarray(self.scale)
         scale = feature_vector("scale", scale, wide) if scale.ndim else scale.astype(wide.dtype)
         return (wide * scale).astype(h.dtype)

@@ -5,19 +5,18 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array, lax
 
 from jaxformer._core import checks, cpu_tuning, layouts, parts
 from jaxformer._core.dtypes import is_narrow, widened
+from jaxformer._core.parts import Part, field
 from jaxformer.layers.linear import Linear, affine, with_bias
 from jaxformer.site.site import Site
 
 _GROUP = 32  # At 4 bits, this many inputs share a scale.
 
 
-@parts.part
-class Quantized(struct.PyTreeNode):
+class Quantized(Part):
     r"""A linear layer whose kernel is stored in 8 or 4 bits.
 
     $$
@@ -40,13 +39,14 @@ class Quantized(struct.PyTreeNode):
         bits: 8 or 4.
     """
 
-    values: Array = parts.array("out", "in")
-    scales: Array = parts.array("out", "groups")
-    bias: Array | None = parts.array("out", default=None)
-    bits: int = parts.setting(8)
+    values: Array = field("out", "in")
+    scales: Array = field("out", "groups")
+    bias: Array | None = field("out", default=None)
+    bits: int = field(static=True, default=8)
 
     _stands_in_for: ClassVar[str] = "Linear"
 
+    @parts.low_level
     def __call__(self, x: Array, *, site: Site | None = None) -> Array:
         return _product(self, x, is_decoding=site is not None and site.has_cache)
 

@@ -6,17 +6,16 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jax import Array, lax
 
-from jaxformer._core import checks, cpu_tuning, parts
+from jaxformer._core import checks, cpu_tuning
+from jaxformer._core.parts import Part, field
 from jaxformer.kernels.functions import At
 
 _MOST_LISTED = 4096  # Up to this `max_distance`, each distance has an entry of its own, which is quicker to find.
 
 
-@parts.part
-class RelativeBias(struct.PyTreeNode):
+class RelativeBias(Part):
     """T5's relative position bias: a learned number for each head and each bucket of distances.
 
     It is a score function (Raffel et al., 2020). To the score of each query and key it adds
@@ -44,9 +43,9 @@ class RelativeBias(struct.PyTreeNode):
         (2, 8, 2, 8)
     """
 
-    table: Array = parts.array("buckets", "head")
-    max_distance: int = parts.setting(128)
-    bidirectional: bool = parts.setting(True)
+    table: Array = field("buckets", "head")
+    max_distance: int = field(static=True, default=128)
+    bidirectional: bool = field(static=True, default=True)
 
     finite_everywhere: ClassVar[bool] = True
 

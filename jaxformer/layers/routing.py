@@ -2,15 +2,14 @@
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array, lax
 
-from jaxformer._core import checks, parts
+from jaxformer._core import checks
+from jaxformer._core.parts import Part, field
 from jaxformer.layers.linear import feature_vector
 
 
-@parts.part
-class Routing(struct.PyTreeNode):
+class Routing(Part):
     """The options for how a mixture of experts chooses and weights each token's experts.
 
     Put it in the `routing` field of an `Experts`. The defaults give plain top-k routing with a softmax. Sigmoid scores,
@@ -36,13 +35,13 @@ class Routing(struct.PyTreeNode):
         logit_scale: A constant factor on the router's output.
     """
 
-    bias: Array | None = parts.array("routes", default=None)
-    expert_scale: Array | None = parts.array("routes", default=None)
-    scoring: str = parts.setting("softmax")
-    groups: int = parts.setting(1)
-    active_groups: int | None = parts.setting(None)
-    scale: float = parts.setting(1.0)
-    logit_scale: float = parts.setting(1.0)
+    bias: Array | None = field("routes", default=None)
+    expert_scale: Array | None = field("routes", default=None)
+    scoring: str = field(static=True, default="softmax")
+    groups: int = field(static=True, default=1)
+    active_groups: int | None = field(static=True, default=None)
+    scale: float = field(static=True, default=1.0)
+    logit_scale: float = field(static=True, default=1.0)
 
 
 def chosen_experts(routing: Routing, logits: Array, active: int) -> Array:

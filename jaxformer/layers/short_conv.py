@@ -3,18 +3,16 @@
 import functools
 
 import jax
-from flax import struct
 from jax import Array
 
-from jaxformer._core import parts
+from jaxformer._core.parts import Part, field
 from jaxformer.inputs.config import Config, of_one_layer
 from jaxformer.layers.convolution import Convolution, init_convolution
 from jaxformer.layers.linear import Linear, init_projection
 from jaxformer.site.site import Site
 
 
-@parts.plain_part
-class ShortConv(struct.PyTreeNode):
+class ShortConv(Part):
     r"""The gated convolution mixer of LFM2: a short causal convolution between two gates.
 
     $$
@@ -37,11 +35,11 @@ class ShortConv(struct.PyTreeNode):
         out: A `Linear` from the channels back to `d_model`.
     """
 
-    input_gate: Linear = parts.slot(Linear, "embed", "inner")
-    gate: Linear = parts.slot(Linear, "embed", "inner")
-    value: Linear = parts.slot(Linear, "embed", "inner")
-    conv: Convolution = parts.slot(Convolution, "inner")
-    out: Linear = parts.slot(Linear, "inner", "embed")
+    input_gate: Linear = field("embed", "inner")
+    gate: Linear = field("embed", "inner")
+    value: Linear = field("embed", "inner")
+    conv: Convolution = field("inner")
+    out: Linear = field("inner", "embed")
 
     def __call__(self, h: Array, *, site: Site) -> Array:
         x = site.tap("conv_in", site.apply(self.input_gate, h) * site.apply(self.value, h))

@@ -260,7 +260,7 @@ def _check_has_kernels(tree: Any, where: str) -> None:
 
 def _beside_kernels(experts: Experts, fn: Callable[[Any], Any]) -> Experts:
     """`experts` with `fn(part)` in each of its slots."""
-    slots = [name for name, field in parts.declared(Experts).items() if "kind" in field]
+    slots = [name for name, field in parts.declared(Experts).items() if field.kind]
     return experts.replace(**{name: fn(getattr(experts, name)) for name in slots})
 
 

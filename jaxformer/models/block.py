@@ -5,21 +5,23 @@ pre-norm     H = X + MultiHead(LN(X))      Y = H + FFN(LN(H))
 parallel     Y = X + MultiHead(LN₁(X)) + FFN(LN₂(X))
 """
 
+import collections
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 from jaxtyping import ArrayLike, Float
 
-from jaxformer._core import layouts, parts
+from jaxformer._core import layouts, parts, static_leaves
+from jaxformer._core.parts import Part, field
+from jaxformer.inputs import entry
 from jaxformer.inputs.config import Config, of_one_layer, read_input
-from jaxformer.inputs.entry import Keywords, checked, refuse_unread, warn_if_lost
+from jaxformer.inputs.entry import Keywords, checked
 from jaxformer.inputs.masks import Mask
-from jaxformer.inputs.taps import LAYER_NAMES, Captures, Taps, compiled, traceable, with_layer_axis
+from jaxformer.inputs.taps import Captures, Taps, compiled, traceable, with_layer_axis
 from jaxformer.layers.attention import AttentionParams, init_attention, init_attention_over
 from jaxformer.layers.ffn import FeedForwardParams, init_feed_forward
 from jaxformer.layers.gated_delta import init_gated_delta
@@ -27,22 +29,16 @@ from jaxformer.layers.latent_attention import init_latent_attention
 from jaxformer.layers.mamba2 import init_mamba2
 from jaxformer.layers.norms import Norm, init_norm
 from jaxformer.layers.short_conv import init_short_conv
-from jaxformer.site.dropout import dropout, later_keys, split_key
-from jaxformer.site.record import Record
+from jaxformer.site import slots
+from jaxformer.site.dropout import dropout
 from jaxformer.site.relations import for_self_attention
-from jaxformer.site.site import Site
+from jaxformer.site.scope import Scope
+from jaxformer.site.site import Site, run_part
 from jaxformer.site.slots import Slot
 
 
-def add_and_norm(x: Array, sublayer: Callable[[Array], Array], norm: Any, site: Site) -> Array:
-    if site.cfg.norm_placement == "post":
-        return site.apply(norm, x + sublayer(x))
-    return x + sublayer(site.apply(norm, x))
-
-
-@parts.part
 @parts.grown("attention_post", "ffn_post", "cross_attention", "cross_attention_norm")
-class BlockParams(struct.PyTreeNode):
+class BlockParams(Part):
     """The parameters of one Transformer block.
 
     Each field is a *slot* that holds a *part*: one of the library's parameter classes, or a callable pytree of your
@@ -65,32 +61,35 @@ class BlockParams(struct.PyTreeNode):
             cross-attention shares `attention_norm`.
     """
 
-    attention: Any = parts.slot(AttentionParams)
-    attention_norm: Any = parts.slot(Norm, "embed")
-    ffn: Any = parts.slot(FeedForwardParams)
-    ffn_norm: Any = parts.slot(Norm, "embed")
-    attention_post: Any = parts.slot(Norm, "embed", default=None)
-    ffn_post: Any = parts.slot(Norm, "embed", default=None)
-    cross_attention: Any = parts.slot(AttentionParams, default=None)
-    cross_attention_norm: Any = parts.slot(Norm, "embed", default=None)
+    attention: Annotated[Any, AttentionParams] = field("embed")
+    attention_norm: Annotated[Any, Norm] = field("embed")
+    ffn: Annotated[Any, FeedForwardParams] = field("embed")
+    ffn_norm: Annotated[Any, Norm] = field("embed")
+    attention_post: Annotated[Any, Norm] = field("embed", default=None)
+    ffn_post: Annotated[Any, Norm] = field("embed", default=None)
+    cross_attention: Annotated[Any, AttentionParams] = field("embed", default=None)
+    cross_attention_norm: Annotated[Any, Norm] = field("embed", default=None)
 
-    _mixes_tokens: ClassVar[bool] = True
-
-    def _run(self, x: Array, *, site: Site) -> Array:
-        keys = _keys_by_slot(site._record.dropout_key)
-        site, clear_padding = Site(site._record.replace(slot_keys=keys)), site._record.clear
+    def __call__(self, x: Array, *, site: Site) -> Array:
+        def add_and_norm(x: Array, sublayer: Callable[[Array], Array], norm: Any) -> Array:
+            if site.cfg.norm_placement == "post":
+                return site.apply(norm, x + sublayer(x))
+            return x + sublayer(site.apply(norm, x))
 
         def attention(h: Array) -> Array:
             out = site.tap("attn_out", site.apply(self.attention, h))
-            return _before_add(site.apply(self.attention_post, out), site.cfg, keys["attention_post"])
+            return before_add(site.apply(self.attention_post, out))
 
         def cross_attention(h: Array) -> Array:
-            out = site.tap("cross_attn_out", site.apply(self.cross_attention, h))
-            return _before_add(out, site.cfg, keys["cross_attention_norm"])
+            return before_add(site.tap("cross_attn_out", site.apply(self.cross_attention, h)))
 
         def ffn(h: Array) -> Array:
             out = site.tap("mlp_out", site.apply(self.ffn, site.tap("mlp_in", h)))
-            return _before_add(site.apply(self.ffn_post, out), site.cfg, keys["ffn_post"])
+            return before_add(site.apply(self.ffn_post, out))
+
+        def before_add(out: Array) -> Array:
+            out = site.dropout(out, site.cfg.dropout)
+            return out if site.cfg.residual_scale is None else out * site.cfg.residual_scale
 
         if site.cfg.norm_placement == "parallel":
             y, normed = x, site.apply(self.attention_norm, x)
@@ -101,39 +100,16 @@ class BlockParams(struct.PyTreeNode):
                 y += cross_attention(normed if norm is None else site.apply(norm, x))
             if self.ffn is not None:
                 y += ffn(normed if self.ffn_norm is None else site.apply(self.ffn_norm, x))
-            return clear_padding(y)
+            return y
 
         if self.attention is not None:
-            x = clear_padding(add_and_norm(x, attention, self.attention_norm, site))
+            x = add_and_norm(x, attention, self.attention_norm)
         x = site.tap("resid_mid", x)
         if self.cross_attention is not None:
-            x = clear_padding(add_and_norm(x, cross_attention, self.cross_attention_norm, site))
-            x = site.tap("resid_cross", x)
+            x = site.tap("resid_cross", add_and_norm(x, cross_attention, self.cross_attention_norm))
         if self.ffn is not None:
-            x = clear_padding(add_and_norm(x, ffn, self.ffn_norm, site))
+            x = add_and_norm(x, ffn, self.ffn_norm)
         return x
-
-
-def _before_add(out: Array, cfg: Config, key: Array | None) -> Array:
-    """A sublayer's output after dropout and `cfg.residual_scale`."""
-    out = dropout(out, cfg.dropout, key)
-    return out if cfg.residual_scale is None else out * cfg.residual_scale
-
-
-def _keys_by_slot(key: Array | None) -> dict[str, Array | None]:
-    """One key for each sublayer, and one for what lies round it: its norm, its post slot and its dropout."""
-    attention, ffn, round_attention, round_ffn = split_key(key, 4)
-    cross_attention, round_cross_attention = later_keys(key, 4, 5)
-    return {
-        "attention": attention,
-        "attention_norm": round_attention,
-        "attention_post": round_attention,
-        "cross_attention": cross_attention,
-        "cross_attention_norm": round_cross_attention,
-        "ffn": ffn,
-        "ffn_norm": round_ffn,
-        "ffn_post": round_ffn,
-    }
 
 
 _INIT_OF_MIXER: dict[str, Callable[[Array, Config], Any]] = {
@@ -278,30 +254,31 @@ def block(
     keywords = checked(
         mask=mask, bias=bias, positions=positions, key=key, cond=cond, context=context, context_mask=context_mask
     )
-    warn_if_lost("block", x, keywords, reads="tokens", taps=LAYER_NAMES)
+    entry.refuse_nesting("block")
     return compiled(_block, params)(params, x, cfg, keywords)
 
 
 def _block(params: Any, x: Any, cfg: Config, keywords: Keywords, taps: Taps | None = None) -> Array:
+    slots.refuse_mix_up(params, BlockParams)
     x, cfg = read_input(x, cfg, "length"), of_one_layer(cfg)
-    refuse_unread(keywords, params, cfg)
-    record = Record.open(cfg, x.shape[:-1], keywords, taps)
-    relations = for_self_attention(x, record.mask, record.bias, record.positions, cfg)
-    layer = functools.partial(run_layer, record.for_layers(x, cfg, relations))
-    y, _, captured = (jax.checkpoint(layer) if cfg.remat else layer)(params, record.clear(x), {})
-    record.refuse_unread_context()
-    record.taps.captured |= with_layer_axis(captured)
-    return y
+    scope = Scope.open(cfg, x.shape[:-1], keywords, taps)
+    call = scope.call
+    relations = for_self_attention(x, call.mask, keywords.get("bias"), call.positions, cfg)
+    layer = functools.partial(run_layer, scope.for_layers(x, cfg, relations))
+    y, _, captured = (jax.checkpoint(layer) if cfg.remat else layer)(static_leaves.hide(params), x, {})
+    call.refuse_unread(params, [cfg] if cfg.num_layers == 1 else [])  # Otherwise another layer may read a setting.
+    scope.layer.taps.captured |= with_layer_axis(captured)
+    return call.without_leaks(y)
 
 
-def run_layer(record: Record, params: Any, x: Array, sent: dict[str, Any]) -> tuple[Array, dict[str, Any], Captures]:
-    """One layer on checked input whose padded rows are zero. Also all that has been sent, and what `trace` captured."""
-    if params is None:
-        raise TypeError("params must be a BlockParams, got None")
-    params, record = layouts.without_fsdp(params), record.for_one_layer(sent)
-    site = Site(record.holding(Slot("", params, BlockParams, keeps_width=True, is_on_stream=True), x))
-    y = site.apply(params, site.tap("resid_pre", layouts.keep_whole(x)))
-    return site.tap("resid_post", y), record.sent, record.taps.captured
+def run_layer(scope: Scope, params: Any, x: Array, sent: dict[str, Any]) -> tuple[Array, dict[str, Any], Captures]:
+    """One layer as a pure function. Besides its output, it gives all that has been sent, and what `trace` captured."""
+    params = static_leaves.show(layouts.without_fsdp(params))
+    slots.refuse_mix_up(params, BlockParams)
+    scope = scope.with_layer(taps=scope.layer.taps.for_layer(), sent=dict(sent), uses=collections.Counter())
+    x = scope.tap("resid_pre", layouts.keep_whole(x))
+    y = run_part(Slot("", params, ("embed",), has_tokens=True), x, scope)
+    return scope.tap("resid_post", y), scope.layer.sent, scope.layer.taps.captured
 
 
 def residual(
@@ -355,14 +332,22 @@ def residual(
         >>> jf.residual(jf.init_norm(cfg), x, jax.nn.relu, cfg).shape
         (2, 8, 16)
     """
-    x, cfg = read_input(x, cfg), of_one_layer(cfg)
-    record = Record.open(cfg, x.shape[:-1], checked(mask=mask, key=key))
+    entry.refuse_nesting("residual")
+    stream, cfg = read_input(x, cfg), of_one_layer(cfg)
+    scope = Scope.open(cfg, stream.shape[:-1], checked(mask=mask, key=key))
+    clear = scope.call.clear
+
+    def norm(h: Array) -> Array:
+        if norm_params is None:
+            return h
+        return run_part(Slot("norm_params", norm_params, ("embed",), has_tokens=True), h, scope)
 
     def branch(h: Array) -> Array:
-        out = jnp.asarray(sublayer(record.clear(layouts.as_stream(h, x)))).astype(h.dtype)
+        out = jnp.asarray(sublayer(clear(layouts.as_stream(h, stream)))).astype(h.dtype)
         if out.shape != h.shape:
             raise ValueError(f"a sublayer must return its input's shape {h.shape}, got {out.shape}")
-        return record.clear(_before_add(layouts.as_stream(out, x), cfg, key))
+        out = dropout(layouts.as_stream(out, stream), cfg.dropout, key)
+        return clear(out if cfg.residual_scale is None else out * cfg.residual_scale)
 
-    site = Site(record.holding(Slot("norm_params", norm_params, Norm, keeps_width=True), x))
-    return record.clear(add_and_norm(record.clear(x), branch, norm_params, site))
+    h = clear(stream)
+    return clear(norm(h + branch(h)) if cfg.norm_placement == "post" else h + branch(norm(h)))

@@ -1,34 +1,59 @@
 """From token ids to the stack's input: X = E_token + E_pos."""
 
-import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 from jaxtyping import ArrayLike, Float
 
-from jaxformer._core import callables, checks, layouts, parts
+from jaxformer._core import callables, checks, layouts, parts, static_leaves
 from jaxformer._core.dtypes import at_least_float32, widened
-from jaxformer.inputs import masks
-from jaxformer.inputs.config import Config, read_input, warn_of_unused
-from jaxformer.inputs.entry import Keywords, checked, warn_if_lost
-from jaxformer.inputs.masks import Mask
+from jaxformer._core.parts import Part, field
+from jaxformer.inputs import entry, masks
+from jaxformer.inputs.config import Config, read_input
+from jaxformer.inputs.entry import Keywords, checked
+from jaxformer.inputs.masks import Mask, poison
 from jaxformer.inputs.positions import sinusoidal_encoding
 from jaxformer.inputs.taps import Taps
 from jaxformer.layers.linear import normal
 from jaxformer.layers.norms import Norm
-from jaxformer.models.images_and_audio import Frames, Patches, is_by_frames, mask_by_tokens
-from jaxformer.site.dropout import embedding_dropout
+from jaxformer.site import foreign, slots
+from jaxformer.site.dropout import embedding_rate
 from jaxformer.site.entries import Entries
-from jaxformer.site.record import Record
-from jaxformer.site.site import Site, run_alone
+from jaxformer.site.scope import Scope
+from jaxformer.site.site import Site, run_part
 from jaxformer.site.slots import Slot
 
 
-@parts.part
-class EmbeddingParams(struct.PyTreeNode):
+class Signal(Part):
+    """An embedding whose input has no entry for each token, such as an image."""
+
+    def token_shape(self, x: Any) -> tuple[int, ...]:
+        """Check an input, and work out what tokens it becomes.
+
+        Args:
+            x: The embedding's input.
+
+        Returns:
+            The shape `(*batch, length)`.
+        """
+        raise NotImplementedError
+
+    def token_mask(self, mask: Mask | None, length: int) -> Mask | None:
+        """Convert a mask that may describe the input to one that describes the tokens.
+
+        Args:
+            mask: The mask of the call, or None.
+            length: The number of tokens.
+
+        Returns:
+            `mask` itself, if it describes the tokens already.
+        """
+        return mask
+
+
+class EmbeddingParams(Part):
     """The parameters of the embedding layer, which maps token ids to vectors.
 
     `init_embedding` makes them, and `embed` applies them.
@@ -40,17 +65,20 @@ class EmbeddingParams(struct.PyTreeNode):
         norm: A `Norm` that is applied to the sum of the embeddings, as in BERT, or `None`.
     """
 
-    tokens: Any = parts.array("vocab", "embed")
-    positions: Array | None = parts.array("positions", "embed", default=None)
-    token_types: Array | None = parts.array("types", "embed", default=None)
-    norm: Norm | None = parts.slot(Norm, "embed", default=None)
+    tokens: Any = field("vocab", "embed")
+    positions: Array | None = field("positions", "embed", default=None)
+    token_types: Array | None = field("types", "embed", default=None)
+    norm: Norm | None = field("embed", default=None)
 
-    def _run(self, tokens: Array, *, site: Site) -> Array:
-        record = site._record.replace(has_tokens=jnp.shape(tokens) == site._record.shape)
-        x, is_outside = _sum_of_rows(self, read_tokens(tokens), record)
+    @parts.low_level
+    def __call__(self, tokens: Array, *, site: Site) -> Array:
+        tokens, valid = read_tokens(tokens), site.given("mask").valid
+        x, is_outside = _sum_of_rows(self, tokens, site)
         dtype = self.tokens.dtype if site.cfg.dtype is None else site.cfg.dtype
-        x = embedding_dropout(site.apply(self.norm, x).astype(dtype), site.cfg, record.dropout_key)
-        return record.clear(poison(x, record.clear(is_outside).any(axis=-1)))
+        x = site.dropout(site.apply(self.norm, x).astype(dtype), embedding_rate(site.cfg))
+        if tokens.shape != site.valid.shape:  # A part of the user's looks up other ids than the call's.
+            valid = None
+        return masks.zero_padding(poison(x, masks.zero_padding(is_outside, valid).any(axis=-1)), valid)
 
 
 @jax.jit
@@ -138,14 +166,15 @@ def embed(
     """
     keywords = checked(mask=mask, positions=positions, key=key, token_types=token_types)
     check_ids(params, tokens, keywords)
-    if positions is not None and not (embedding_reads_positions(params, cfg) or parts.any_asks_for_site(params)):
-        raise ValueError(f"embed does not read positions= when cfg.positions is {cfg.positions!r}")
-    warn_if_lost("embed", tokens, keywords, reads="positions" if embedding_reads_positions(params, cfg) else "nothing")
+    entry.refuse_nesting("embed")
     return callables.jit_for(_embed, params)(params, as_array(tokens), cfg, keywords)
 
 
 def _embed(params: Any, tokens: Any, cfg: Config, keywords: Keywords) -> Array:
-    return run_embedding(params, tokens, cfg, keywords, None)[0]
+    x, scope = run_embedding(params, tokens, cfg, keywords, None)
+    if not parts.any_users_part_asks_for_site(params):
+        scope.call.reads.refuse_keywords(keywords)
+    return x
 
 
 def as_array(tokens: Any) -> Any:
@@ -153,20 +182,12 @@ def as_array(tokens: Any) -> Any:
     return jnp.asarray(tokens) if isinstance(tokens, list | tuple) else tokens
 
 
-def embedding_reads_positions(params: Any, cfg: Config) -> bool:
-    if parts.is_plain(params) and not parts.is_users(params):
-        params = our_embedding(params)
-    return isinstance(params, EmbeddingParams) and (params.positions is not None or cfg.positions == "sinusoidal")
-
-
 def check_ids(params: EmbeddingParams | Any, tokens: Any, keywords: Keywords) -> None:
     """Raise for any index outside its table that can be seen before tracing."""
-    if parts.is_users(params) or isinstance(params, Patches | Frames):
+    slots.refuse_mix_up(params, EmbeddingParams)
+    params = None if parts.is_users(params) else our_embedding(params)
+    if not isinstance(params, EmbeddingParams):
         return
-    if parts.is_plain(params):  # A built-in wrapper, such as PerLayerEmbedding.
-        check_ids(params.inner, tokens, keywords)  # type: ignore[union-attr]
-        return
-    checks.instance("params", params, EmbeddingParams)
     if params.tokens is None:
         raise ValueError("this encoder shares its decoder's token table: call encode_source with the whole model")
     mask, positions, token_types = keywords.get("mask", Mask()), keywords.get("positions"), keywords.get("token_types")
@@ -190,7 +211,7 @@ def read_tokens(tokens: Any, name: str = "tokens") -> Array:
 
 def our_embedding(params: Any) -> Any:
     """`params` if it is a built-in embedding, or else the only built-in embedding that it wraps, or None."""
-    found = parts.instances_in(params, EmbeddingParams | Patches | Frames)
+    found = parts.instances_in(params, EmbeddingParams | Signal)
     return found[0] if len(found) == 1 else None
 
 
@@ -207,81 +228,48 @@ def token_table(params: Any) -> Any:
 
 def run_embedding(
     params: Any, inputs: Any, cfg: Config, keywords: Keywords, taps: Taps | None, entries: Entries | None = None
-) -> tuple[Array, Record]:
-    """The stack's input, and the record of its tokens."""
+) -> tuple[Array, Scope]:
+    """The stack's input, and the scope of its tokens."""
     checks.instance("cfg", cfg, Config)
     inputs = jnp.asarray(inputs)
-    if parts.is_users(params):
-        return _users_embedding(params, inputs, cfg, keywords, taps, entries)
-    if isinstance(params, Patches | Frames):
-        warn_of_unused(cfg, params, "embedding", "embedding_scale")
-        record = _record_of_signal(params, inputs, cfg, keywords, taps)
-    else:
-        record = Record.open(cfg, read_tokens(inputs).shape, keywords, taps, entries)
-    return run_alone(Slot("embedding", params), inputs, record), _after_embedding(record, params, inputs)
-
-
-def _after_embedding(record: Record, params: Any, inputs: Array) -> Record:
-    """With what a head may need: the table that it is tied to, and the ids by which it finds a text's end."""
-    are_ids = inputs.shape == record.shape and jnp.issubdtype(inputs.dtype, jnp.integer)
-    return record.replace(embedding=params, token_ids=inputs if are_ids else None)
-
-
-def _users_embedding(
-    params: Any, inputs: Array, cfg: Config, keywords: Keywords, taps: Taps | None, entries: Entries | None
-) -> tuple[Array, Record]:
-    """Run a user's embedding on ids [*batch, length], features [*batch, length, n], or what a wrapped embedding takes.
-
-    An embedding that does not ask for a site may take any input.
-    """
-    has_site, are_ids = parts.asks_for_site(params), jnp.issubdtype(inputs.dtype, jnp.integer)
-    wrapped = our_embedding(params) if has_site else None
-    if not has_site:
-        warn_of_unused(cfg, params, "embedding", "embedding_scale")
-    if "token_types" in keywords and not isinstance(wrapped, EmbeddingParams):
-        raise ValueError("token_types was given, but an embedding of your own cannot read it: pass it in cond=")
-
-    if isinstance(wrapped, Patches | Frames) and not are_ids:
-        record = _record_of_signal(wrapped, inputs, cfg, keywords, taps)
-    else:
-        shape = inputs.shape if are_ids else inputs.shape[:-1]
-        if not has_site:
-            shape = jax.eval_shape(lambda params, inputs: params(inputs), params, inputs).shape[:-1]
-        record = Record.open(cfg, shape, keywords, taps, entries)
-        if inputs.shape[: len(shape)] == shape:
-            inputs = record.clear(inputs)
-    x, expected = run_alone(Slot("embedding", params), inputs, record), (*record.shape, cfg.d_model)
-    if not record.shape or x.shape != expected:
+    scope = _open(params, inputs, cfg, keywords, taps, entries)
+    shape, are_ids = scope.call.shape, jnp.issubdtype(inputs.dtype, jnp.integer)
+    scope = scope.with_call(embedding=params, tokens=inputs if are_ids and inputs.shape == shape else None)
+    if parts.is_users(params) and inputs.shape[: len(shape)] == shape and not isinstance(our_embedding(params), Signal):
+        inputs = scope.call.clear(inputs)
+    x = run_part(Slot("embedding", params), inputs, scope)
+    if not shape or x.shape[:-1] != shape or (parts.is_users(params) and x.shape[-1] != cfg.d_model):
+        expected = (*shape, cfg.d_model)
         raise ValueError(f"the {type(params).__name__} in 'embedding' must return {expected}, got {x.shape}")
-    return record.clear(read_input(x, cfg, name="the embedding's output")), _after_embedding(record, params, inputs)
+    scope.call.reads.refuse_settings([cfg], ["embedding_scale"])
+    return scope.call.clear(read_input(x, cfg, name="the embedding's output")), scope
 
 
-def _record_of_signal(params: Patches | Frames, x: Array, cfg: Config, keywords: Keywords, taps: Any) -> Record:
-    mask = keywords.get("mask", Mask())
-    if "token_types" in keywords or mask.segments is not None:
-        raise ValueError(f"{type(params).__name__} reads neither token_types nor mask.segments")
-    _warn_if_without_positions(params, cfg)
-    shape = params.read(x)[1]
-    if not (isinstance(params, Frames) and is_by_frames(mask, shape[-1])):
-        return Record.open(cfg, shape, keywords, taps)
-    record = Record.open(cfg, shape, keywords | {"mask": mask_by_tokens(mask, shape[-1])}, taps)
-    return record.replace(real_frames=mask.valid)
+def _open(params: Any, inputs: Array, cfg: Config, keywords: Keywords, taps: Taps | None, entries: Any) -> Scope:
+    """The scope of the tokens that ids [*batch, length], features [*batch, length, n] or a signal will become."""
+    ours, are_ids = our_embedding(params), jnp.issubdtype(inputs.dtype, jnp.integer)
+    if parts.is_users(params) and not parts.asks_for_site(params):  # It may take any input.
+
+        def run(hidden: Any) -> Array:
+            return foreign.as_part(static_leaves.show(hidden), "embedding")(inputs)
+
+        shape = jax.eval_shape(run, static_leaves.hide(params)).shape[:-1]
+    elif isinstance(ours, Signal) and not (are_ids and parts.is_users(params)):
+        shape, given = ours.token_shape(inputs), keywords.get("mask", Mask())
+        if given.segments is not None:
+            raise ValueError(f"{type(ours).__name__} cannot take packed sequences (mask.segments)")
+        if (mask := ours.token_mask(given, shape[-1])) is not given:
+            return Scope.open(cfg, shape, keywords | {"mask": mask}, taps).with_call(input_valid=given.valid)
+    elif parts.is_users(params):
+        shape = inputs.shape if are_ids else inputs.shape[:-1]
+    else:
+        shape = read_tokens(inputs).shape
+    return Scope.open(cfg, shape, keywords, taps, entries)
 
 
-def _warn_if_without_positions(params: Patches | Frames, cfg: Config) -> None:
-    table = params.grid if isinstance(params, Patches) else params.positions
-    if table is None and cfg.positions in ("sinusoidal", "learned"):
-        warnings.warn(
-            f"cfg.positions is {cfg.positions!r}, but {type(params).__name__} adds only its own table of positions, "
-            f"and this one has none. Give it a table, as init_patches does, or init_frames with cfg.max_len. "
-            f"Or set positions to 'rope', 'alibi' or 'none'",
-            stacklevel=2,
-        )
-
-
-def _sum_of_rows(params: EmbeddingParams, tokens: Array, record: Record) -> tuple[Array, Array]:
+def _sum_of_rows(params: EmbeddingParams, tokens: Array, site: Site) -> tuple[Array, Array]:
     """E_token + E_pos in at least float32, and where an index lies outside its table."""
-    cfg, positions, token_types = record.cfg, record.positions, record.token_types
+    cfg = site.cfg
     dtype = params.tokens.dtype if cfg.dtype is None else cfg.dtype
     if cfg.positions == "learned" and params.positions is None:
         raise ValueError(
@@ -290,12 +278,12 @@ def _sum_of_rows(params: EmbeddingParams, tokens: Array, record: Record) -> tupl
         )
     lookups = [("tokens", params.tokens, tokens)]
     if params.positions is not None:
-        lookups.append(("positions", params.positions, checks.integers("positions for a learned table", positions)))
+        positions = checks.integers("positions for a learned table", site.given("positions"))
+        lookups.append(("positions", params.positions, positions))
     if params.token_types is not None:
+        token_types = site.given("token_types")
         types = checks.integers("token_types", jnp.zeros_like(tokens) if token_types is None else token_types)
         lookups.append(("token_types", params.token_types, checks.per_token("token_types", types, tokens.shape)))
-    elif token_types is not None:
-        raise ValueError("token_types was given, but params has no table of token types")
 
     x, wild = jnp.zeros((), at_least_float32(dtype)), jnp.zeros_like(tokens, bool)
     for name, table, ids in lookups:
@@ -304,7 +292,8 @@ def _sum_of_rows(params: EmbeddingParams, tokens: Array, record: Record) -> tupl
             rows = rows * cfg.embedding_scale
         x, wild = x + rows.astype(x.dtype), wild | outside
     if cfg.positions == "sinusoidal":
-        x = x + layouts.like(sinusoidal_encoding(layouts.like(positions, tokens), cfg.d_model, dtype=x.dtype), x)
+        positions = layouts.like(site.given("positions"), tokens)
+        x = x + layouts.like(sinusoidal_encoding(positions, cfg.d_model, dtype=x.dtype), x)
     return x, wild
 
 
@@ -324,9 +313,3 @@ def table_rows(table: Array, ids: Array) -> Array:
 @table_rows.defjvp
 def _table_rows_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     return table_rows(*primals), layouts.rows_of(widened(tangents[0]), primals[1])
-
-
-def poison(x: Array, rows: Array) -> Array:
-    """x [*batch, length, features] with NaN in the batch rows that were given a bad value."""
-    good = layouts.like(~rows[..., None, None], x).astype(x.dtype)
-    return x * (good / good)  # A NaN constant would trip debug_nans on good input.

@@ -1,12 +1,11 @@
 """Gemma 4's own parts: an input for each layer and token, and attention that shares its keys."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from flax import struct
 from jax import Array
 
-from jaxformer._core import parts
 from jaxformer._core.dtypes import widened
+from jaxformer._core.parts import Part, field
 from jaxformer.layers.activations import ACTIVATIONS
 from jaxformer.layers.linear import Linear, feature_vector
 from jaxformer.layers.mixing import in_heads, joined_heads
@@ -18,8 +17,7 @@ from jaxformer.site.site import Site
 INPUTS = "per-layer inputs"
 
 
-@parts.plain_part
-class PerLayerEmbedding(struct.PyTreeNode):
+class PerLayerEmbedding(Part):
     r"""An embedding that also gives each layer its own input for each token, as in Gemma 3n and Gemma 4.
 
     It goes in a model's `embedding` slot, and returns `x = inner(tokens)` as usual. It also computes the per-layer
@@ -43,10 +41,10 @@ class PerLayerEmbedding(struct.PyTreeNode):
         norm: A `Norm` of size `width`, or `None`.
     """
 
-    inner: Any = parts.slot(EmbeddingParams, "vocab", "embed")
-    layer_table: Array = parts.array("vocab", "layer_inputs")
-    projection: Linear = parts.slot(Linear, "embed", "unsplit")
-    norm: Norm | None = parts.slot(Norm, "unsplit")
+    inner: Annotated[Any, EmbeddingParams] = field("vocab", "embed")
+    layer_table: Array = field("vocab", "layer_inputs")
+    projection: Linear = field("embed", "unsplit")
+    norm: Norm | None = field("unsplit")
 
     def __call__(self, tokens: Array, *, site: Site) -> Array:
         table = getattr(our_embedding(self.inner), "tokens", None)
@@ -62,8 +60,7 @@ class PerLayerEmbedding(struct.PyTreeNode):
         return x
 
 
-@parts.plain_part
-class PerLayerBlock(struct.PyTreeNode):
+class PerLayerBlock(Part):
     r"""A block followed by a sublayer that reads the layer's own embedding, as in Gemma 3n and Gemma 4.
 
     It is an entry of `stack.blocks`. It first computes `h = block(x)`, and then:
@@ -90,11 +87,11 @@ class PerLayerBlock(struct.PyTreeNode):
         post: A `Norm` of size `d_model` on the sublayer's output, or `None`.
     """
 
-    block: Any = parts.slot(BlockParams)
-    layer_scale: Array = parts.array("unsplit")
-    gate: Linear | None = parts.slot(Linear, "embed", "unsplit", default=None)
-    out: Linear | None = parts.slot(Linear, "unsplit", "embed", default=None)
-    post: Norm | None = parts.slot(Norm, "embed", default=None)
+    block: Annotated[Any, BlockParams] = field("embed")
+    layer_scale: Array = field("unsplit")
+    gate: Linear | None = field("embed", "unsplit", default=None)
+    out: Linear | None = field("unsplit", "embed", default=None)
+    post: Norm | None = field("embed", default=None)
 
     def __call__(self, x: Array, *, site: Site) -> Array:
         h = site.apply(self.block, x)
@@ -111,8 +108,7 @@ class PerLayerBlock(struct.PyTreeNode):
         return (wide * feature_vector("layer_scale", self.layer_scale, wide[..., :1])).astype(h.dtype)
 
 
-@parts.plain_part
-class SharingAttention(struct.PyTreeNode):
+class SharingAttention(Part):
     """Attention that can use its keys as values, or share keys and values between layers, as in Gemma 4.
 
     It goes in a block's `attention` slot. It projects the input to queries, keys and values, applies a norm to each,
@@ -138,14 +134,14 @@ class SharingAttention(struct.PyTreeNode):
             this name. A layer with no `key` reads them.
     """
 
-    query: Linear = parts.slot(Linear, "embed", "heads")
-    out: Linear = parts.slot(Linear, "heads", "embed")
-    key: Linear | None = parts.slot(Linear, "embed", "kv_heads", default=None)
-    value: Linear | None = parts.slot(Linear, "embed", "kv_heads", default=None)
-    query_norm: Norm | None = parts.slot(Norm, "head_dim", default=None)
-    key_norm: Norm | None = parts.slot(Norm, "head_dim", default=None)
-    value_norm: Norm | None = parts.slot(Norm, "head_dim", default=None)
-    share: str | None = parts.setting(None)
+    query: Linear = field("embed", "heads")
+    out: Linear = field("heads", "embed")
+    key: Linear | None = field("embed", "kv_heads", default=None)
+    value: Linear | None = field("embed", "kv_heads", default=None)
+    query_norm: Norm | None = field("head_dim", default=None)
+    key_norm: Norm | None = field("head_dim", default=None)
+    value_norm: Norm | None = field("head_dim", default=None)
+    share: str | None = field(static=True, default=None)
 
     def __call__(self, h: Array, *, site: Site) -> Array:
         q = site.apply(self.query_norm, in_heads(site.apply(self.query, h), site.cfg.num_heads))

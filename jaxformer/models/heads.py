@@ -4,29 +4,28 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 from jaxtyping import ArrayLike, Float
 
 from jaxformer._core import checks, layouts, parts
 from jaxformer._core.dtypes import widened
+from jaxformer._core.parts import Part, field
 from jaxformer.inputs import masks
-from jaxformer.inputs.config import Config, warn_of_unused
-from jaxformer.inputs.masks import Mask
+from jaxformer.inputs.config import Config
+from jaxformer.inputs.masks import Mask, poison
 from jaxformer.layers.activations import ACTIVATIONS
 from jaxformer.layers.linear import Linear, affine, is_linear
 from jaxformer.layers.norms import Norm
-from jaxformer.models.embedding import poison, token_table
-from jaxformer.site.record import Record
-from jaxformer.site.site import Site, run_alone
+from jaxformer.models.embedding import token_table
+from jaxformer.site import slots
+from jaxformer.site.scope import Scope
+from jaxformer.site.site import Site, run_part
 from jaxformer.site.slots import Slot
 
 POOLINGS = ("first", "last", "mean", "max", "first_and_mean")
-_AFTER_POOLING = dict.fromkeys(["previous", "scan", "get_state", "set_state"], "the head has pooled the tokens")
 
 
-@parts.part
-class HeadParams(struct.PyTreeNode):
+class HeadParams(Part):
     r"""The parameters of the language-model head, which maps hidden states to logits over the vocabulary.
 
     $$
@@ -47,20 +46,20 @@ class HeadParams(struct.PyTreeNode):
         bias: The bias $b$, `[vocab_size]`, or `None`.
     """
 
-    transform: Linear | None = parts.slot(Linear, "embed", "embed", default=None)
-    norm: Norm | None = parts.slot(Norm, "embed", default=None)
-    kernel: Array | None = parts.array("embed", "vocab", default=None)
-    bias: Array | None = parts.array("vocab", default=None)
+    transform: Linear | None = field("embed", "embed", default=None)
+    norm: Norm | None = field("embed", default=None)
+    kernel: Array | None = field("embed", "vocab", default=None)
+    bias: Array | None = field("vocab", default=None)
 
-    def _run(self, h: Array, *, site: Site) -> Array:
-        h, to_vocabulary = _up_to_logits(self, h, site)
-        logits = affine(to_vocabulary, h, is_decoding=site.has_cache, is_tied=self.kernel is None)
-        return scaled_and_capped(logits, site.cfg)
+    @parts.low_level
+    def __call__(self, h: Array, *, site: Site) -> Array:
+        h = _transformed(self, h, site.cfg.head_activation or site.cfg.activation, site)
+        last = _to_vocabulary(self, site.given("embedding"))
+        return scaled_and_capped(affine(last, h, is_decoding=site.has_cache, is_tied=self.kernel is None), site.cfg)
 
 
-@parts.part
 @parts.grown("pad_id")
-class TaskHead(struct.PyTreeNode):
+class TaskHead(Part):
     """A head that classifies sequences, tags tokens or finds spans.
 
     Put it in the `head` slot of a model, and `transformer` returns its logits. It applies `pooling`, `transform`,
@@ -92,42 +91,41 @@ class TaskHead(struct.PyTreeNode):
         (1, 4)
     """
 
-    classifier: Linear = parts.slot(Linear, "features", "labels")
-    transform: Linear | None = parts.slot(Linear, "embed", "embed", default=None)
-    norm: Norm | None = parts.slot(Norm, "embed", default=None)
-    pooling: str | None = parts.setting(None)
-    activation: str = parts.setting("tanh")
-    pad_id: int | None = parts.setting(None)
+    classifier: Linear = field("features", "labels")
+    transform: Linear | None = field("embed", "embed", default=None)
+    norm: Norm | None = field("embed", default=None)
+    pooling: str | None = field(static=True, default=None)
+    activation: str = field(static=True, default="tanh")
+    pad_id: int | None = field(static=True, default=None)
 
-    def _run(self, h: Array, *, site: Site) -> Array:
+    @parts.low_level
+    def __call__(self, h: Array, *, site: Site) -> Array:
         checks.one_of("activation", self.activation, ACTIVATIONS)
-        record = site._record
+        mask = site.given("mask")
         if self.pad_id is not None:
             if self.pooling != "last":
                 raise ValueError(f"TaskHead.pad_id needs pooling='last', got {self.pooling!r}. Set pad_id=None")
-            h, record = _without_pad_id(h, self.pad_id, record)
+            h, mask = _without_pad_id(h, self.pad_id, site)
         if self.pooling is not None:
-            h = _pool(h, self.pooling, record.mask)
-            record = record.replace(shape=h.shape[:-1], mask=Mask(), positions=jnp.int32(0), refusals=_AFTER_POOLING)
-        h = _transformed(self, h, self.activation, record)
-        head = self.replace(classifier=jax.tree.map(layouts.gathered, self.classifier))
-        return record.clear(Site(record.replace(part=head)).apply(head.classifier, h))
+            h = _pool(h, self.pooling, mask)
+        return site.apply(_whole(self.classifier), _transformed(self, h, self.activation, site))
 
 
-def _without_pad_id(h: Array, pad_id: int, record: Record) -> tuple[Array, Record]:
+def _without_pad_id(h: Array, pad_id: int, site: Site) -> tuple[Array, Mask]:
     """Mask the tokens with this id. A row that has no others keeps its first."""
-    if record.token_ids is None:
-        return h, record
-    ids = record.token_ids.astype(jnp.int32)
+    ids, mask = site.given("tokens"), site.given("mask")
+    if ids is None:
+        return h, mask
+    ids = ids.astype(jnp.int32)
     ids = layouts.place(ids, (*layouts.spec(ids)[:-1], None))  # Masks are whole along the length.
     real = jnp.ones_like(ids, bool)
-    if record.mask.valid is not None:
-        real &= record.mask.valid
+    if mask.valid is not None:
+        real &= mask.valid
     others = real & (ids != pad_id)
-    if record.entries is not None:  # The token to read would lie in an earlier call.
+    if site.has_cache:  # The token to read would lie in an earlier call.
         h = poison(h, real.any(axis=-1) & ~others.any(axis=-1))
     first = real & (real.cumsum(axis=-1, dtype=jnp.int32) == 1)
-    return h, record.replace(mask=record.mask.replace(valid=others | first))
+    return h, mask.replace(valid=others | first)
 
 
 def pool(h: Float[ArrayLike, "*batch length d_model"], pooling: str, *, mask: Mask | None = None) -> Array:
@@ -181,47 +179,57 @@ def _pool(h: Array, pooling: str, mask: Mask) -> Array:
     return mean({"first": number == 1, "last": last, "mean": real}[pooling])
 
 
-def run_head(params: Any, x: Array, record: Record) -> Array:
+def run_head(params: Any, x: Array, scope: Scope) -> Array:
     """What is in the head slot of a model's `params`, applied to `x`."""
-    slot, record = _slot_and_record(params, record)
-    if parts.is_users(slot.part) and not (parts.asks_for_site(slot.part) and parts.instances_in(slot.part, HeadParams)):
-        warn_of_unused(record.cfg, slot.part, "head", "logit_scale", "logit_cap")
-    out = run_alone(slot, x, record)
+    head = _head_of(params)
+    out = _run_in_head_slot(head, params, x, scope)
+    if not parts.instances_in(head, TaskHead):  # Its logits are not over the vocabulary.
+        scope.call.reads.refuse_settings([scope.layer.cfg], ["logit_scale", "logit_cap"])
     is_pooled = out.shape[:-1] != x.shape[:-1]
-    return out if is_pooled or isinstance(slot.part, TaskHead) else record.clear(out)
+    return out if is_pooled else scope.call.clear(out)
 
 
-def up_to_logits(params: Any, x: Array, record: Record) -> tuple[Array, Linear]:
+def up_to_logits(params: Any, x: Array, scope: Scope) -> tuple[Array, Linear]:
     """Run a language model's head up to its last projection. Return that projection's input, and the projection."""
-    slot, record = _slot_and_record(params, record)
-    return _up_to_logits(slot.part, x, Site(record.holding(slot, x).inside(slot)))
+    head = _head_of(params)
+    h = _run_in_head_slot(_BeforeLogits(head.transform, head.norm), params, x, scope)
+    return h, _to_vocabulary(head, params.embedding)
 
 
-def _slot_and_record(params: Any, record: Record) -> tuple[Slot, Record]:
+class _BeforeLogits(HeadParams):
+    @parts.low_level
+    def __call__(self, h: Array, *, site: Site) -> Array:
+        return _transformed(self, h, site.cfg.head_activation or site.cfg.activation, site)
+
+
+def _head_of(params: Any) -> Any:
     head = params.head
     if head is None:
         raise ValueError("params.head is None, so this model has no logits: use encode for its hidden states")
-    if not parts.is_users(head):
-        if is_linear(head):
-            head = HeadParams(kernel=head.kernel, bias=head.bias)
-        if not isinstance(head, TaskHead):
-            checks.instance("params.head", head, HeadParams)
-    return Slot("head", head), record.replace(layer=record.cfg.num_layers, embedding=params.embedding)
+    slots.refuse_mix_up(head, HeadParams, "params.head")
+    return HeadParams(kernel=head.kernel, bias=head.bias) if is_linear(head) and parts.is_built_in(head) else head
 
 
-def _transformed(head: HeadParams | TaskHead, h: Array, activation: str, record: Record) -> Array:
-    head = head.replace(transform=jax.tree.map(layouts.gathered, head.transform))
-    site = Site(record.replace(part=head))
+def _run_in_head_slot(head: Any, params: Any, x: Array, scope: Scope) -> Array:
+    scope = scope.with_call(embedding=params.embedding).with_layer(index=scope.layer.cfg.num_layers)
+    return run_part(Slot("head", head), x, scope)
+
+
+def _transformed(head: HeadParams | TaskHead, h: Array, activation: str, site: Site) -> Array:
     if head.transform is not None:
-        h = ACTIVATIONS[activation](site.apply(head.transform, layouts.keep_whole(h)))
+        h = ACTIVATIONS[activation](site.apply(_whole(head.transform), layouts.keep_whole(h)))
     return layouts.keep_whole(site.apply(head.norm, h))
 
 
-def _up_to_logits(head: HeadParams, h: Array, site: Site) -> tuple[Array, Linear]:
-    h = _transformed(head, h, site.cfg.head_activation or site.cfg.activation, site._record)
+def _whole(part: Any) -> Any:
+    """A projection on every device, as the logits are."""
+    return jax.tree.map(layouts.gathered, part) if is_linear(part) and not layouts.mesh_of(part).empty else part
+
+
+def _to_vocabulary(head: HeadParams, embedding: Any) -> Linear:
     if head.kernel is not None:
-        return h, Linear(layouts.gathered(head.kernel), head.bias)
-    return h, Linear(layouts.gathered(token_table(site._record.embedding)).T, head.bias)
+        return Linear(layouts.gathered(head.kernel), head.bias)
+    return Linear(layouts.gathered(token_table(embedding)).T, head.bias)
 
 
 def scaled_and_capped(logits: Array, cfg: Config) -> Array:

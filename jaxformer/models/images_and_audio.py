@@ -6,23 +6,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jax import Array
 
 from jaxformer._core import checks, layouts, parts
 from jaxformer._core.dtypes import widened
+from jaxformer._core.parts import field
 from jaxformer.inputs import masks
 from jaxformer.inputs.config import Config, read_input
 from jaxformer.inputs.masks import Mask
 from jaxformer.layers.activations import ACTIVATIONS
 from jaxformer.layers.linear import Linear, affine, normal
-from jaxformer.site.dropout import embedding_dropout
-from jaxformer.site.record import Record
+from jaxformer.models.embedding import Signal
+from jaxformer.site.dropout import embedding_rate
 from jaxformer.site.site import Site
 
 
-@parts.part
-class Patches(struct.PyTreeNode):
+class Patches(Signal):
     """The patch embedding of a Vision Transformer (ViT), which turns an image into one token for each patch.
 
     It goes in the `embedding` slot of a `TransformerParams`, and `init_patches` makes it. The model then takes images
@@ -41,56 +40,36 @@ class Patches(struct.PyTreeNode):
         class_position: A position embedding that is added to the class token, `[d_model]`, or None.
     """
 
-    filters: Array = parts.array("height", "width", "channels", "embed")
-    bias: Array | None = parts.array("embed", default=None)
-    grid: Array | None = parts.array("rows", "columns", "embed", default=None)
-    class_token: Array | None = parts.array("embed", default=None)
-    class_position: Array | None = parts.array("embed", default=None)
+    filters: Array = field("height", "width", "channels", "embed")
+    bias: Array | None = field("embed", default=None)
+    grid: Array | None = field("rows", "columns", "embed", default=None)
+    class_token: Array | None = field("embed", default=None)
+    class_position: Array | None = field("embed", default=None)
 
-    def _run(self, images: Array, *, site: Site) -> Array:
-        images, record = _ready(*self.read(images), self.filters, site)
-        return _finished(self.embed(images, record), images.dtype, record)
+    @parts.low_level
+    def __call__(self, images: Array, *, site: Site) -> Array:
+        _check_has_positions(self, self.grid, site.cfg)
+        valid = site.given("mask").valid if self.token_shape(images) == site.valid.shape else None
+        images = images.astype(self.filters.dtype if site.cfg.dtype is None else site.cfg.dtype)
+        return _finished(self._embed(images, valid), images.dtype, valid, site)
 
-    def read(self, images: Any) -> tuple[Array, tuple[int, ...]]:
-        """Check a batch of images, and work out how many tokens each becomes.
-
-        Args:
-            images: The images, `[*batch, height, width, channels]`.
-
-        Returns:
-            The images as a JAX array, and the tuple `(*batch, tokens)`. The count includes any class token.
-
-        Raises:
-            ValueError: If the images have the wrong number of channels, or are smaller than one patch.
-            TypeError: If the images are not floating-point.
-        """
+    def token_shape(self, x: Any) -> tuple[int, ...]:
         height, width, channels, _ = self.filters.shape
-        images = checks.floats("images", images, "height", "width", "channels", last=channels)
+        images = checks.floats("images", x, "height", "width", "channels", last=channels)
         if not (count := (images.shape[-3] // height) * (images.shape[-2] // width)):
             raise ValueError(
                 f"images must be at least as large as one patch of {height} × {width} pixels, got shape {images.shape}"
             )
-        return images, (*images.shape[:-3], count + (self.class_token is not None))
+        return (*images.shape[:-3], count + (self.class_token is not None))
 
-    def embed(self, images: Array, scope: Record) -> Array:
-        """Compute the tokens before dropout, as an internal step of the model.
-
-        To embed images yourself, call `jaxformer.embed` with these parameters.
-
-        Args:
-            images: The images that `read` returns, `[*batch, height, width, channels]`.
-            scope: The library's internal record of the current call.
-
-        Returns:
-            The tokens, `[*batch, tokens, d_model]`, in at least float32.
-        """
+    def _embed(self, images: Array, valid: Array | None) -> Array:
         (height, width, channels, d_model), batch = self.filters.shape, images.shape[:-3]
         rows, columns, first = images.shape[-3] // height, images.shape[-2] // width, int(self.class_token is not None)
         layout = layouts.sharding(layouts.spec(images)[:-3], images)
         pixels = images[..., : rows * height, : columns * width, :]
         pixels = pixels.reshape(*batch, rows, height, columns, width, channels, out_sharding=layout).swapaxes(-4, -3)
         pixels = pixels.reshape(*batch, rows * columns, height * width * channels, out_sharding=layout)
-        pixels = scope.clear(_pad_length(pixels, first, 0))[..., first:, :]
+        pixels = masks.zero_padding(_pad_length(pixels, first, 0), valid)[..., first:, :]
         x = widened(_project(self.filters, self.bias, pixels))
         if self.grid is not None:
             x = x + layouts.like(_resized(_whole(self.grid, x), rows, columns).reshape(rows * columns, d_model), x)
@@ -100,8 +79,7 @@ class Patches(struct.PyTreeNode):
         return jnp.concatenate([jnp.zeros_like(x[..., :1, :]) + layouts.like(jnp.asarray(token), x), x], axis=-2)
 
 
-@parts.part
-class Frames(struct.PyTreeNode):
+class Frames(Signal):
     """Whisper's audio embedding, which turns a spectrogram into one token for every two frames.
 
     It goes in the `embedding` slot of a `TransformerParams`, and `init_frames` makes it. The model then takes audio
@@ -123,53 +101,39 @@ class Frames(struct.PyTreeNode):
             have at most `2 * max_len` frames.
     """
 
-    filters: Array = parts.array("width", "channels", "embed")
-    bias: Array | None = parts.array("embed")
-    second_filters: Array = parts.array("width", "channels", "embed")
-    second_bias: Array | None = parts.array("embed")
-    positions: Array | None = parts.array("positions", "embed", default=None)
+    filters: Array = field("width", "channels", "embed")
+    bias: Array | None = field("embed")
+    second_filters: Array = field("width", "channels", "embed")
+    second_bias: Array | None = field("embed")
+    positions: Array | None = field("positions", "embed", default=None)
 
-    def _run(self, features: Array, *, site: Site) -> Array:
-        features, record = _ready(*self.read(features), self.filters, site)
-        return _finished(self.embed(features, record, record.real_frames), features.dtype, record)
+    @parts.low_level
+    def __call__(self, features: Array, *, site: Site) -> Array:
+        _check_has_positions(self, self.positions, site.cfg)
+        valid = site.given("mask").valid if self.token_shape(features) == site.valid.shape else None
+        features = features.astype(self.filters.dtype if site.cfg.dtype is None else site.cfg.dtype)
+        return _finished(self._embed(features, valid, site), features.dtype, valid, site)
 
-    def read(self, features: Any) -> tuple[Array, tuple[int, ...]]:
-        """Check a batch of audio features, and work out how many tokens each clip becomes.
-
-        Args:
-            features: The audio features, `[*batch, frames, mels]`.
-
-        Returns:
-            The features as a JAX array, and the tuple `(*batch, tokens)`.
-
-        Raises:
-            ValueError: If the features have the wrong number of mel bins, or more frames than `positions` covers.
-            TypeError: If the features are not floating-point.
-        """
-        features = checks.floats("features", features, "frames", "mels", last=self.filters.shape[1])
+    def token_shape(self, x: Any) -> tuple[int, ...]:
+        features = checks.floats("features", x, "frames", "mels", last=self.filters.shape[1])
         *batch, frames, _ = features.shape
         if self.positions is not None and frames > 2 * len(self.positions):
             raise ValueError(
                 f"Frames.positions covers {2 * len(self.positions)} frames, but {frames} frames were given. "
                 "Split the audio into shorter clips"
             )
-        return features, (*batch, (frames + 1) // 2)
+        return (*batch, (frames + 1) // 2)
 
-    def embed(self, features: Array, scope: Record, real_frames: Any = None) -> Array:
-        """Compute the tokens before dropout, as an internal step of the model.
+    def token_mask(self, mask: Any, length: int) -> Mask | None:
+        if not is_by_frames(mask, length):
+            return mask
+        valid = masks.read(Mask(mask.valid), jnp.asarray(mask.valid).shape).valid
+        return mask.replace(valid=_from_an_even_frame(valid[..., None], valid)[..., ::2, 0])
 
-        To embed audio yourself, call `jaxformer.embed` with these parameters.
-
-        Args:
-            features: The features that `read` returns, `[*batch, frames, mels]`.
-            scope: The library's internal record of the current call.
-            real_frames: True for the frames that are not padding, `[*batch, frames]`. None uses the mask of the tokens.
-
-        Returns:
-            The tokens, `[*batch, tokens, d_model]`, in at least float32.
-        """
+    def _embed(self, features: Array, valid: Any, site: Site) -> Array:
         *batch_split, length_split, _ = layouts.spec(features)
-        features, valid = layouts.place(features, batch_split), scope.mask.valid  # A frame needs its neighbours.
+        features = layouts.place(features, batch_split)  # A frame needs its neighbours.
+        real_frames = site.given("input_valid")
         if real_frames is not None:
             valid = masks.read(Mask(real_frames), features.shape[:-1]).valid
             features, valid = _from_an_even_frame(features, valid), _from_an_even_frame(valid[..., None], valid)[..., 0]
@@ -187,31 +151,27 @@ class Frames(struct.PyTreeNode):
             x = layouts.place(x, (*batch_split, length_split))
         if self.positions is None:
             return x
-        return x + layouts.rows_of(_whole(self.positions, x), layouts.like(scope.positions, x[..., 0]))
+        return x + layouts.rows_of(_whole(self.positions, x), layouts.like(site.given("positions"), x[..., 0]))
 
 
-def _ready(x: Array, token_shape: tuple[int, ...], filters: Array, site: Site) -> tuple[Array, Record]:
-    dtype = filters.dtype if site.cfg.dtype is None else site.cfg.dtype
-    return x.astype(dtype), site._record.replace(has_tokens=token_shape == site._record.shape)
+def _check_has_positions(part: Signal, table: Array | None, cfg: Config) -> None:
+    if table is None and cfg.positions in ("sinusoidal", "learned"):
+        raise ValueError(
+            f"cfg.positions is {cfg.positions!r}, but {type(part).__name__} adds only its own table of positions, "
+            f"and this one has none. Give it a table, as init_patches does, or init_frames with cfg.max_len. "
+            f"Or set positions to 'rope', 'alibi' or 'none'"
+        )
 
 
-def _finished(x: Array, dtype: Any, record: Record) -> Array:
-    x = read_input(x, record.cfg, name="the embedding's output").astype(dtype)
-    return record.clear(embedding_dropout(x, record.cfg, record.dropout_key))
+def _finished(x: Array, dtype: Any, valid: Array | None, site: Site) -> Array:
+    x = read_input(x, site.cfg, name="the embedding's output").astype(dtype)
+    return masks.zero_padding(site.dropout(x, embedding_rate(site.cfg)), valid)
 
 
 def is_by_frames(mask: Mask | None, tokens: int) -> bool:
     """Whether `mask.valid` has an entry for each of the frames that make this many tokens."""
     shape = () if mask is None or mask.valid is None else jnp.asarray(mask.valid).shape
     return bool(shape) and shape[-1] != tokens and (shape[-1] + 1) // 2 == tokens
-
-
-def mask_by_tokens(mask: Any, tokens: int) -> Mask | None:
-    """The mask of the tokens that `Frames` makes, from one that may be by frames."""
-    if not is_by_frames(mask, tokens):
-        return mask
-    valid = masks.read(Mask(mask.valid), jnp.asarray(mask.valid).shape).valid
-    return mask.replace(valid=_from_an_even_frame(valid[..., None], valid)[..., ::2, 0])
 
 
 def _from_an_even_frame(x: Array, valid: Array) -> Array:

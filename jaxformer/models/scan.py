@@ -49,7 +49,7 @@ def find_runs(layers: Sequence[Hashable]) -> list[Run]:
 
 
 def scan_layers(
-    step: Step, kinds: Sequence[Any], order: Sequence[int], runs: list[Run], carry: Any, *, carry_may_grow: bool
+    step: Step, kinds: Sequence[Any], order: Sequence[int], runs: list[Run], carry: Any
 ) -> tuple[Any, Captures]:
     """`step` on each layer in turn. `kinds` are stacked blocks, and `order` gives each layer's index into them.
 
@@ -61,7 +61,7 @@ def scan_layers(
         one_turn, inputs = functools.partial(_one_turn, step, order, run), _inputs(kinds, order, run)
         if run.turns == 1:
             carry, captured = one_turn(carry, _item(inputs, 0))
-        elif carry_may_grow and _changes_form(one_turn, carry, inputs):
+        elif _changes_form(one_turn, carry, inputs):
             waiting += [Run(run.start + run.period, run.period, run.turns - 1), run._replace(turns=1)]
             continue
         else:

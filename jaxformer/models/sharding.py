@@ -9,7 +9,7 @@ from jax import Array
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxformer._core import checks
-from jaxformer._core.axes import map_with_axes, may_be_packed
+from jaxformer._core.axes import Meanings, map_with_axes, may_be_packed
 from jaxformer.inputs.config import Config, axis_sizes, every_kind_of_layer
 
 Axes = str | Sequence[str] | None
@@ -76,7 +76,8 @@ def partition_specs(params: Any, cfg: Config, mesh: Any, *, fsdp: Axes = None, t
                 raise ValueError(f"{name}={size} is not a multiple of the {devices} devices of tensor={tensor!r}")
 
     # Tensor parallelism splits heads and hidden units, and FSDP takes each matrix's other axis.
-    by_tensor = {
+    by_tensor: dict[str | None, tuple[str, ...]] = {
+        None: (),
         "heads": tensor_axes,
         "per_head": tensor_axes,
         "inner": tensor_axes,
@@ -86,12 +87,12 @@ def partition_specs(params: Any, cfg: Config, mesh: Any, *, fsdp: Axes = None, t
         "unsplit": (),
     }
 
-    def split(meanings: tuple[str, ...] | None, shape: tuple[int, ...]) -> list[tuple[str, ...]]:
+    def split(meanings: Meanings | None, shape: tuple[int, ...]) -> list[tuple[str, ...]]:
         if meanings is None or "taps" in meanings:
             return [()] * len(shape)
         if len(meanings) > 1 and meanings[0] == "experts":
             split_axis = "ffn" if shape[0] % devices else "experts"
-            return [{split_axis: tensor_axes, "embed": fsdp_axes}.get(meaning, ()) for meaning in meanings]
+            return [{split_axis: tensor_axes, "embed": fsdp_axes}.get(str(meaning), ()) for meaning in meanings]
         if {"rank", "groups"} & set(meanings):  # An adapter, or scales. They follow their kernel's other axis.
             wanted = [
                 () if meaning in ("rank", "groups") else by_tensor.get(meaning, fsdp_axes) for meaning in meanings
@@ -104,14 +105,14 @@ def partition_specs(params: Any, cfg: Config, mesh: Any, *, fsdp: Axes = None, t
         # A table or the head. Its other axis is a vocabulary or a length, which seldom divides anything.
         return [tensor_axes + fsdp_axes if axis == meanings.index("embed") else () for axis in range(len(shape))]
 
-    def spec(path: Any, leaf: Any, known: tuple[int, tuple[str, ...] | None]) -> PartitionSpec:
+    def spec(path: Any, leaf: Any, known: tuple[int, Meanings | None]) -> PartitionSpec:
         leading, meanings = known
         shape = jax.numpy.shape(leaf)[leading:]
         # Other sizes mean another part with the same names, such as Flax's own attention or a value head in a dict.
         odd = {name for name, size in zip(meanings or (), shape, strict=False) if size not in sizes.get(name, {size})}
         if ("embed" in odd and not may_be_packed(leaf)) or (odd and isinstance(path[-1], jax.tree_util.DictKey)):
             meanings = None
-        axes = split(meanings, shape)
+        axes = _each_mesh_axis_once(meanings or (), split(meanings, shape), len(shape))
         for size, names in zip(shape, axes, strict=True):
             if size % ways(names):
                 raise ValueError(
@@ -121,6 +122,15 @@ def partition_specs(params: Any, cfg: Config, mesh: Any, *, fsdp: Axes = None, t
         return PartitionSpec(*[None] * leading, *(names[0] if len(names) == 1 else names or None for names in axes))
 
     return map_with_axes(spec, params)
+
+
+def _each_mesh_axis_once(meanings: Meanings, wanted: list[tuple[str, ...]], ndim: int) -> list[tuple[str, ...]]:
+    """A user's part may declare any axes. Of two that want the same mesh axis, the first gets it."""
+    axes: list[tuple[str, ...]] = [()] * ndim
+    for axis, (meaning, names) in enumerate(zip(meanings, wanted, strict=False)):
+        if meaning is not None:
+            axes[axis] = tuple(name for name in names if not any(name in taken for taken in axes))
+    return axes
 
 
 def _names(argument: str, axes: Axes, mesh: Any) -> tuple[str, ...]:

@@ -1,37 +1,37 @@
 """Running many blocks, by a Python loop or by `lax.scan`, with remat and layer patterns."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 from jaxtyping import ArrayLike, Float
 
 from jaxformer._core import callables, checks, layouts, parts
-from jaxformer._core.axes import is_looped
+from jaxformer._core.parts import Part, field
+from jaxformer.inputs import entry
 from jaxformer.inputs.config import Config, period, read_input
-from jaxformer.inputs.entry import Keywords, checked, refuse_unread, warn_if_lost
+from jaxformer.inputs.entry import Keywords, checked
 from jaxformer.inputs.masks import Mask
-from jaxformer.inputs.taps import EVERY_PART, LAYER_NAMES, Captures, Taps, compiled, joined, traceable, with_layer_axis
+from jaxformer.inputs.taps import EVERY_PART, Captures, Taps, compiled, joined, traceable, with_layer_axis
 from jaxformer.layers.norms import Norm, init_norm
 from jaxformer.layers.relative_bias import RelativeBias
 from jaxformer.models import pieces
 from jaxformer.models.block import BlockParams, init_block, run_layer
 from jaxformer.models.scan import find_runs, scan_layers
-from jaxformer.models.stacked_layers import check_layers, kinds_and_order, stack_layers
+from jaxformer.models.stacked_layers import read_layers, stack_layers
+from jaxformer.site.dropout import fold_in
 from jaxformer.site.entries import ROLLING, Entries, ring_size
 from jaxformer.site.placement import Placement
-from jaxformer.site.record import Record
 from jaxformer.site.relations import Relations, for_cached_attention, for_self_attention
-from jaxformer.site.site import run_alone
+from jaxformer.site.scope import Scope
+from jaxformer.site.site import run_part
 from jaxformer.site.slots import Slot
 
 
-@parts.part
 @parts.grown("score")
-class StackParams(struct.PyTreeNode):
+class StackParams(Part):
     """The parameters of a stack of blocks.
 
     Attributes:
@@ -43,9 +43,9 @@ class StackParams(struct.PyTreeNode):
             acts before a layer's own score function. See "Score and mask functions" in the manual.
     """
 
-    blocks: Any = parts.layers(BlockParams)
-    final_norm: Any = parts.slot(Norm, "embed", default=None)
-    score: Any = parts.slot(RelativeBias, default=None)
+    blocks: Annotated[Any, BlockParams] = field("layers")
+    final_norm: Annotated[Any, Norm] = field("embed", default=None)
+    score: Annotated[Any, RelativeBias] = field(default=None)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "score", callables.as_pytree(self.score))
@@ -106,7 +106,7 @@ def stack(
     keywords = checked(
         mask=mask, bias=bias, positions=positions, key=key, cond=cond, context=context, context_mask=context_mask
     )
-    warn_if_lost("stack", x, keywords, reads="tokens", taps=LAYER_NAMES)
+    entry.refuse_nesting("stack")
     return compiled(_stack, params)(params, x, cfg, keywords)
 
 
@@ -136,33 +136,42 @@ def init_stack(key: Array, cfg: Config) -> StackParams:
 
 def _stack(params: StackParams, x: Any, cfg: Config, keywords: Keywords, taps: Taps | None = None) -> Array:
     x = read_input(x, cfg, "length")
-    refuse_unread(keywords, params, cfg)
-    return run_stack(params, x, Record.open(cfg, x.shape[:-1], keywords, taps))
+    scope = Scope.open(cfg, x.shape[:-1], keywords, taps)
+    y = run_stack(params, x, scope)
+    scope.call.refuse_unread(params, period(cfg))
+    return y
 
 
-def run_stack(params: StackParams, x: Array, record: Record) -> Array:
+def run_stack(params: StackParams, x: Array, scope: Scope) -> Array:
     """Each block in turn on a whole sequence, then the final norm."""
 
     def of_rows(params: StackParams, rows: tuple[Array, Mask, Array]) -> Array:
         x, mask, positions = rows
-        of_piece = record.replace(shape=x.shape[:-1], mask=mask, positions=positions, key=None, sent={})
+        of_piece = (
+            scope.with_call(shape=x.shape[:-1], mask=mask, positions=positions).with_key(None).with_layer(sent={})
+        )
         return run_layers(params, x, of_piece)[0]
 
-    if (rows := pieces.rows_per_piece(x.shape)) and _can_be_cut(params, x, record):
-        return pieces.in_pieces(of_rows, params, (x, record.mask, record.positions), rows)
-    return run_layers(params, x, record)[0]
+    if (rows := pieces.rows_per_piece(x.shape)) and _can_be_cut(params, x, scope):
+        return pieces.in_pieces(of_rows, params, (x, scope.call.mask, scope.call.positions), rows)
+    return scope.call.without_leaks(run_layers(params, x, scope)[0])
 
 
-def _can_be_cut(params: StackParams, x: Array, record: Record) -> bool:
+def _can_be_cut(params: StackParams, x: Array, scope: Scope) -> bool:
     """Whether running the batch in pieces is invisible. Dropout draws for the whole, and a user's code may mix rows."""
-    layers = period(record.cfg)
-    if record.key is not None and any(cfg.dropout or cfg.attention_dropout or cfg.ffn_dropout for cfg in layers):
+    layers = period(scope.layer.cfg)
+    if scope.keys.inherited is not None and any(
+        cfg.dropout or cfg.attention_dropout or cfg.ffn_dropout for cfg in layers
+    ):
         return False
     if parts.users_parts(params) or any(callable(cfg.backend) for cfg in layers):
         return False
-    if record.taps.capture or record.taps.edit or record.sent:
+    if scope.layer.taps.capture or scope.layer.taps.edit or scope.layer.sent:
         return False
-    is_plain = all(given is None for given in (record.bias, record.context, record.mask.pairs, record.mask.rule))
+    is_plain = all(
+        given is None
+        for given in (scope.call.keywords.get("bias"), scope.call.context, scope.call.mask.pairs, scope.call.mask.rule)
+    )
     return is_plain and layouts.mesh_of(params, x).empty
 
 
@@ -174,26 +183,22 @@ class _Carry(NamedTuple):
     stores: Any  # A cache's, as a tuple. As a scan's input and output they would be copied.
 
 
-def run_layers(params: StackParams, x: Array, record: Record, stores: Any = None) -> tuple[Array, Any]:
+def run_layers(params: StackParams, x: Array, scope: Scope, stores: Any = None) -> tuple[Array, Any]:
     """The stack's output, and the `stores` of a cache's layers with the new tokens in them.
 
     Looped layers have a dict of stores each. Scanned layers have one for each kind of block, or one for all.
     """
-    cfg = record.cfg
+    cfg = scope.layer.cfg
     checks.instance("params", params, StackParams)
-    check_layers(params.blocks, cfg)
-    if is_looped(params.blocks):
-        kinds, order = params.blocks, tuple(range(cfg.num_layers))
-    else:
-        kinds, order = kinds_and_order(params.blocks, cfg.num_layers)
+    kinds, order = read_layers(params.blocks, cfg)
     configs, is_one_for_all = period(cfg), isinstance(stores, dict)
     groups = (0,) * cfg.num_layers if is_one_for_all else order  # Each layer's dict of stores.
-    carry = _Carry(record.clear(x), record.sent, (stores,) if is_one_for_all else stores)
+    carry = _Carry(x, scope.layer.sent, (stores,) if is_one_for_all else stores)
     # Where no layer keeps every token, there is no number of slots to attend over.
     has_slots = stores is None or any("k" in group and ROLLING not in group for group in carry.stores)
     # Outside a loop, and a loop of one turn is none, XLA would merge the recomputation with the forward pass.
     is_in_a_loop = cfg.scan_layers and len(kinds) == len(configs) == 1
-    compiled_layer = functools.cache(functools.partial(_compiled_layer, params, x, record, has_slots, is_in_a_loop))
+    compiled_layer = functools.cache(functools.partial(_compiled_layer, params, x, scope, has_slots, is_in_a_loop))
     classes, layers = [callables.classes_in(kind) for kind in kinds], []
     for layer, group in enumerate(groups):
         ring = None if stores is None else ring_size(carry.stores[group])
@@ -209,52 +214,52 @@ def run_layers(params: StackParams, x: Array, record: Record, stores: Any = None
 
     if cfg.scan_layers:
         runs = find_runs(list(zip(order, layers, strict=True)))
-        may_send = parts.any_may_keep_or_send(kinds)
-        carry, captures = scan_layers(step, kinds, order, runs, carry, carry_may_grow=may_send)
+        carry, captures = scan_layers(step, kinds, order, runs, carry)
     else:
-        carry, captures = _loop_layers(step, kinds, carry, record.taps)
-    record.refuse_unread_context()
+        carry, captures = _loop_layers(step, kinds, carry, scope.layer.taps)
     for name, value in captures.items():
-        record.taps.keep(name, value)
-    record.sent.update(carry.sent)
-    return final_norm(params, carry.x, record), carry.stores[0] if is_one_for_all else carry.stores
+        scope.layer.taps.keep(name, value)
+    scope.layer.sent.update(carry.sent)
+    return final_norm(params, carry.x, scope), carry.stores[0] if is_one_for_all else carry.stores
 
 
 def _compiled_layer(
-    params: StackParams, x: Array, record: Record, has_slots: bool, is_in_a_loop: bool,
+    params: StackParams, x: Array, scope: Scope, has_slots: bool, is_in_a_loop: bool,
     cfg: Config, ring: int | None, classes: int,
 ) -> Any:  # fmt: skip
     """What runs the layers with this config, this size of rolling store and these classes. It is traced once.
 
     What the mask and the positions mean is worked out here, outside any loop.
     """
-    relations, placement = _relations(x, record, cfg, ring, has_slots)
-    shared = record.for_layers(x, cfg, None if relations is None else relations.replace(shared_score=params.score))
+    relations, placement = _relations(x, scope, cfg, ring, has_slots)
+    shared = scope.for_layers(x, cfg, None if relations is None else relations.replace(shared_score=params.score))
 
     def layer(block: Any, x: Array, sent: Any, stores: Any, index: Array, row: Array | None) -> Any:
-        key = None if record.key is None else jax.random.fold_in(record.key, index)
         entries = None
-        if record.entries is not None and placement is not None:
-            entries = Entries(stores, placement, row, record.entries.is_dry_run)
-        y, sent, captured = run_layer(shared.replace(layer=index, key=key, entries=entries), block, x, sent)
+        if scope.layer.entries is not None and placement is not None:
+            entries = Entries(stores, placement, row, is_dry_run=scope.layer.entries.is_dry_run)
+        of_layer = shared.with_layer(index=index, entries=entries).with_key(fold_in(scope.keys.inherited, index))
+        y, sent, captured = run_layer(of_layer, block, x, sent)
         return y, sent, None if entries is None else entries.stores, captured
 
     return jax.jit(jax.checkpoint(layer, prevent_cse=not is_in_a_loop) if cfg.remat else layer)
 
 
 def _relations(
-    x: Array, record: Record, cfg: Config, ring: int | None, has_slots: bool
+    x: Array, scope: Scope, cfg: Config, ring: int | None, has_slots: bool
 ) -> tuple[Relations | None, Placement | None]:
-    if record.entries is None:
-        return for_self_attention(x, record.mask, record.bias, record.positions, cfg), None
-    placement = record.entries.placement
+    if scope.layer.entries is None:
+        return for_self_attention(x, scope.call.mask, scope.call.keywords.get("bias"), scope.call.positions, cfg), None
+    placement = scope.layer.entries.placement
     if ring is not None:
-        needs_order = callable(cfg.backend) or record.taps.wants("scores") or record.taps.wants("pattern")
+        needs_order = callable(cfg.backend) or scope.layer.taps.wants("scores") or scope.layer.taps.wants("pattern")
         placement = placement.in_ring(ring, needs_order=needs_order)
-    elif not (has_slots or record.entries.is_dry_run):
+    elif not (has_slots or scope.layer.entries.is_dry_run):
         return None, placement
-    are_counted = record.positions_are_counted
-    return for_cached_attention(x, record.mask, record.positions, placement, cfg, are_counted=are_counted), placement
+    are_counted = scope.call.positions_are_counted
+    return for_cached_attention(
+        x, scope.call.mask, scope.call.positions, placement, cfg, are_counted=are_counted
+    ), placement
 
 
 def _loop_layers(step: Any, blocks: Any, carry: _Carry, taps: Taps) -> tuple[_Carry, Captures]:
@@ -267,6 +272,8 @@ def _loop_layers(step: Any, blocks: Any, carry: _Carry, taps: Taps) -> tuple[_Ca
     return carry, joined(captures, [1] * len(blocks))
 
 
-def final_norm(params: StackParams, x: Array, record: Record) -> Array:
-    slot = Slot("final_norm", params.final_norm, Norm, keeps_width=True)
-    return record.clear(run_alone(slot, x, record.replace(layer=record.cfg.num_layers)))
+def final_norm(params: StackParams, x: Array, scope: Scope) -> Array:
+    if params.final_norm is None:
+        return x
+    slot = Slot("final_norm", params.final_norm, ("embed",), has_tokens=True)
+    return run_part(slot, x, scope.with_layer(index=scope.layer.cfg.num_layers))

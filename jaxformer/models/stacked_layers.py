@@ -1,21 +1,20 @@
 """The layouts of a stack's blocks: a tuple, one block with a leading layer axis, or one such block for each kind."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxformer._core import callables, parts
+from jaxformer._core import callables, static_leaves
 from jaxformer._core.axes import axes_of, is_looped
+from jaxformer._core.parts import Part, field
 from jaxformer.inputs.config import Config
 from jaxformer.models.block import BlockParams
 
 
-@parts.part
-class UnlikeLayers(struct.PyTreeNode):
+class UnlikeLayers(Part):
     """Scanned layers that differ from each other, or that hold no array by which to count them.
 
     Attributes:
@@ -24,8 +23,8 @@ class UnlikeLayers(struct.PyTreeNode):
         order: Each layer's index into `kinds`. It is static.
     """
 
-    kinds: tuple[Any, ...] = struct.field(metadata={"kind": BlockParams, "layers": True, "stacked": True})
-    order: tuple[int, ...] = parts.setting(())
+    kinds: Annotated[tuple[Any, ...], BlockParams] = field("kinds", "layers")
+    order: tuple[int, ...] = field(static=True, default=())
 
 
 def stack_layers(blocks: Sequence[Any]) -> Any:
@@ -63,7 +62,7 @@ def stack_layers(blocks: Sequence[Any]) -> Any:
     """
     if not is_looped(blocks) or not blocks:
         raise TypeError(f"blocks must be a non-empty tuple of BlockParams, got {type(blocks).__name__}")
-    layers = [callables.as_pytree(block) for block in blocks]
+    layers = [static_leaves.hide_all_but_numbers(callables.as_pytree(block)) for block in blocks]
     forms = [_form(layer) for layer in layers]
     if jax.tree.leaves(layers[0]) and all(form == forms[0] for form in forms):
         return jax.tree.map(_stacked, *layers)
@@ -97,26 +96,35 @@ def unstack_layers(blocks: Any) -> tuple[Any, ...]:
         TypeError: If `blocks` is a tuple already.
         ValueError: If the arrays do not share a leading layer axis, as in a single block.
     """
-    kinds, order = kinds_and_order(blocks, _scanned_depth(blocks))
-    return tuple(_layer_at(kinds[kind], order[:layer].count(kind)) for layer, kind in enumerate(order))
+    kinds, order = _scanned(static_leaves.hide(blocks))
+    layers = tuple(_layer_at(kinds[kind], order[:layer].count(kind)) for layer, kind in enumerate(order))
+    return static_leaves.show(layers)
 
 
-def kinds_and_order(blocks: Any, depth: int) -> tuple[tuple[Any, ...], tuple[int, ...]]:
-    """For either scanned layout, a stacked part for each kind of layer, and each layer's index into those."""
-    if isinstance(blocks, UnlikeLayers):
-        return blocks.kinds, blocks.order
-    return (blocks,), (0,) * depth
+class Layers(NamedTuple):
+    """The one layout that the library works with. Static leaves are hidden."""
+
+    kinds: tuple[Any, ...]  # Scanned, a stacked part for each kind of layer. Looped, each layer is a kind of its own.
+    order: tuple[int, ...]  # Each layer's index into `kinds`.
+
+    @property
+    def groups(self) -> list[list[int]]:
+        """The layers of each kind."""
+        return [[layer for layer, its in enumerate(self.order) if its == kind] for kind in range(len(self.kinds))]
 
 
-def check_layers(blocks: Any, cfg: Config) -> None:
+def read_layers(blocks: Any, cfg: Config) -> Layers:
+    """`blocks` in any layout, checked against `cfg`."""
     if not cfg.scan_layers and not is_looped(blocks):
         raise TypeError(
             f"blocks must be a tuple when scan_layers=False, got {type(blocks).__name__}: "
             f"use unstack_layers, or set scan_layers=True"
         )
-    depth = _scanned_depth(blocks) if cfg.scan_layers else len(blocks)
-    if depth != cfg.num_layers:
-        raise ValueError(f"params hold {depth} layers, but cfg.num_layers is {cfg.num_layers}")
+    blocks = static_leaves.hide(blocks)
+    layers = _scanned(blocks) if cfg.scan_layers else Layers(tuple(blocks), tuple(range(len(blocks))))
+    if len(layers.order) != cfg.num_layers:
+        raise ValueError(f"params hold {len(layers.order)} layers, but cfg.num_layers is {cfg.num_layers}")
+    return layers
 
 
 def _form(layer: Any) -> Any:
@@ -141,12 +149,12 @@ def _layer_at(stacked: Any, index: int) -> Any:
     return jax.tree.map(take, stacked)
 
 
-def _scanned_depth(blocks: Any) -> int:
-    """The number of layers in either scanned layout. It raises if `blocks` is in neither."""
+def _scanned(blocks: Any) -> Layers:
+    """It raises if `blocks` is in neither of the scanned layouts."""
     if is_looped(blocks):
         raise TypeError("expected blocks with a leading layer axis (scan_layers=True), got a tuple: use stack_layers")
     if not isinstance(blocks, UnlikeLayers):
-        return _layer_axis_size(blocks)
+        return Layers((blocks,), (0,) * _layer_axis_size(blocks))
     if set(blocks.order) != set(range(len(blocks.kinds))):
         raise ValueError(
             f"blocks.order must hold the indices of each of the {len(blocks.kinds)} kinds in blocks.kinds and no "
@@ -156,7 +164,7 @@ def _scanned_depth(blocks: Any) -> int:
         expected = blocks.order.count(index)
         if jax.tree.leaves(kind) and (found := _layer_axis_size(kind)) != expected:
             raise ValueError(f"blocks.kinds.{index} holds {found} layers, but blocks.order has {expected} of that kind")
-    return len(blocks.order)
+    return Layers(blocks.kinds, blocks.order)
 
 
 def _layer_axis_size(stacked: Any) -> int:

@@ -1,39 +1,37 @@
 """A whole model: embedding, stack and head."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 from jaxtyping import ArrayLike, Float
 
-from jaxformer._core import checks, parts
+from jaxformer._core import callables, checks, parts
+from jaxformer._core.parts import Part, field
 from jaxformer.inputs.config import Config, period, read_input
-from jaxformer.inputs.entry import Keywords, checked, refuse_unread
+from jaxformer.inputs.entry import Keywords, checked
 from jaxformer.inputs.masks import Mask
 from jaxformer.inputs.taps import Taps, compiled, traceable
 from jaxformer.layers.linear import normal
 from jaxformer.models.embedding import (
     EmbeddingParams,
+    Signal,
     as_array,
     check_ids,
-    embedding_reads_positions,
     init_embedding,
     our_embedding,
     run_embedding,
     token_table,
 )
 from jaxformer.models.heads import HeadParams, TaskHead, run_head
-from jaxformer.models.images_and_audio import Frames, mask_by_tokens
 from jaxformer.models.stack import StackParams, final_norm, init_stack, run_stack
-from jaxformer.site.dropout import later_keys, split_key
-from jaxformer.site.record import Record
+from jaxformer.site.dropout import fold_in, split_key
+from jaxformer.site.scope import Scope
 
 
-@parts.part
 @parts.grown("encoder")
-class TransformerParams(struct.PyTreeNode):
+class TransformerParams(Part):
     """The parameters of a whole model: an embedding, a stack of blocks and a head.
 
     In an encoder-decoder, the first three fields belong to the decoder.
@@ -47,10 +45,10 @@ class TransformerParams(struct.PyTreeNode):
         encoder: The encoder of an encoder-decoder, which is another `TransformerParams` with no head. Otherwise `None`.
     """
 
-    embedding: Any = parts.slot(EmbeddingParams)
-    stack: StackParams = parts.slot(StackParams)
-    head: Any = parts.slot(HeadParams)
-    encoder: Any = parts.slot("TransformerParams", default=None)
+    embedding: Annotated[Any, EmbeddingParams]
+    stack: StackParams
+    head: Annotated[Any, HeadParams]
+    encoder: Annotated[Any, "TransformerParams"] = field(default=None)
 
 
 def init_transformer(key: Array, cfg: Config) -> TransformerParams:
@@ -291,7 +289,7 @@ def encode_source(
     if isinstance(tables, EmbeddingParams) and tables.tokens is None:
         shared = tables.replace(tokens=token_table(params.embedding))
         encoder = jax.tree.map(lambda x: shared if x is tables else x, encoder, is_leaf=lambda x: x is tables)
-    (key,) = later_keys(key, 2)  # So that one key can serve the encoder and the decoder.
+    key = fold_in(key, 2)  # So that one key can serve the encoder and the decoder.
     return encode(encoder, source, cfg.encoder, mask=mask, key=key)
 
 
@@ -320,12 +318,11 @@ def unembed(
             Also if the logits are over a vocabulary, and `cfg` does not state `causal`, or if the head has a
             `pad_id`.
     """
-    logits = _unembed(params, h, cfg, cond)
+    logits = callables.jit_for(_unembed, params)(params, h, cfg, cond)
     _check_causal_is_stated(params.head, logits, cfg)
     return logits
 
 
-@jax.jit
 def _unembed(params: TransformerParams, h: Any, cfg: Config, cond: Any) -> Array:
     checks.instance("params", params, TransformerParams)
     if any(head.pad_id is not None for head in parts.instances_in(params.head, TaskHead)):
@@ -334,10 +331,11 @@ def _unembed(params: TransformerParams, h: Any, cfg: Config, cond: Any) -> Array
             "or set params.head.pad_id to None to classify by the last state"
         )
     h, keywords = read_input(h, cfg, name="h"), checked(cond=cond)
-    refuse_unread(keywords, params, cfg)
     nothing_was_sent = {"receive": "unembed runs no layer, so nothing was sent. Use a part that does not call it"}
-    record = Record.open(cfg, h.shape[:-1], keywords).replace(refusals=nothing_was_sent)
-    return run_head(params, final_norm(params.stack, h, record), record)
+    scope = Scope.open(cfg, h.shape[:-1], keywords).replace(refusals=nothing_was_sent)
+    logits = run_head(params, final_norm(params.stack, h, scope), scope)
+    scope.call.refuse_unread(params)
+    return logits
 
 
 def check_tokens(params: Any, tokens: Any, keywords: Keywords) -> None:
@@ -353,18 +351,21 @@ def _transformer(params: Any, tokens: Any, cfg: Config, keywords: Keywords, taps
     return run_head(params, *hidden_states(params, tokens, cfg, keywords, taps))
 
 
-def hidden_states(params: Any, tokens: Any, cfg: Config, keywords: Keywords, taps: Taps | None) -> tuple[Array, Record]:
+def hidden_states(params: Any, tokens: Any, cfg: Config, keywords: Keywords, taps: Taps | None) -> tuple[Array, Scope]:
     embedding_key, stack_key = split_key(keywords.get("key"), 2)
     keywords = with_context_mask_by_tokens(params, keywords)
-    x, record = run_embedding(params.embedding, tokens, cfg, keywords | {"key": embedding_key}, taps)
-    refuse_unread(keywords, params, cfg, embedding_reads_positions=embedding_reads_positions(params.embedding, cfg))
-    record = record.replace(key=stack_key)
-    return run_stack(params.stack, x, record), record
+    x, scope = run_embedding(params.embedding, tokens, cfg, keywords | {"key": embedding_key}, taps)
+    scope = scope.with_key(stack_key)
+    y = run_stack(params.stack, x, scope)
+    scope.call.refuse_unread(params, period(cfg))
+    return y, scope
 
 
 def with_context_mask_by_tokens(params: Any, keywords: Keywords) -> Keywords:
     """The mask that an audio encoder took may be by frames, and it serves as the context's mask too."""
     encoder, context = getattr(params, "encoder", None), keywords.get("context")
-    if encoder is None or not isinstance(encoder.embedding, Frames) or context is None or jnp.ndim(context) < 2:
+    if encoder is None or not isinstance(encoder.embedding, Signal) or context is None or jnp.ndim(context) < 2:
         return keywords
-    return keywords | {"context_mask": mask_by_tokens(keywords.get("context_mask"), jnp.shape(context)[-2])}
+    return keywords | {
+        "context_mask": encoder.embedding.token_mask(keywords.get("context_mask"), jnp.shape(context)[-2])
+    }

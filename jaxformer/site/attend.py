@@ -15,9 +15,12 @@ from jaxformer._core.dtypes import at_least_float32, widened
 from jaxformer.inputs import masks, positions
 from jaxformer.kernels import dispatch
 from jaxformer.kernels.scoring import Scoring, of_keys, of_queries
+from jaxformer.site import slots
 from jaxformer.site.entries import ROLLING, SHARES, Entries, ring_size
-from jaxformer.site.record import Record
 from jaxformer.site.relations import Relations, rotation
+from jaxformer.site.scope import Scope
+
+Apply = Callable[[Scope, Any, Array], Array]  # `site.apply`, for the site of this scope.
 
 
 class Source(NamedTuple):
@@ -37,28 +40,28 @@ class Source(NamedTuple):
         return None if self.new_data is None else self.read("data", None)
 
 
-def kept(record: Record, k: Array, v: Array | None, data: Any, share: str | None) -> Source:
+def kept(scope: Scope, k: Array, v: Array | None, data: Any, share: str | None) -> Source:
     """New keys, which follow those in the cache if there is one."""
     new = {name: x for name, x in (("k", k), ("v", v), ("data", data)) if x is not None}
-    entries = None if record.is_cross else record.entries
-    read = _reader_of(new) if entries is None else _stored(new, entries, record)
+    entries = None if scope.is_cross else scope.layer.entries
+    read = _reader_of(new) if entries is None else _stored(new, entries, scope)
     if share is not None:
-        _keep_every_token(entries, record)
-        record.sent[_name(record, share)] = {name: read(name, None) for name in new}, data
+        _keep_every_token(entries, scope)
+        scope.layer.sent[_name(scope, share)] = {name: read(name, None) for name in new}, data
     return Source(read, k.shape[-2:], v is not None, data, share)
 
 
-def shared(record: Record, share: Any) -> Source:
+def shared(scope: Scope, share: Any) -> Source:
     """The keys that an earlier call gave under this name."""
-    if _name(record, share) not in record.sent:
-        raise ValueError(f"{record.who} reads the keys shared as {share!r}, but no earlier site.attend shared them")
-    _keep_every_token(None if record.is_cross else record.entries, record)
-    arrays, new_data = record.sent[_name(record, share)]
+    if _name(scope, share) not in scope.layer.sent:
+        raise ValueError(f"{scope.who} reads the keys shared as {share!r}, but no earlier site.attend shared them")
+    _keep_every_token(None if scope.is_cross else scope.layer.entries, scope)
+    arrays, new_data = scope.layer.sent[_name(scope, share)]
     return Source(_reader_of(arrays), arrays["k"].shape[-2:], "v" in arrays, new_data, share)
 
 
-def _name(record: Record, share: str) -> str:
-    return f"keys of the context {share}" if record.is_cross else f"keys of the tokens {share}"
+def _name(scope: Scope, share: str) -> str:
+    return f"keys of the context {share}" if scope.is_cross else f"keys of the tokens {share}"
 
 
 def _reader_of(arrays: dict[str, Any]) -> Callable[[str, int | None], Any]:
@@ -68,14 +71,14 @@ def _reader_of(arrays: dict[str, Any]) -> Callable[[str, int | None], Any]:
     return read
 
 
-def _stored(new: dict[str, Any], entries: Entries, record: Record) -> Callable[[str, int | None], Any]:
-    size, window = ring_size(entries.stores), record.cfg.window
-    if size is not None and (window is None or window > size or record.cfg.positions == "alibi"):
+def _stored(new: dict[str, Any], entries: Entries, scope: Scope) -> Callable[[str, int | None], Any]:
+    size, window = ring_size(entries.stores), scope.layer.cfg.window
+    if size is not None and (window is None or window > size or scope.layer.cfg.positions == "alibi"):
         entries.refuse(f"it is a rolling cache that keeps only the last {size} tokens of a layer that needs more")
-    calls = record.count("attend with a cache")
+    calls = scope.layer.count("attend with a cache")
     suffix = "" if calls == 1 else f"#{calls}"
     for name, x in new.items():
-        entries.extend(name + suffix, x, record.who)
+        entries.extend(name + suffix, x, scope.who)
 
     def read(name: str, count: int | None) -> Any:
         return entries.read(name + suffix, entries.placement.keys if count is None else count)
@@ -83,80 +86,95 @@ def _stored(new: dict[str, Any], entries: Entries, record: Record) -> Callable[[
     return read
 
 
-def _keep_every_token(entries: Entries | None, record: Record) -> None:
+def _keep_every_token(entries: Entries | None, scope: Scope) -> None:
     """Layers that share keys may differ in their windows, so none of them rolls."""
     if entries is not None and entries.is_dry_run:
         entries.stores[SHARES] = None
     elif entries is not None and ROLLING in entries.stores:
-        entries.refuse(f"{record.who} shares keys, which a layer with a rolling cache cannot do")
+        entries.refuse(f"{scope.who} shares keys, which a layer with a rolling cache cannot do")
 
 
 def prepare(
-    record: Record, q: Any, k: Any, v: Any, *, score: Any, scale: Any, with_rope: bool, data: Any, share: str | None
+    scope: Scope, q: Any, k: Any, v: Any, *, score: Any, scale: Any, with_rope: bool, data: Any, share: str | None
 ) -> tuple[Array, Source, Scoring]:
     """The queries, the keys and values that they attend to, and all that lies between Q Kᵀ and the softmax."""
-    is_our_mixer = parts.is_plain(record.part) and not parts.is_users(record.part)
-    if record.is_cross and is_our_mixer:  # It would take its own tokens for the context's.
+    if scope.is_cross and parts.is_built_in(scope.part) and not scope.has_read_context:
         raise TypeError(
-            f"{record.who} attends to a layer's own tokens, so it cannot run inside the cross_attention. "
+            f"{scope.who} attends to a layer's own tokens, so it cannot run inside the cross_attention. "
             f"Apply an AttentionParams there"
         )
-    relations = _relations(record)
-    q, k, v, data = _checked(record, relations, q, k, v, data, share)
+    relations, scope.has_tokens = _relations(scope), True
+    _note_what_is_read(scope, relations, score, scale)
+    q, k, v, data = _checked(scope, relations, q, k, v, data, share)
     if with_rope and relations.rotation is not None:
-        width = int(q.shape[-1] * record.cfg.rope_fraction)
-        q, k = rotate(record, q, width), None if k is None else rotate(record, k, width)
-    q = record.tap("q", q)
+        width = int(q.shape[-1] * scope.call.reads.watching(scope.layer.cfg).rope_fraction)
+        q, k = rotate(scope, q, width), None if k is None else rotate(scope, k, width)
+    q = scope.tap("q", q)
     if k is None:
-        source = shared(record, share)
+        source = shared(scope, share)
     else:
         without_padding = functools.partial(masks.zero_padding, valid=relations.source_valid)
-        k = record.tap("k", k, without_padding)
-        v = None if v is None else record.tap("v", v, without_padding)
-        source = kept(record, k, v, data, share)
+        k = scope.tap("k", k, without_padding)
+        v = None if v is None else scope.tap("v", v, without_padding)
+        source = kept(scope, k, v, data, share)
     _check_heads(q, source)
-    scoring = _scoring(record, relations, q, source, score)
-    q, scoring = _scaled(q, scoring, record.cfg.attention_scale if scale is None else scale)
+    scoring = _scoring(scope, relations, q, source, score)
+    q, scoring = _scaled(q, scoring, scope.layer.cfg.attention_scale if scale is None else scale)
     return q, source, scoring
 
 
-def rotate(record: Record, x: Array, width: int) -> Array:
+def rotate(scope: Scope, x: Array, width: int) -> Array:
     """RoPE on the first `width` channels of `x` [*batch, length, heads, head_dim]."""
     if width % 2 or not width:
         raise ValueError(
             f"RoPE rotates pairs of channels, so it needs a positive, even number of them, "
-            f"but {record.who} asks it to rotate {width} channels of an array of shape {x.shape}"
+            f"but {scope.who} asks it to rotate {width} channels of an array of shape {x.shape}"
         )
-    waves = None if record.relations is None else record.relations.rotation
+    scope.call.reads.names.add("positions")
+    scope.call.reads.note(scope.layer.cfg, "rope_scaling")
+    waves = None if scope.layer.relations is None else scope.layer.relations.rotation
     if waves is None or 2 * waves[0].shape[-1] != width:
-        waves = rotation(record.positions, width, record.cfg, record.stream)
+        waves = rotation(scope.call.positions, width, scope.layer.cfg, scope.layer.stream)
     return positions.rotate(x, *waves)
 
 
-def _relations(record: Record) -> Relations:
-    relations = record.needed_context().relations if record.is_cross else record.relations
+def _note_what_is_read(scope: Scope, relations: Relations, score: Any, scale: Any) -> None:
+    reads, cfg = scope.call.reads, scope.layer.cfg
+    reads.note(cfg, "causal", "score_cap", "attention_dropout", *["attention_scale"] * (scale is None))
+    if not scope.is_cross:
+        reads.note(cfg, "window")
+        reads.names.update(["bias", "mask.pairs", "mask.rule", "mask.bidirectional"])
+    readers_of_positions = score, relations.shared_score, relations.scoring.rule, relations.scoring.slopes
+    if any(reader is not None for reader in readers_of_positions):
+        reads.names.add("positions")
+
+
+def _relations(scope: Scope) -> Relations:
+    if scope.is_cross:
+        scope.call.needed_context()
+    relations = scope.layer.cross_relations if scope.is_cross else scope.layer.relations
     if relations is not None:
         return relations
-    if record.entries is not None and record.is_in_a_layer:
-        record.entries.refuse(f"{record.who} attends, and its layer has no entry for keys")
+    if scope.layer.entries is not None and scope.layer.entries.is_of_a_layer:
+        scope.layer.entries.refuse(f"{scope.who} attends, and its layer has no entry for keys")
     raise ValueError(
-        f"{record.who} calls site.attend, which works only on the tokens of a layer. It cannot be called in "
+        f"{scope.who} calls site.attend, which works only on the tokens of a layer. It cannot be called in "
         f"the embedding, the final norm or the head, or in a part that computes the context's keys or values"
     )
 
 
-def _checked(record: Record, relations: Relations, q: Any, k: Any, v: Any, data: Any, share: Any) -> Any:
-    """The arrays, with zeros at padding. Those of our own parts are finite there already."""
+def _checked(scope: Scope, relations: Relations, q: Any, k: Any, v: Any, data: Any, share: Any) -> Any:
+    """The arrays, with zeros at padding."""
     q = checks.floats("q", q, "length", "heads", "head_dim")
-    if q.shape[:-2] != record.shape:
+    if q.shape[:-2] != scope.call.shape:
         raise ValueError(
             f"site.attend takes q of shape [*batch, length, heads, head_dim] "
-            f"with [*batch, length] = {record.shape}, got {q.shape}"
+            f"with [*batch, length] = {scope.call.shape}, got {q.shape}"
         )
     if k is None:
         if share is None or v is not None or data is not None:
             raise ValueError("site.attend with k=None reads shared keys: give share=, and neither v nor data")
-        return record.clear(q), None, None, None
+        return scope.call.clear(q), None, None, None
 
     k = checks.floats("k", k, "length", "heads", "head_dim").astype(q.dtype)
     v = None if v is None else checks.floats("v", v, "length", "heads", "head_dim").astype(q.dtype)
@@ -166,25 +184,23 @@ def _checked(record: Record, relations: Relations, q: Any, k: Any, v: Any, data:
             f"[*batch, length] = {relations.source_shape}; got k {k.shape} and v {None if v is None else v.shape}"
         )
     if data is not None:
-        data = _checked_data(record, data, q.shape[-2])
-    if not parts.is_plain(record.part):
-        return q, k, v, data
+        data = _checked_data(scope, data, q.shape[-2])
     k, v = jax.tree.map(lambda x: masks.zero_padding(x, relations.source_valid), (k, v))
-    return record.clear(q), k, v, data
+    return scope.call.clear(q), k, v, data
 
 
-def _checked_data(record: Record, data: Any, heads: int) -> Any:
+def _checked_data(scope: Scope, data: Any, heads: int) -> Any:
     """Each array as [*batch, length, heads or 1, 1], the shape of keys that are one channel wide."""
-    if record.is_cross:
+    if scope.is_cross:
         raise ValueError("data= describes tokens that are both queries and keys, so cross-attention cannot take it")
 
     def checked(x: Any) -> Array:
         x = jnp.asarray(x)
-        if x.shape not in ((*record.shape, heads), (*record.shape, 1)):
+        if x.shape not in ((*scope.call.shape, heads), (*scope.call.shape, 1)):
             raise ValueError(
-                f"data= takes arrays [*batch, length, heads or 1] = {(*record.shape, heads)}, got {x.shape}"
+                f"data= takes arrays [*batch, length, heads or 1] = {(*scope.call.shape, heads)}, got {x.shape}"
             )
-        return record.clear(widened(x))[..., None]
+        return scope.call.clear(widened(x))[..., None]
 
     return jax.tree.map(checked, data)
 
@@ -203,11 +219,11 @@ def _check_heads(q: Array, source: Source) -> None:
         )
 
 
-def _scoring(record: Record, relations: Relations, q: Array, source: Source, score: Any) -> Scoring:
+def _scoring(scope: Scope, relations: Relations, q: Array, source: Source, score: Any) -> Scoring:
     heads = q.shape[-2]
-    if heads != record.cfg.num_heads:
+    if heads != scope.layer.cfg.num_heads:
         relations = relations.for_heads(heads, q)
-    named = {"the stack's score": relations.shared_score, f"the score in {record.path!r}": score}
+    named = {"the stack's score": relations.shared_score, f"the score in {scope.path!r}": score}
     named = {name: fn for name, fn in named.items() if fn is not None}
     if not named:
         if source.new_data is not None and source.name is None:
@@ -216,7 +232,7 @@ def _scoring(record: Record, relations: Relations, q: Array, source: Source, sco
     query_data = jax.tree.map(lambda x: x.swapaxes(-2, -3), source.new_data)
     key_data = jax.tree.map(lambda x: jnp.moveaxis(x, -3, -1), source.all_data())
     scoring = relations.scoring.with_scores(named, relations.at(q.shape[:-3], heads), q.dtype, query_data, key_data)
-    return scoring.replace(query_valid=None if record.mask.valid is None else of_queries(record.mask.valid))
+    return scoring.replace(query_valid=None if scope.call.mask.valid is None else of_queries(scope.call.mask.valid))
 
 
 def _scaled(q: Array, scoring: Scoring, scale: Any) -> tuple[Array, Scoring]:
@@ -230,36 +246,30 @@ def _scaled(q: Array, scoring: Scoring, scale: Any) -> tuple[Array, Scoring]:
     return (widened(q) * gain).astype(q.dtype), scoring.replace(scale=1.0)
 
 
-def dropout_key(record: Record) -> Array | None:
-    """Each call drops weights of its own."""
-    earlier_calls = record.count(f"attend in {record.path}") - 1
-    if record.key is None or not earlier_calls:
-        return record.dropout_key
-    return jax.random.fold_in(record.key_for("site"), earlier_calls)  # type: ignore[arg-type]
-
-
 def over_filled_slots(
-    record: Record, q: Array, source: Source, scoring: Scoring, key: Array | None, with_logsumexp: bool
+    scope: Scope, q: Array, source: Source, scoring: Scoring, key: Array | None, with_logsumexp: bool
 ) -> Sequence[Array]:
     def over_first(count: int) -> Sequence[Array]:
         def cut(x: Array) -> Array:
             return x if x.shape[q.ndim - 1] == 1 else jax.lax.slice_in_dim(x, 0, count, axis=q.ndim - 1)
 
         k, v = source.first(count, q.dtype)
-        return dispatch.run_backend(q, k, v, jax.tree.map(cut, scoring), key, record.cfg.backend, with_logsumexp)
+        return dispatch.run_backend(q, k, v, jax.tree.map(cut, scoring), key, scope.layer.cfg.backend, with_logsumexp)
 
-    assert record.entries is not None
-    return cpu_tuning.over_filled_slots(over_first, record.entries.placement.keys, record.entries.placement.filled)
+    assert scope.layer.entries is not None
+    return cpu_tuning.over_filled_slots(
+        over_first, scope.layer.entries.placement.keys, scope.layer.entries.placement.filled
+    )
 
 
-def in_full_view(q: Array, k: Array, v: Array, scoring: Scoring, key: Any, record: Record) -> Sequence[Array]:
+def in_full_view(q: Array, k: Array, v: Array, scoring: Scoring, key: Any, scope: Scope) -> Sequence[Array]:
     """Dense attention, whose scores and weights `trace` can see."""
-    if callable(record.cfg.backend):
+    if callable(scope.layer.cfg.backend):
         raise ValueError(
             "tracing 'scores' or 'pattern' runs dense attention, which would replace the function in cfg.backend. "
             "To trace them, use cfg.replace(backend='dense')"
         )
-    valid, is_square = record.mask.valid, not (scoring.cached or record.is_cross)
+    valid, is_square = scope.call.mask.valid, not (scoring.cached or scope.is_cross)
 
     def without_padding(x: Array, fill: float) -> Array:
         if valid is None:
@@ -268,54 +278,55 @@ def in_full_view(q: Array, k: Array, v: Array, scoring: Scoring, key: Any, recor
 
     def see_scores(scores: Array) -> Array:  # An edit cannot bring back a hidden key.
         hidden = scores == -jnp.inf
-        return record.tap("scores", scores, lambda new: without_padding(jnp.where(hidden, -jnp.inf, new), -jnp.inf))
+        return scope.tap("scores", scores, lambda new: without_padding(jnp.where(hidden, -jnp.inf, new), -jnp.inf))
 
     def see_pattern(weights: Array) -> Array:
-        return record.tap("pattern", weights, lambda weights: without_padding(weights, 0))
+        return scope.tap("pattern", weights, lambda weights: without_padding(weights, 0))
 
     return dispatch.run_dense_through(see_scores, see_pattern, q, k, v, scoring, key)
 
 
-def project(site: Any, attention: Any, h: Array) -> tuple[Array, Any, Any]:
-    if not (parts.is_part(attention) and hasattr(attention, "query_norm")):
+def project(scope: Scope, attention: Any, h: Array, apply: Apply) -> tuple[Array, Any, Any]:
+    if not all(hasattr(attention, name) for name in ("query", "key", "value")):
         raise TypeError(f"site.project takes an AttentionParams, got {type(attention).__name__}")
-    record = site._record
-    if record.slot_of(attention).is_cross and not record.is_cross:
+    if slots.slot_of(scope.part, attention).is_cross and not scope.is_cross:
         raise ValueError(
-            f"{record.who} projects a block's cross_attention from outside that slot, where site.attend is "
+            f"{scope.who} projects a block's cross_attention from outside that slot, where site.attend is "
             f"self-attention. Run it with site.apply, or put your part in the slot"
         )
-    q = _in_heads(site, "query", attention.query, attention.query_norm, h, record.cfg.num_heads)
-    if attention.key is None and attention.value is None and parts.is_users(record.part):
+    scope.call.reads.note(scope.layer.cfg, "num_kv_heads")
+    q = _in_heads(scope, attention, "query", h, scope.layer.cfg.num_heads, apply)
+    if attention.key is None and attention.value is None:
         return q, None, None
-    if not record.is_cross:
-        return q, *keys_and_values(site, attention, h)
+    if not scope.is_cross:
+        return q, *keys_and_values(scope, attention, h, apply)
 
-    context, entries = record.needed_context(), record.entries
-    is_in_the_slot = record.path == "cross_attention" and record.part is attention and not parts.is_users(attention)
+    context, entries, scope.has_read_context = scope.call.needed_context(), scope.layer.entries, True
+    is_in_the_slot = scope.path == "cross_attention" and scope.part is attention and parts.is_built_in(attention)
     if is_in_the_slot and entries is not None and "context_k" in entries.stores:  # `cache_context` has made them.
         return q, entries.read("context_k").astype(h.dtype), entries.read("context_v").astype(h.dtype)
-    return q, *keys_and_values(type(site)(record.over_context()), attention, context.states)
+    return q, *keys_and_values(scope.over_context(), attention, context.states, apply)
 
 
-def keys_and_values(site: Any, attention: Any, h: Array) -> tuple[Array, Array]:
-    k = _in_heads(site, "key", attention.key, attention.key_norm, h, site.cfg.kv_heads)
-    v = _in_heads(site, "value", attention.value, None, h, site.cfg.kv_heads)
-    return k, v
+def keys_and_values(scope: Scope, attention: Any, h: Array, apply: Apply) -> tuple[Array, Array]:
+    heads = scope.layer.cfg.kv_heads
+    return _in_heads(scope, attention, "key", h, heads, apply), _in_heads(scope, attention, "value", h, heads, apply)
 
 
-def _in_heads(site: Any, name: str, projection: Any, norm: Any, h: Array, heads: int) -> Array:
-    """[*batch, length, heads, head_dim]"""
+def _in_heads(scope: Scope, attention: Any, name: str, h: Array, heads: int, apply: Apply) -> Array:
+    """[*batch, length, heads, head_dim], from the projection of this name. Queries and keys may have a norm."""
+    projection = getattr(attention, name)
     if projection is None:
-        raise TypeError(f"the {name} projection in {site._record.path!r} must be a Linear, got None")
-    y, width = site.apply(projection, h), site.cfg.head_size
+        raise TypeError(f"the {name} projection in {scope.path!r} must be a Linear, got None")
+    y, width = apply(scope, projection, h), scope.layer.cfg.head_size
     if y.shape[-1] != heads * width:
         raise ValueError(
             f"the {name} projection gives {y.shape[-1]} features, "
             f"but cfg expects {heads} heads of {width} features each"
         )
     shape = (*y.shape[:-1], heads, width)
-    scale = None if parts.is_users(norm) else getattr(norm, "scale", None)
+    norm = None if name == "value" else getattr(attention, f"{name}_norm", None)
+    scale = getattr(norm, "scale", None) if parts.is_built_in(norm) else None
     if scale is not None and jnp.shape(scale) == y.shape[-1:]:  # The norm spans all the heads.
-        return site.apply(norm, y).reshape(shape)
-    return site.apply(norm, y.reshape(shape))
+        return apply(scope, norm, y).reshape(shape)
+    return apply(scope, norm, y.reshape(shape))

@@ -48,7 +48,16 @@ class Entries:
     the stores start empty, and each call adds the entry that it needs.
     """
 
-    def __init__(self, stores: Stores, placement: Placement, row: Array | None = None, is_dry_run: bool = False):
+    def __init__(
+        self,
+        stores: Stores,
+        placement: Placement,
+        row: Array | None = None,
+        *,
+        is_dry_run: bool,
+        is_of_a_layer: bool = True,
+    ):
+        self.is_of_a_layer = is_of_a_layer
         self.stores, self.placement, self.row, self.is_dry_run = dict(stores), placement, row, is_dry_run
         self._copies: dict[str, Any] = {}
         self._layer_axis, self._trace = placement.numbers.ndim - 1, unstable.current_trace()

@@ -1,6 +1,7 @@
 """`Site`: what a part is told of the place where it runs, and what it can do there."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -12,13 +13,14 @@ from jaxformer._core import checks, layouts, parts
 from jaxformer.inputs import entry
 from jaxformer.inputs.config import Config
 from jaxformer.kernels import dispatch
-from jaxformer.site import attend, recur
-from jaxformer.site.record import Record
-from jaxformer.site.slots import Slot, check_complete, check_fits, check_reads_context, with_distinct_parts
+from jaxformer.site import attend, foreign, recur, slots
+from jaxformer.site.dropout import dropout
+from jaxformer.site.scope import Scope
+from jaxformer.site.slots import Slot
 
 
 class Site:
-    """Gives a part of your own access to the mask, the positions, the cache and the other parts.
+    """Gives a part access to the mask, the positions, the cache and the other parts.
 
     A part receives a `Site` if its signature has an argument named `site`, as in `def __call__(self, h, *, site)`.
     You never make a `Site` yourself. Below, `[*batch, length]` is the shape of the tokens in the current call. When
@@ -32,16 +34,15 @@ class Site:
     part opens. See "Changing the block" in the manual.
 
     Args:
-        record: The library's private record of the call.
+        scope: Where the part stands. It is private.
 
     Examples:
         This part adds the previous token to each token, and then runs the attention that it wraps.
 
         >>> import jax
         >>> import jax.numpy as jnp
-        >>> from flax import struct
         >>> import jaxformer as jf
-        >>> class TokenShift(struct.PyTreeNode):
+        >>> class TokenShift(jf.Part):
         ...     attention: jf.AttentionParams
         ...
         ...     def __call__(self, h, *, site):
@@ -54,8 +55,8 @@ class Site:
         (2, 8, 16)
     """
 
-    def __init__(self, record: Record) -> None:
-        self._record = record
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
 
     @property
     def cfg(self) -> Config:
@@ -63,7 +64,7 @@ class Site:
 
         Outside the layers, as in the embedding or the head, it is the model's config.
         """
-        return self._record.cfg
+        return self._scope.call.reads.watching(self._scope.layer.cfg)
 
     @property
     def layer(self) -> Array:
@@ -72,7 +73,7 @@ class Site:
         It is 0 in the embedding, and `cfg.num_layers` in the final norm and the head. It is traced, so branch on it
         with `jnp.where` and not with `if`.
         """
-        return jnp.asarray(self._record.layer, jnp.int32)
+        return jnp.asarray(self._scope.layer.index, jnp.int32)
 
     @property
     def key(self) -> Array | None:
@@ -81,7 +82,7 @@ class Site:
         The key differs between slots, layers and calls of `apply`. Reading it twice in one call of a part gives the
         same key, so split it if you need several. By convention, None means that dropout and other noise are off.
         """
-        return self._record.key_for("site")
+        return self._scope.keys.for_purpose("site")
 
     @property
     def valid(self) -> Array:
@@ -89,8 +90,8 @@ class Site:
 
         It is all True if the call's mask has no `valid`.
         """
-        valid = self._record.mask.valid
-        return jnp.broadcast_to(True if valid is None else valid, self._record.shape)
+        valid = self._scope.call.mask.valid
+        return jnp.broadcast_to(True if valid is None else valid, self._scope.call.shape)
 
     @property
     def positions(self) -> Array:
@@ -99,7 +100,7 @@ class Site:
         These are the `positions=` of the call, if it was given any. Otherwise a token's position is the number of real
         tokens before it. That count skips padding, restarts in each packed sequence and includes the tokens in a cache.
         """
-        return jnp.broadcast_to(self._record.positions, self._record.shape)
+        return jnp.broadcast_to(self.given("positions"), self._scope.call.shape)
 
     @property
     def starts(self) -> Array:
@@ -108,7 +109,7 @@ class Site:
         A recurrence of your own must reset its state at these tokens. They do not depend on `positions=`. When
         decoding, only the very first token that a row of the cache takes is a start.
         """
-        return recur.starts(self._record)
+        return recur.starts(self._scope)
 
     @property
     def cond(self) -> Any:
@@ -116,7 +117,7 @@ class Site:
 
         Use it for conditioning, such as the time step of a diffusion model. Every part gets the same pytree, unchanged.
         """
-        return self._record.cond
+        return self._scope.call.keywords.get("cond")
 
     @property
     def context(self) -> Array | None:
@@ -128,7 +129,9 @@ class Site:
         counts padding and mixes packed sequences. Use `attend` in a block's `cross_attention` slot, which applies the
         mask.
         """
-        return None if self._record.context is None else self._record.needed_context().states
+        if self._scope.call.context is None:
+            return None
+        return self._scope.call.needed_context().states
 
     @property
     def has_cache(self) -> bool:
@@ -136,13 +139,13 @@ class Site:
 
         A part may use it to choose a cheaper way to compute the same result.
         """
-        return self._record.entries is not None
+        return self._scope.layer.entries is not None
 
     def apply(self, part: Any, h: ArrayLike) -> Array:
         """Run another part with this call's mask, positions, cache, random key and `trace` requests.
 
-        Use it for every inner part. A public function such as `multi_head_attention` receives none of those. Each call
-        of `apply` has its own dropout and its own entry in the cache, so you can apply one part several times.
+        Use it for every inner part. Each call of `apply` has its own dropout and its own entry in the cache, so you can
+        apply one part several times. A profile shows each call under the name of the part's field.
 
         Args:
             part: A built-in part, from a `Linear` up to a whole `BlockParams`, or a part of your own. With None, `h`
@@ -160,38 +163,55 @@ class Site:
         """
         if part is None:
             return h  # type: ignore[return-value]
-        caller, h = self._record.opened("apply"), jnp.asarray(h)
-        slot, is_from_plain = caller.slot_of(part), parts.is_plain(caller.part)
-        record = caller.inside(slot)
-        if is_from_plain:  # It may give anything to a part that mixes no tokens. The others give tokens.
-            record = record.replace(has_tokens=getattr(part, "_mixes_tokens", False))
-            if record.has_tokens and h.shape[:-1] != record.shape:
-                raise ValueError(
-                    f"{record.who} mixes tokens, so its input must be [*batch, length, features] "
-                    f"with [*batch, length] = {record.shape}, got {h.shape}"
-                )
-            h = record.clear(h)
-        caller.note(f"into {record.path}", h)
-        if not parts.is_users(part):
-            check_reads_context(slot)
-            check_complete(part, record.path)
-            part = with_distinct_parts(part)
-        if parts.is_plain(part):
-            out = _run_plain(part, slot, h, record)
-        else:
-            check_fits(slot, record.path)
-            run = part if callable(part) else part._run
-            out = run(h, site=Site(record.replace(part=part)))
-        record.note("output", out)
-        if slot.is_on_stream:
-            if out.shape != h.shape:
-                raise ValueError(f"a sublayer must return its input's shape {h.shape}, got {out.shape}")
-            out = layouts.as_stream(out, h)
-        if not is_from_plain:
-            return out
-        if not slot.stays_split:  # Plain JAX code cannot join arrays whose features are split in different ways.
-            out = layouts.whole_rows(out)
-        return record.clear(out)
+        caller = self._scope.opened("apply")
+        return _run(slots.slot_of(caller.part, part), jnp.asarray(h), caller)
+
+    def dropout(self, x: ArrayLike, rate: ArrayLike) -> Array:
+        """Apply dropout with this part's key. Each call draws anew.
+
+        Args:
+            x: A floating-point array of any shape.
+            rate: The probability that an entry becomes zero, from 0 up to but not including 1. It may be traced.
+
+        Returns:
+            `x` with some entries zero and the others divided by `1 - rate`. If the call has no `key=`, it is `x`.
+
+        Raises:
+            ValueError: If `rate` is a number outside its range.
+        """
+        return dropout(checks.floats("x", x), rate, self._scope.opened("dropout").keys.draw("draw"))
+
+    def apart(self) -> AbstractContextManager[None]:
+        """Allow public functions such as `block`, for a sequence of the part's own, such as learned latents.
+
+        Such a function opens a new call, which knows nothing of this one's mask, positions, cache, key or `trace`
+        requests. So inside a part it raises `TypeError`, except in `with site.apart():`. Pass it whatever it needs,
+        such as `key=site.key`. To run a part on this call's own tokens, use `apply`.
+
+        Returns:
+            A context manager.
+        """
+        return entry.apart()
+
+    def given(self, name: str) -> Any:
+        """Read an input of the whole call, as an embedding or a head may need to.
+
+        Args:
+            name: `"mask"` for the `Mask` of the tokens, or `"positions"`. Their arrays have size 1 on any batch axis
+                along which the rows are alike. `"tokens"` for the ids that the model was given, `"token_types"`, or
+                `"embedding"` for the model's embedding. `"input_valid"` for the `mask.valid` of an input that has
+                several entries for each token, such as the frames of audio.
+
+        Returns:
+            That input, or None if the call has none.
+
+        Raises:
+            ValueError: If `name` is not one of those.
+        """
+        checks.one_of("name", name, ("mask", "positions", "tokens", "token_types", "embedding", "input_valid"))
+        call = self._scope.call
+        call.reads.names.add(name)
+        return call.keywords.get(name) if name == "token_types" else getattr(call, name)
 
     def project(self, attention: Any, h: ArrayLike) -> tuple[Array, Any, Any]:
         """Compute the queries, keys and values of an `AttentionParams`, ready for `attend`.
@@ -204,8 +224,8 @@ class Site:
         context's.
 
         Args:
-            attention: An `AttentionParams`. If its `key` and `value` are both None, then `k` and `v` are None too,
-                which is what `attend` takes to read shared keys.
+            attention: An `AttentionParams`, or a part with its fields `query`, `key` and `value`. If `key` and `value`
+                are both None, then `k` and `v` are None too, which is what `attend` takes to read shared keys.
             h: The input, `[*batch, length, d_model]`.
 
         Returns:
@@ -213,11 +233,12 @@ class Site:
             `[*batch, length, kv_heads, head_dim]`. The sizes are those of `cfg`.
 
         Raises:
-            TypeError: If `attention` is not an `AttentionParams`.
+            TypeError: If `attention` lacks those fields.
             ValueError: If a projection's width does not match the heads in `cfg`, or if `attention` is a block's
                 `cross_attention` and this part is not in that slot.
         """
-        return attend.project(self, attention, jnp.asarray(h))
+        scope = self._scope.opened("project")
+        return attend.project(scope, attention, jnp.asarray(h), apply=_apply)
 
     def attend(
         self,
@@ -276,20 +297,21 @@ class Site:
         """
         if share is not None:
             checks.instance("share", share, str)
-        record, backend = self._record.opened("attend"), self.cfg.backend
+        scope, backend = self._scope.opened("attend"), self._scope.layer.cfg.backend
         with_logsumexp, with_rope = checks.flag("return_logsumexp", return_logsumexp), checks.flag("rotate", rotate)
-        q, source, scoring = attend.prepare(
-            record, q, k, v, score=score, scale=scale, with_rope=with_rope, data=data, share=share
-        )
-        key = attend.dropout_key(record)
-        are_wanted = [record.offers("scores"), record.offers("pattern")]
-        if any(are_wanted):
-            z, *rest = attend.in_full_view(q, *source.first(None, q.dtype), scoring, key, record)
-        elif scoring.cached and backend in ("auto", "dense"):
-            z, *rest = attend.over_filled_slots(record, q, source, scoring, key, with_logsumexp)
-        else:
-            z, *rest = dispatch.run_backend(q, *source.first(None, q.dtype), scoring, key, backend, with_logsumexp)
-        return (record.tap("z", z), *rest) if with_logsumexp else record.tap("z", z)
+        with entry.apart():  # For the score function and a function as the back end.
+            q, source, scoring = attend.prepare(
+                scope, q, k, v, score=score, scale=scale, with_rope=with_rope, data=data, share=share
+            )
+            key = scope.keys.draw("site")
+            are_wanted = [scope.offers("scores"), scope.offers("pattern")]
+            if any(are_wanted):
+                z, *rest = attend.in_full_view(q, *source.first(None, q.dtype), scoring, key, scope)
+            elif scoring.cached and backend in ("auto", "dense"):
+                z, *rest = attend.over_filled_slots(scope, q, source, scoring, key, with_logsumexp)
+            else:
+                z, *rest = dispatch.run_backend(q, *source.first(None, q.dtype), scoring, key, backend, with_logsumexp)
+        return (scope.tap("z", z), *rest) if with_logsumexp else scope.tap("z", z)
 
     def rotate(self, x: ArrayLike) -> Array:
         """Apply this layer's rotary position embedding (RoPE) to all the channels of an array.
@@ -306,19 +328,19 @@ class Site:
         Raises:
             ValueError: If `x` has another shape, or if RoPE applies and `width` is odd.
         """
-        record, x = self._record.opened("rotate"), checks.floats("x", x, "length", "heads", "width")
-        if x.shape[:-2] != record.shape:
+        scope, x = self._scope.opened("rotate"), checks.floats("x", x, "length", "heads", "width")
+        if x.shape[:-2] != scope.call.shape:
             raise ValueError(
                 f"site.rotate takes x of shape [*batch, length, heads, width] "
-                f"with [*batch, length] = {record.shape}, got {x.shape}"
+                f"with [*batch, length] = {scope.call.shape}, got {x.shape}"
             )
-        return attend.rotate(record, x, x.shape[-1]) if record.cfg.positions == "rope" else x
+        return attend.rotate(scope, x, x.shape[-1]) if scope.layer.cfg.positions == "rope" else x
 
     def previous(self, x: ArrayLike, n: int) -> Array:
         """Gather the `n` tokens before each token, for a token shift or a short causal convolution.
 
-        It skips padding, never reads another packed sequence, and continues from a cache. It does not follow a mask's
-        `pairs` or `rule`, and warns if the mask has one.
+        It skips padding, never reads another packed sequence, and continues from a cache. It cannot follow a mask's
+        `pairs` or `rule`, and raises unless the mask is `attention_only`.
 
         Args:
             x: A value for each token, `[*batch, length, ...]`.
@@ -332,7 +354,7 @@ class Site:
         Raises:
             ValueError: If `x` does not start with the axes `[*batch, length]`, or if `n` is out of range.
         """
-        return recur.previous(self._record.opened("previous"), x, n)
+        return recur.previous(self._scope.opened("previous"), x, n)
 
     def scan(self, step: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any) -> Any:
         r"""Run a recurrence over the tokens from left to right, as in an RNN.
@@ -342,14 +364,14 @@ class Site:
         $$
 
         The state starts from `init` in each packed sequence, and padded tokens leave it unchanged. When decoding, the
-        cache keeps the state from one call to the next. The scan does not follow a mask's `pairs` or `rule`, and warns
-        if the mask has one.
+        cache keeps the state from one call to the next. The scan cannot follow a mask's `pairs` or `rule`, and raises
+        unless the mask is `attention_only`.
 
         Args:
             step: A function `step(state, x) -> (state, y)` for one token of one row, so its arrays have no batch or
                 length axes. The new state must have the structure and shapes of `init`. The function may close over
-                the part's weights. It may not call the site's methods, except `receive`, so apply a `Linear` there
-                with `jaxformer.linear`.
+                the part's weights. It may not call the site's methods, except `receive`, so call a `Linear` there
+                directly.
             init: The state before the first token of a sequence, as a pytree of arrays with no batch axes. Its floats
                 are kept in at least float32.
             xs: The inputs, as a pytree of `[*batch, length, ...]` arrays. `step` gets them in their own dtypes.
@@ -363,7 +385,8 @@ class Site:
             ValueError: If `xs` does not start with the axes `[*batch, length]`, if the new state's shapes are not those
                 of `init`, or if `step` calls the site.
         """
-        return recur.scan(self._record.opened("scan"), step, init, xs)
+        with entry.apart():
+            return recur.scan(self._scope.opened("scan"), step, init, xs)
 
     def linear_attention(
         self, q: ArrayLike, k: ArrayLike, v: ArrayLike, *, log_decay: Any = None, beta: Any = None
@@ -399,9 +422,10 @@ class Site:
             An array with the shape and dtype of `v`, with zeros at padded tokens.
 
         Raises:
-            ValueError: If the shapes do not fit, or if the mask has `pairs`, a `rule` or `bidirectional`.
+            ValueError: If the shapes do not fit, or if the mask has `pairs`, a `rule` or `bidirectional` and is
+                not `attention_only`.
         """
-        return recur.linear_attention(self._record.opened("linear_attention"), q, k, v, log_decay, beta)
+        return recur.linear_attention(self._scope.opened("linear_attention"), q, k, v, log_decay, beta)
 
     def get_state(self, name: str, init: Any) -> Any:
         """Read the state that this part stored with `set_state` in the previous decoding call.
@@ -424,7 +448,7 @@ class Site:
                 cache has no entry for it.
         """
         checks.instance("name", name, str)
-        return recur.get_state(self._record.opened("get_state"), name, init)
+        return recur.get_state(self._scope.opened("get_state"), name, init)
 
     def set_state(self, name: str, value: Any) -> None:
         """Store a state in the cache, for `get_state` to read in the next decoding call.
@@ -443,7 +467,7 @@ class Site:
                 already set the state.
         """
         checks.instance("name", name, str)
-        recur.set_state(self._record.opened("set_state"), name, value)
+        recur.set_state(self._scope.opened("set_state"), name, value)
 
     def send(self, name: str, value: Any) -> None:
         """Pass a value to later parts, later layers, the final norm and the head, which read it with `receive`.
@@ -459,9 +483,9 @@ class Site:
             ValueError: If this part computes the keys or values of cross-attention.
         """
         checks.instance("name", name, str)
-        record, value = self._record.opened("send"), jax.tree.map(jnp.asarray, value)
-        record.note(record.numbered(f"send {name}"), value)
-        record.sent[f"value {name}"] = value
+        scope, value = self._scope.opened("send"), jax.tree.map(jnp.asarray, value)
+        scope.note(scope.layer.numbered(f"send {name}"), value)
+        scope.layer.sent[f"value {name}"] = value
 
     def receive(self, name: str, default: Any) -> Any:
         """Read the value that an earlier part passed on with `send`.
@@ -478,7 +502,7 @@ class Site:
                 cross-attention.
         """
         checks.instance("name", name, str)
-        return self._record.opened("receive").sent.get(f"value {name}", default)
+        return self._scope.opened("receive").layer.sent.get(f"value {name}", default)
 
     def tap(self, name: str, value: Any) -> Any:
         """Name an activation, so that `trace` can capture or edit it.
@@ -495,28 +519,76 @@ class Site:
             `value`, or its replacement if `trace` edits it. Compute with the result, or edits will have no effect.
         """
         checks.instance("name", name, str)
-        return self._record.opened("tap").tap(name, value)
+        return self._scope.opened("tap").tap(name, value)
+
+    def is_tapped(self, name: str) -> bool:
+        """Find out whether `trace` asks for an activation, so that a costly one is computed only then.
+
+        Args:
+            name: The name that the part would give to `tap`.
+
+        Returns:
+            A Python bool.
+        """
+        checks.instance("name", name, str)
+        return self._scope.offers(name)
 
 
-def _run_plain(part: Any, slot: Slot, h: Array, record: Record) -> Array:
-    """What a part in plain JAX returns for `h`. In our slots, that gets the dtype of `h`, and zeros at padding."""
-    part, h = layouts.for_plain_jax(part, h)
-    record = record.replace(part=part)
-    with entry.running(record):
-        out = part(h, site=Site(record)) if parts.asks_for_site(part) else part(h)
+def run_part(slot: Slot, h: Array, scope: Scope) -> Array:
+    """Run a part that has no part above it, such as a layer or the embedding."""
+    with foreign.unchanging(slot.part, slot.name):
+        return _run(slot, h, scope.with_layer(stream=jax.typeof(h)))
+
+
+def _apply(scope: Scope, part: Any, h: Array) -> Array:
+    return Site(scope).apply(part, h)
+
+
+def _run(slot: Slot, h: Array, caller: Scope) -> Array:
+    """The one way in which every part runs, built in or not."""
+    scope = caller.inside(slot, h)
+    part, x = slots.with_checked_slots(foreign.as_part(slot.part, scope.path), scope.path), h
+    guards_padding = not parts.is_low_level(part) or (caller.part is None and slot.has_tokens)
+    if guards_padding:
+        x = scope.with_harmless_padding(h)
+    if not parts.is_low_level(part):
+        part, x = layouts.for_plain_jax(part, x)
+    caller.note(f"into {scope.path}", x)
+    scope.part = part
+    with entry.inside_a_part(), jax.named_scope(slot.name or "block"):
+        out = part(x, site=Site(scope)) if parts.asks_for_site(part) else part(x)
+    if slot.is_cross and parts.is_built_in(part) and not scope.has_read_context:
+        raise TypeError(f"{scope.who} does not read the context, so it cannot be there. Use an AttentionParams")
+
+    out = _fitted(out, h, slot, scope)
+    if guards_padding:
+        out = scope.with_harmless_padding(out)
+    scope.note("output", out)
+    if slot.axes == ("embed",):
+        return layouts.as_stream(out, h)
+    if caller.part is None or parts.is_low_level(caller.part) or slot.stays_split:
+        return out
+    return layouts.whole_rows(out)  # Plain JAX code cannot join arrays whose features are split in different ways.
+
+
+def _fitted(out: Any, h: Array, slot: Slot, scope: Scope) -> Array:
+    """A part's output, held to the shape and the dtype that its slot asks for."""
     if not (hasattr(out, "shape") and jnp.issubdtype(out.dtype, jnp.number)):
         raise TypeError(
-            f"{record.who} must return one array, got {type(out).__name__}. "
+            f"{scope.who} must return one array, got {type(out).__name__}. "
             f"To output anything else, such as an auxiliary loss, use site.tap"
         )
-    if slot.kind is None:
+    if not slot.axes or not jnp.issubdtype(h.dtype, jnp.floating):
         return out
-    if out.shape[:-1] != h.shape[:-1] or (slot.keeps_width and out.shape != h.shape):
-        but = "" if slot.keeps_width else " (only the last axis may differ)"
-        raise ValueError(f"{record.who} must return its input's shape {h.shape}{but}, got {out.shape}")
-    return record.clear(out.astype(h.dtype))
+    keeps_width = len(slot.axes) == 1
+    if out.shape[:-1] != h.shape[:-1] or (keeps_width and out.shape != h.shape):
+        but = "" if keeps_width else " (only the last axis may differ)"
+        raise ValueError(f"{scope.who} must return its input's shape {h.shape}{but}, got {out.shape}")
+    return jnp.asarray(out, h.dtype)
 
 
-def run_alone(slot: Slot, h: Array, record: Record) -> Array:
-    """Run a part that has no part above it, such as the embedding."""
-    return Site(record.holding(slot, h)).apply(slot.part, h)
+def keys_and_values_of_context(slot: Slot, scope: Scope) -> tuple[Array, Array]:
+    """What the `AttentionParams` in a block's cross-attention would compute from the context."""
+    scope = scope.over_context()
+    states = scope.call.needed_context().states
+    return attend.keys_and_values(scope.inside(slot, states), slot.part, states, _apply)

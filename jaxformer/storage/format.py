@@ -11,11 +11,11 @@ import jax
 import numpy as np
 import safetensors
 
-from jaxformer._core import checks
+from jaxformer._core import checks, static_leaves
 from jaxformer.inputs.config import Config
 from jaxformer.inputs.rope_scaling import LinearScaling, ProportionalScaling, RopeScaling, YarnScaling
 from jaxformer.models.stack import StackParams
-from jaxformer.models.stacked_layers import check_layers
+from jaxformer.models.stacked_layers import read_layers
 from jaxformer.storage import paths, trees
 from jaxformer.storage.tensor_files import read_header, write_tensors
 
@@ -93,7 +93,7 @@ def save(path: paths.PathLike, params: Any, cfg: Config) -> None:
     """
     target, config = paths.resolve(path), config_to_json(cfg)
     if isinstance(stack := getattr(params, "stack", params), StackParams):
-        check_layers(stack.blocks, cfg)
+        read_layers(stack.blocks, cfg)
     writer = trees.Writer(params)
     tensors, tree = writer.tensors, json.dumps(writer.structure)
     checksum = zlib.crc32((config + tree).encode())
@@ -155,7 +155,9 @@ def _read(file: Path, path: str, like: Any) -> tuple[Any, Config]:
             tensors[name] = jax.device_put(x) if fits_a_device(x.dtype) else x
         if str(checksum) != header["crc32"]:
             raise ValueError("its checksum does not match its contents")
-        return trees.rebuild(json.loads(header["tree"]), tensors, like, []), config_from_json(header["config"])
+        return trees.rebuild(json.loads(header["tree"]), tensors, static_leaves.show(like), []), config_from_json(
+            header["config"]
+        )
     except trees.Mismatch as error:
         raise ValueError(f"cannot load {path}: {error}") from None
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxformer._core import parts
+from jaxformer._core import parts, static_leaves
 from jaxformer.storage import settings
 from jaxformer.storage.tensor_files import DTYPES
 
@@ -31,7 +31,7 @@ class Writer:
     def __init__(self, tree: Any) -> None:
         self.tensors: dict[str, np.ndarray] = {}
         self.dtypes: dict[str, str] = {}
-        self.structure = self._describe(tree, [])
+        self.structure = self._describe(static_leaves.show(tree), [])
 
     def _describe(self, node: Any, path: list[str], is_layers: bool = False) -> Any:
         kind = type(node)
@@ -56,6 +56,8 @@ class Writer:
             return {"type": "list", "items": self._describe(tuple(node), path)}
         if kind is dict and all(type(key) in (str, int) for key in node):
             return {"type": "dict", "items": [[key, self._describe(x, [*path, str(key)])] for key, x in node.items()]}
+        if jax.tree_util.all_leaves([node]) and callable(node):
+            return {"type": "function", "name": settings.described(node)}
         if jax.tree_util.all_leaves([node]):
             raise TypeError(f"{_spelt(path)} is a {kind.__name__}, which is neither an array nor a pytree")
         names, children, _ = parts.one_level(node)
@@ -94,6 +96,10 @@ def rebuild(node: Any, tensors: dict[str, Any], like: Any, path: list[str]) -> A
     kind = "tuple" if isinstance(node, list) else node["type"]
     if kind == "value":
         return node["value"]
+    if kind == "function":
+        if not callable(like) or settings.described(like) != node["name"]:
+            raise Mismatch(f"{_spelt(path)} is the function {node['name']}: pass like=, a tree that has it there")
+        return like
     if kind == "key":
         return jax.random.wrap_key_data(tensors.pop(node["words"]), impl=node["impl"])
     items: list[Any]

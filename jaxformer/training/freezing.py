@@ -15,7 +15,7 @@ from jaxformer.layers.lora import LoRA
 from jaxformer.layers.quantized import Quantized
 from jaxformer.models.modify import modify
 from jaxformer.models.stack import StackParams
-from jaxformer.models.stacked_layers import kinds_and_order
+from jaxformer.models.stacked_layers import UnlikeLayers
 
 # For each leaf of the params: whether it is trained, or which of its rows are, if it holds scanned layers.
 Trainable = tuple[bool | tuple[int, ...], ...]
@@ -95,7 +95,9 @@ def _at_path(tags: Any, path: str, leaves: list[Array]) -> list[Any]:
         if not isinstance(stack, StackParams) or is_looped(stack.blocks):
             return stack
         depth = next((len(leaves[tag.leaf]) for tag in jax.tree.leaves(stack.blocks)), 0)
-        kinds, order = kinds_and_order(stack.blocks, depth)
+        kinds, order = (stack.blocks,), (0,) * depth
+        if isinstance(stack.blocks, UnlikeLayers):
+            kinds, order = stack.blocks.kinds, stack.blocks.order
         return stack.replace(blocks=tuple(_row(kinds[kind], order[:at].count(kind)) for at, kind in enumerate(order)))
 
     try:

@@ -22,8 +22,8 @@ from jaxformer.layers.linear import affine, is_linear
 from jaxformer.models.embedding import as_array, read_tokens
 from jaxformer.models.heads import HeadParams, scaled_and_capped, up_to_logits
 from jaxformer.models.transformer import TransformerParams, check_tokens, hidden_states
-from jaxformer.site.record import Record
 from jaxformer.site.relations import for_self_attention
+from jaxformer.site.scope import Scope
 
 _MOST_LOGITS, _LEAST_CLASSES = 2**22, 1024  # In one slice of `model_loss`. A GPU's are in `gpu_tuning`.
 
@@ -261,10 +261,10 @@ def _model_loss(
     params: Any, tokens: Any, cfg: Config, keywords: Keywords, weights: Any, z_loss: Any, smoothing: Any,
     taps: Any = None, *, per_token: bool,
 ) -> Any:  # fmt: skip
-    x, record = hidden_states(params, read_tokens(tokens), cfg, keywords, taps)
-    is_leaked = leaked_targets(x, record)
-    x, last = up_to_logits(params, x, record)
-    targets, weight = _shifted(tokens, record.mask.replace(pairs=None, rule=None), weights, x)
+    x, scope = hidden_states(params, read_tokens(tokens), cfg, keywords, taps)
+    is_leaked = leaked_targets(x, scope)
+    x, last = up_to_logits(params, x, scope)
+    targets, weight = _shifted(tokens, scope.call.mask.replace(pairs=None, rule=None), weights, x)
     sees_every_target = None
     if is_leaked is not None:
         honest = jnp.where(_for_each_output(is_leaked, x), 0, weight)
@@ -328,21 +328,24 @@ _HIDING_GAP = 1000.0  # A bias hides a key if it lies this far below the highest
 _QUERIES_AT_ONCE = 128
 
 
-def leaked_targets(x: Array, record: Record) -> Array | None:
+def leaked_targets(x: Array, scope: Scope) -> Array | None:
     """For each of the tokens `x` but the first, whether the output before it may depend on it. None for a causal model.
 
     Over several layers, what one token sees reaches those that see it. So a target is safe only if no earlier token
     sees the target or anything after it.
     """
-    layers = [layer for layer in period(record.cfg) if not layer.causal]
+    layers = [layer for layer in period(scope.layer.cfg) if not layer.causal]
     if not layers:
         return None
-    if record.mask.rule is None and record.mask.pairs is None and record.bias is None:
+    if scope.call.mask.rule is None and scope.call.mask.pairs is None and scope.call.keywords.get("bias") is None:
         raise ValueError(
             "model_loss predicts each next token, but this model is not causal, so it can read the answer. "
             "Set causal=True in the config, or hide later tokens with Mask(rule=)"
         )
-    relations = [for_self_attention(x, record.mask, record.bias, record.positions, layer) for layer in layers]
+    relations = [
+        for_self_attention(x, scope.call.mask, scope.call.keywords.get("bias"), scope.call.positions, layer)
+        for layer in layers
+    ]
     furthest = functools.reduce(jnp.maximum, (_furthest_key(each.scoring) for each in relations))
     reach = lax.cummax(furthest, axis=furthest.ndim - 1)[..., :-1]
     return reach > layouts.like(lax.iota(jnp.int32, reach.shape[-1]), reach)

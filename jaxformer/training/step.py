@@ -11,7 +11,7 @@ from flax import struct
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxformer._core import checks, parts
+from jaxformer._core import checks, parts, static_leaves
 from jaxformer._core.dtypes import widened
 from jaxformer._core.parts import as_shapes
 from jaxformer.layers.lora import LoRA
@@ -84,7 +84,7 @@ def init_state(
         ValueError: If an entry of `trainable` matches nothing that can be trained.
         TypeError: If `trainable` is an empty list, or holds something other than paths and `LoRA`.
     """
-    params = jax.tree.map(jnp.asarray, params)
+    params = jax.tree.map(jnp.asarray, static_leaves.hide_all_but_numbers(params))
     chosen = freezing.choose(params, trainable)
     donated, frozen = freezing.split(params, chosen)
     params = freezing.filled(jax.tree.map(jnp.copy, donated), frozen)
@@ -217,7 +217,8 @@ def make_step(
         trained = gradients.in_float32(stored, state.copies)
 
         def loss_of_trained(trained: Any, batch: Any, key: Array) -> Any:
-            return loss_fn(freezing.with_trained_part(old, gradients.cast_like(trained, stored), chosen), batch, key)
+            params = freezing.with_trained_part(old, gradients.cast_like(trained, stored), chosen)
+            return loss_fn(static_leaves.show(params), batch, key)
 
         gradient_at = functools.partial(gradient, loss_of_trained, has_aux, trained, batch, key)
         if scale_loss:

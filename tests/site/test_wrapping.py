@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import reference
 from flax import nnx, struct
-from helpers import SMALL, close, make, no_warnings, normal, slow, token_ids
+from helpers import SMALL, close, make, no_warnings, normal, token_ids
 from jax.tree_util import Partial
 
 import jaxformer as jf
@@ -63,40 +63,6 @@ def test_a_wrapper_round_images_audio_and_token_types():
         (tables, TOKENS, {"token_types": TOKENS % 2}),
     ]:
         close(jf.embed(Wrapper(embedding), inputs, cfg, **options), jf.embed(embedding, inputs, cfg, **options))
-
-
-def attention(_, h, cfg):
-    q = h.reshape(*h.shape[:-1], 4, 4)
-    return jf.attention(q, q, q, causal=True).reshape(h.shape)
-
-
-def old_form(fn):
-    return lambda inner: Partial(lambda inner, h, site: fn(inner, h, site.cfg), inner)
-
-
-@pytest.mark.parametrize(
-    ("path", "fn", "call", "lost"),
-    [
-        ("stack.blocks.*.attention", jf.multi_head_attention, "packed", "the mask"),
-        slow("stack.blocks.*.attention", jf.multi_head_attention, "decoded", "the cache"),
-        slow("stack.blocks.*.attention", attention, "decoded", "the cache"),
-        slow("stack.blocks.*", jf.block, "packed", "the mask"),
-        slow("embedding", jf.embed, "packed", "the mask"),
-        slow("embedding", jf.embed, "decoded", "the cache"),
-        slow("stack.blocks.0.ffn", jf.feed_forward, "traced", "what trace asked for"),
-    ],
-)
-def test_the_old_form_warns_only_where_it_loses_something(path, fn, call, lost, recwarn):
-    params = jf.modify(make(jf.init_transformer, SMALL), path, old_form(fn))
-    calls = {
-        "packed": lambda: jf.transformer(params, TOKENS, SMALL, mask=PACKED),
-        "decoded": lambda: jf.decode(params, TOKENS, SMALL, jf.init_cache(SMALL, 2, 6)),
-        "traced": lambda: jf.trace(jf.transformer, params, TOKENS, SMALL, capture="mlp_pre"),
-    }
-    jax.eval_shape(lambda: jf.transformer(params, TOKENS, SMALL))
-    assert not recwarn.list
-    with pytest.warns(UserWarning, match=rf"calls {fn.__name__}, which knows nothing of {lost}.*site\.(apply|attend)"):
-        jax.eval_shape(calls[call])
 
 
 @pytest.mark.slow

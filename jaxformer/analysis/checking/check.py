@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike
 
+from jaxformer._core import parts
 from jaxformer.analysis.checking import modes
 from jaxformer.analysis.checking.comparing import Reference
 from jaxformer.analysis.checking.gradients import without_gradient
@@ -14,7 +15,7 @@ from jaxformer.analysis.checking.report import Report, Result
 from jaxformer.analysis.checking.sample import Sample
 from jaxformer.analysis.checking.subject import Subject, widen
 from jaxformer.inputs.config import Config, period
-from jaxformer.inputs.entry import Keywords, checked, has_score
+from jaxformer.inputs.entry import Keywords, checked
 from jaxformer.models.embedding import run_embedding
 from jaxformer.models.transformer import with_context_mask_by_tokens
 
@@ -206,7 +207,7 @@ def _reason_not_to_decode(subject: Subject, sample: Sample) -> str | None:
         return "decoding takes no mask.pairs"
     if getattr(keywords.get("context_mask"), "rule", None) is not None:
         return "decoding takes no context_mask.rule"
-    if "positions" in keywords and (getattr(mask, "rule", None) is not None or has_score(subject.params)):
+    if "positions" in keywords and (getattr(mask, "rule", None) is not None or _has_score(subject.params)):
         return "a rule or a score cannot be decoded with positions="
     return None
 
@@ -229,3 +230,10 @@ def _compare(reference: Reference, calls: list[modes.Call], *, is_decoded: bool)
 def _described(error: Exception) -> str:
     first_line = str(error).strip().partition("\n")[0]
     return f"raised {type(error).__name__}: {first_line}"
+
+
+def _has_score(params: Any) -> bool:
+    def holds_score(node: Any) -> bool:
+        return isinstance(node, parts.Part) and getattr(node, "score", None) is not None
+
+    return any(map(holds_score, jax.tree.leaves(params, is_leaf=holds_score)))

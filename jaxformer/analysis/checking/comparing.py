@@ -31,7 +31,7 @@ class Reference:
         rng = np.random.default_rng(0)
 
         def jittered(x: Any) -> Any:
-            if not jnp.issubdtype(jnp.result_type(x), jnp.floating) or not np.ndim(x):
+            if not np.ndim(x) or not jnp.issubdtype(x.dtype, jnp.floating):
                 return x
             return x * rng.uniform(1 - JITTER, 1 + JITTER, (1,) * (x.ndim - 1) + x.shape[-1:]).astype(x.dtype)
 

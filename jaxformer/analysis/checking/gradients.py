@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxformer._core import callables, parts
+from jaxformer._core import callables, parts, static_leaves
 from jaxformer.analysis.checking.subject import Subject
 from jaxformer.inputs.config import Config
 from jaxformer.inputs.entry import Keywords
@@ -33,11 +33,11 @@ def _is_reached(params: Any, cfg: Config, x: Any, keywords: Keywords) -> Any:
     """The params with looped layers, and a boolean for each float array. Other arrays become None."""
 
     def loss(params: Any) -> jax.Array:
-        out = Subject(params, cfg, False).run(x, keywords)
+        out = Subject(static_leaves.show(params), cfg, False).run(x, keywords)
         return (out * jax.random.normal(jax.random.key(0), out.shape, out.dtype)).sum()  # A norm's plain sum is fixed.
 
-    gradients = jax.grad(loss, allow_int=True)(params)
-    gradients = Subject(gradients, cfg, False).looped().params
+    gradients = jax.grad(loss, allow_int=True)(static_leaves.hide(params))
+    gradients = static_leaves.hide(Subject(gradients, cfg, False).looped().params)
     return jax.tree.map(lambda x: None if x.dtype == jax.dtypes.float0 else jnp.any(x != 0), gradients)
 
 

@@ -81,7 +81,7 @@ class Sample:
 
         pairs, rule = self._per_pair(given.pairs, rows, slots), _for_rows(given.rule, rows)
         keywords = {
-            "mask": Mask(valid, segments, pairs, rule, per_token(given.bidirectional)),
+            "mask": Mask(valid, segments, pairs, rule, per_token(given.bidirectional), given.attention_only),
             "bias": self._per_pair(self.keywords.get("bias"), rows, slots),
             "positions": per_token(self.keywords.get("positions")),
             "token_types": per_token(self.keywords.get("token_types")),

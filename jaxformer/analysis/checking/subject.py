@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jaxformer._core import checks, parts
+from jaxformer._core import checks
 from jaxformer._core.dtypes import is_narrow
 from jaxformer.analysis.checking.modes import Call
 from jaxformer.analysis.checking.sample import Sample
@@ -23,6 +23,7 @@ from jaxformer.models.block import BlockParams
 from jaxformer.models.stack import StackParams, stack
 from jaxformer.models.stacked_layers import unstack_layers
 from jaxformer.models.transformer import TransformerParams, transformer
+from jaxformer.site import slots
 
 
 class _NoHead(struct.PyTreeNode):
@@ -44,7 +45,7 @@ class Subject(NamedTuple):
         checks.instance("cfg", cfg, Config)
         is_block = not isinstance(params, StackParams | TransformerParams)
         if is_block:
-            if not (isinstance(params, BlockParams) or parts.is_plain(params)):
+            if slots.is_mix_up(params, BlockParams):
                 raise TypeError(
                     f"params must be a BlockParams, a layer of your own, a StackParams or a TransformerParams; "
                     f"got {type(params).__name__}. To check a part, put it in a block"

@@ -279,7 +279,7 @@ def _tensors(params: TransformerParams, plan: Plan, originals: dict[str, np.ndar
                 refuse(ours, f"{len(expected)} layers", path)
             for index, pair in enumerate(zip(ours, expected, strict=True)):
                 visit(*pair, f"{path}.{index}")
-        elif parts.is_part(expected):
+        elif isinstance(expected, parts.Part):
             for field in dataclasses.fields(expected):
                 visit(getattr(ours, field.name), getattr(expected, field.name), f"{path}.{field.name}")
         elif ours != expected:

@@ -1,0 +1,183 @@
+"""The private side of a `Site`: where one call of a part stands, in which layer of which call."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxformer._core import layouts
+from jaxformer.inputs import masks
+from jaxformer.inputs.config import Config
+from jaxformer.inputs.entry import Keywords
+from jaxformer.inputs.masks import Mask
+from jaxformer.inputs.taps import EVERY_PART, NAMES, Taps
+from jaxformer.site import slots
+from jaxformer.site.call import Call, Context, Layer
+from jaxformer.site.dropout import Keys
+from jaxformer.site.entries import Entries
+from jaxformer.site.relations import Relations, for_cross_attention
+from jaxformer.site.slots import Slot
+
+_WITHOUT_TOKENS = dict.fromkeys(
+    ["previous", "scan", "linear_attention", "get_state", "set_state"],
+    "its input has no axis for the tokens, as after a head has pooled them",
+)
+
+
+@dataclasses.dataclass
+class Scope:
+    """With no part, it is that of the public function, from which a layer, the embedding or the head is run."""
+
+    call: Call
+    layer: Layer
+    keys: Keys
+    part: Any = None
+    path: str = ""  # From the layer or the model down to the part. No two calls in one layer have the same.
+    is_cross: bool = False  # In a block's cross-attention.
+    refusals: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Why it may not call these methods.
+    has_tokens: bool = False  # Its input is known to be the call's tokens, or it has mixed them.
+    has_read_context: bool = False
+
+    @classmethod
+    def open(
+        cls, cfg: Config, shape: tuple[int, ...], keywords: Keywords, taps: Taps | None = None,
+        entries: Entries | None = None,
+    ) -> Self:  # fmt: skip
+        """For a public function's call on tokens of `shape`."""
+        layer = Layer(cfg, taps=taps or Taps(), entries=entries)
+        return cls(Call.read(shape, keywords, entries), layer, Keys(keywords.get("key")))
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def with_call(self, **changes: Any) -> Self:
+        return self.replace(call=self.call.replace(**changes))
+
+    def with_key(self, key: Array | None) -> Self:
+        return self.replace(keys=Keys(key))
+
+    def with_layer(self, **changes: Any) -> Self:
+        return self.replace(layer=self.layer.replace(**changes))
+
+    def inside(self, slot: Slot, h: Array) -> "Scope":
+        """The scope of one call, on `h`, of the part in one of this part's slots."""
+        path = self.layer.numbered(f"{self.path}.{slot.name}".strip("."))
+        keys, refusals = Keys(self.keys.inherited, path, is_own=self.part is None), self.refusals
+        has_tokens = slot.has_tokens or slots.is_block(slot.part)
+        if slots.is_block(self.part):
+            keys = self.keys.for_slot_of_block(slot.name, path)
+            has_tokens |= slot.axes == ("embed",) and slot.name.startswith(("attention", "cross_attention", "ffn"))
+        if jnp.issubdtype(h.dtype, jnp.floating) and h.ndim <= len(self.call.shape):
+            refusals = {**refusals, **_WITHOUT_TOKENS}
+        scope = Scope(
+            self.call, self.layer, keys, slot.part, path, self.is_cross or slot.is_cross, refusals, has_tokens
+        )
+        if has_tokens and h.shape[:-1] != self.call.shape:
+            raise ValueError(
+                f"{scope.who} mixes tokens, so its input must be [*batch, length, features] "
+                f"with [*batch, length] = {self.call.shape}, got {h.shape}"
+            )
+        return scope
+
+    def for_layers(self, x: Array, cfg: Config, relations: Relations | None) -> Self:
+        """The scope that the layers of one kind share."""
+        call, to_context = self.call, None
+        if call.context is not None:
+            states, mask = call.context
+            queries = Mask(call.mask.valid, call.mask.segments)  # Its pairs and rule are for self-attention.
+            to_context = for_cross_attention(x, queries, call.positions, states.shape[:-1], mask, None, cfg)
+            call = call.replace(context=Context(states.astype(x.dtype), mask))
+        return self.replace(call=call).with_layer(cfg=cfg, relations=relations, cross_relations=to_context)
+
+    def over_context(self) -> Self:
+        """This scope for the context's tokens, from which cross-attention makes its keys and values."""
+        states, mask = self.call.needed_context()
+        shape, keywords = states.shape[:-1], {"cond": self.call.keywords.get("cond")}
+        call = self.call.replace(
+            shape=shape, mask=mask, positions=masks.count_positions(mask, shape), keywords=keywords
+        )
+        taps = dataclasses.replace(self.layer.taps, capture=tuple(set(self.layer.taps.capture) - {EVERY_PART}))
+        layer = self.layer.replace(stream=jax.typeof(states), relations=None, entries=None, taps=taps)
+        why = "it computes the context's keys or values, which are cached only once"
+        return self.replace(call=call, layer=layer, is_cross=False, refusals={"send": why, "receive": why})
+
+    @property
+    def who(self) -> str:
+        """The running part, for an error."""
+        return f"the {type(self.part).__name__} in {self.path or 'blocks'!r}"
+
+    @contextlib.contextmanager
+    def closed(self) -> Iterator[None]:
+        """Round the step of a scan, which sees one token of one row, and out of which no value may leak."""
+        self.layer.open_scans.append(self.path)
+        try:
+            yield
+        finally:
+            self.layer.open_scans.pop()
+
+    def opened(self, method: str) -> Self:
+        """This scope for a method of the site, if the running part may call it."""
+        if method in self.refusals:
+            raise ValueError(f"{self.who} cannot call site.{method}: {self.refusals[method]}")
+        if self.layer.open_scans and method != "receive":
+            raise ValueError(
+                f"{self.who} calls site.{method} inside the step of site.scan, which sees one token of one row. "
+                f"Call it before or after the scan. In the step, call a Linear directly"
+            )
+        return self
+
+    @property
+    def row_layout(self) -> tuple[Any, ...]:
+        """The mesh axes that each batch axis is split over."""
+        return layouts.spec(self.layer.stream)[: len(self.call.shape) - 1]
+
+    def earlier_tokens(self) -> Array:
+        """How many real tokens come before each one in its sequence, those in the cache too."""
+        call, entries = self.call, self.layer.entries
+        if call.positions_are_counted:
+            return call.positions
+        return masks.count_positions(call.mask, call.shape) if entries is None else entries.placement.numbers
+
+    def with_harmless_padding(self, x: Array) -> Array:
+        """Zeros at padding. Where `x` may only look like the tokens, finite numbers are left as they are."""
+        if self.call.mask.valid is None or not self.call.is_per_token(x):
+            return x
+        if self.has_tokens:
+            return self.call.clear(x)
+        return jnp.where(jnp.isfinite(x), x, self.call.clear(x))
+
+    def note(self, moment: str, value: Any) -> None:
+        """Show `check` a value that the running part has computed."""
+        if EVERY_PART in self.layer.taps.capture and self.part is not None:
+            for index, x in enumerate(jax.tree.leaves(value)):
+                if x.shape[: len(self.call.shape)] == self.call.shape:
+                    self.layer.taps.note(self.path, f"{moment} {index}", x)
+
+    def _tap_name(self, name: str) -> str:
+        return f"cross_{name}" if self.is_cross and name in NAMES else name
+
+    def offers(self, name: str) -> bool:
+        """Tell `trace` of a value that could be shown here. Returns whether it is wanted."""
+        self.layer.taps.offered.add(self._tap_name(name))
+        return self.layer.taps.wants(self._tap_name(name))
+
+    def tap(self, name: str, value: Any, tidy: Any = None) -> Any:
+        """Show `value` to `trace`, and go on with what it returns. Our own names get zeros at padding, or `tidy`."""
+        if not self.offers(name):
+            return value
+        taps, name, value = self.layer.taps, self._tap_name(name), jax.tree.map(jnp.asarray, value)
+        names = name, f"{name}#{self.layer.count(f'tap {name}')}"
+        taps.offered.update(names)
+        for asked in names:
+            value = taps.edited(asked, value, jnp.asarray(self.layer.index, jnp.int32))
+        if name in NAMES and tidy is not None:
+            value = tidy(value)
+        elif name in NAMES and value.shape[: len(self.call.shape)] == self.call.shape:
+            value = self.call.clear(value)
+        for asked in names:
+            taps.keep(asked, value)
+        return value
