@@ -4,20 +4,16 @@ import contextlib
 import dataclasses
 import functools
 import types
-import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from flax import serialization
 from jax import Array
 from jax.tree_util import Partial
 
 from jaxformer._core import parts
-
-MOST_FUNCTIONS = 32  # Programs are kept for this many of users' functions.
-_SCALARS = frozenset({bool, int, float, str})
+from jaxformer._core.snapshots import Snapshot, is_library
 
 
 def as_pytree(fn: Any) -> Any:
@@ -76,7 +72,7 @@ class _Changing(Partial):
 @dataclasses.dataclass(frozen=True, eq=False)
 class _AsItIsNow:
     fn: Any
-    contents: Any = dataclasses.field(repr=False)
+    contents: Snapshot = dataclasses.field(repr=False)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, _AsItIsNow) or self.contents != other.contents:
@@ -84,7 +80,7 @@ class _AsItIsNow:
         if _owner(self.fn) is _owner(other.fn):
             return True
         # `jit` returns the object that it was compiled with, so one that has changed since cannot stand for another.
-        return _contents(self.fn) == _contents(other.fn)
+        return Snapshot(self.fn) == Snapshot(other.fn)
 
     def __hash__(self) -> int:
         return hash(type(self.fn))
@@ -96,7 +92,7 @@ def _plain(fn: _Changing) -> Partial:
 
 jax.tree_util.register_pytree_node(
     _Changing,
-    lambda fn: ((fn.args, fn.keywords), _AsItIsNow(fn.func, _contents(fn.func))),
+    lambda fn: ((fn.args, fn.keywords), _AsItIsNow(fn.func, Snapshot(fn.func))),
     lambda now, children: _Changing(now.fn, *children[0], **children[1]),
 )
 serialization.register_serialization_state(
@@ -106,40 +102,6 @@ serialization.register_serialization_state(
 )
 
 
-def _contents(x: Any, above: tuple[int, ...] = ()) -> tuple[Any, ...]:
-    """What `x` holds now, as a value that `==` can compare and that later changes to `x` do not reach."""
-    if id(x) in above:  # An object that holds itself.
-        return ()
-
-    def of(*children: Any) -> tuple[Any, ...]:
-        kinds = tuple(map(type, children))
-        if _SCALARS.issuperset(kinds):  # Such as a table with an entry for each token, which must be quick.
-            return kinds, children
-        return tuple(_contents(child, (*above, id(x))) for child in children)
-
-    if isinstance(x, np.ndarray):
-        return x.dtype, x.shape, x.tobytes()
-    if isinstance(x, types.MethodType):
-        return x.__func__, of(x.__self__)
-    if _is_dataclass(x):
-        return type(x), of(_fields(x) | getattr(x, "__dict__", {}))
-    if type(x) in (list, tuple):
-        return type(x), of(*x)
-    if isinstance(x, dict):  # JAX would sort its keys, which may not compare.
-        return tuple(x), of(*x.values())
-    if isinstance(x, set):
-        return (frozenset(x),)
-    if not jax.tree_util.all_leaves([x]):
-        children, structure = jax.tree.flatten(x, is_leaf=lambda node: node is not x)
-        return structure, of(*children)
-    # A JAX array goes by its id, which stays unique while it is held here.
-    return (type(x), x) if isinstance(x, Hashable) else (id(x), x)
-
-
-_seen: set[tuple[Any, ...]] = set()  # For each program, the structures of the functions that it was compiled with.
-_holders: weakref.WeakSet[Any] = weakref.WeakSet()  # The jitted functions that keep those programs.
-
-
 def classes_in(tree: Any) -> int:
     """A number that differs between pytrees of different classes.
 
@@ -147,45 +109,6 @@ def classes_in(tree: Any) -> int:
     `jit` now and then runs the program of one for the other.
     """
     return hash(jax.tree.structure(tree))
-
-
-def jit_for(fn: Callable[..., Any], params: Any, *, donate: int | None = None, **static: Any) -> Any:
-    """`fn(…, **static)` under a `bounded_jit` that only params of these classes use."""
-    return _jit_for(fn, classes_in(params), donate, **static)
-
-
-@functools.lru_cache(maxsize=1024)
-def _jit_for(fn: Callable[..., Any], classes: int, donate: int | None, **static: Any) -> Any:
-    bound: Any = functools.partial(fn, **static)
-    bound.__name__ = fn.__name__.strip("_")
-    return bounded_jit(bound, donate_argnums=donate)
-
-
-def bounded_jit(fn: Callable[..., Any], **options: Any) -> Any:
-    """`jax.jit` for a function that may get a new lambda at every call.
-
-    Each program holds hundreds of memory maps, and Linux gives a process 65,530. So once programs have been compiled
-    for `MOST_FUNCTIONS` functions, they are dropped. This happens while tracing, and costs other calls nothing.
-    """
-
-    @functools.wraps(fn)
-    def traced(*args: Any, **kwargs: Any) -> Any:
-        if functions := tuple(map(jax.tree.structure, parts.users_parts(args))):
-            if functions not in _seen and len(_seen) >= MOST_FUNCTIONS:
-                _forget_programs()
-            _seen.add(functions)
-            _holders.add(jitted)
-        return fn(*args, **kwargs)
-
-    jitted = jax.jit(traced, **options)
-    return jitted
-
-
-def _forget_programs() -> None:
-    for jitted in list(_holders):
-        jitted.clear_cache()
-    _holders.clear()
-    _seen.clear()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -206,14 +129,19 @@ def take_apart(fn: Any) -> tuple[list[Array], Callable[[Sequence[Array]], Any]]:
 
 
 def _replace(node: Any, kind: type, change: Callable[[Any], Any], above: tuple[int, ...]) -> Any:
-    """`node` with `change(x)` for each `x` of this kind in it. What holds none is not copied."""
+    """`node` with `change(x)` for each `x` of this kind in it.
+
+    A user's function is always copied, with its variables as they are now: a kernel may call it only much later.
+    """
     if isinstance(node, kind):
         return change(node)
     if id(node) in above:  # A function that calls itself.
         return node
     children, rebuild = _children(node)
     changed = [_replace(child, kind, change, (*above, id(node))) for child in children]
-    return node if all(new is old for new, old in zip(changed, children, strict=True)) else rebuild(changed)
+    is_users = isinstance(node, types.FunctionType) and not is_library(node.__globals__.get("__name__"))
+    is_same = all(new is old for new, old in zip(changed, children, strict=True))
+    return node if is_same and not is_users else rebuild(changed)
 
 
 def _children(node: Any) -> tuple[list[Any], Any]:
@@ -236,6 +164,8 @@ def _children(node: Any) -> tuple[list[Any], Any]:
 
 def _function(model: types.FunctionType, children: list[Any]) -> types.FunctionType:
     defaults, keyword_defaults, *cells = children
-    fn = types.FunctionType(model.__code__, model.__globals__, model.__name__, defaults, tuple(cells))
+    cells = [types.CellType(*_children(cell)[0]) for cell in cells]
+    fn = types.FunctionType(model.__code__, dict(model.__globals__), model.__name__, defaults, tuple(cells))
+    vars(fn).update(vars(model))
     fn.__kwdefaults__ = keyword_defaults
     return fn

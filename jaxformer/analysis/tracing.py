@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from jaxformer.inputs.config import Config
-from jaxformer.inputs.taps import TRACEABLE, Edit, Taps, requesting
+from jaxformer.inputs.entry import TRACEABLE, requesting
+from jaxformer.inputs.taps import Edit, Taps
 
 
 def trace(

@@ -8,18 +8,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import ArrayLike, Float, Integer
 
-from jaxformer._core import callables, checks, layouts
-from jaxformer.decoding import prompts
+from jaxformer._core import checks, layouts
+from jaxformer.decoding import loop, prompts
 from jaxformer.decoding.cache import Cache
 from jaxformer.decoding.endings import NO_TOKEN, Endings
 from jaxformer.decoding.loop import with_column
 from jaxformer.decoding.published import Prompt
 from jaxformer.decoding.sampler import Sampler
+from jaxformer.inputs import entry
 from jaxformer.inputs.config import Config
 from jaxformer.inputs.entry import Keywords, checked
 from jaxformer.inputs.masks import Mask
 from jaxformer.layers.experts import BEAMS
-from jaxformer.models.embedding import as_array
 from jaxformer.models.transformer import TransformerParams
 
 MOST_BEAMS = 4096
@@ -96,7 +96,7 @@ def beam_search(
         ((1, 2, 4), (1, 2))
     """
     keywords = checked(mask=mask, cond=cond, context=context, context_mask=context_mask)
-    count = prompts.check_request(params, prompt, keywords, checks.positive_int("max_new_tokens", max_new_tokens))
+    count = prompts.check_request(params, prompt, cfg, keywords, checks.positive_int("max_new_tokens", max_new_tokens))
     beams = checks.positive_int("beams", beams, MOST_BEAMS)
     cache = prompts.make_room(params, prompt, keywords, cache, count, keeps_last=False)
     if not (isinstance(early_stopping, bool) or early_stopping == "never"):
@@ -108,8 +108,9 @@ def beam_search(
         checks.number("length_offset", length_offset),
     )
     prompt, keywords = prompts.padded(prompt, keywords)
-    search = callables.jit_for(_search, params, beams=beams, count=count, early_stopping=early_stopping)
-    return search(params, as_array(prompt), cfg, keywords, cache, rules)
+    return _beam_search(
+        params, prompt, cfg, keywords, cache, rules, beams=beams, count=count, early_stopping=early_stopping
+    )
 
 
 class _Rules(NamedTuple):
@@ -173,11 +174,12 @@ def _map_stores(fn: Any, cache: Cache) -> Cache:
     return cache.replace(layers=jax.tree.map(fn, cache.layers), outside=jax.tree.map(fn, cache.outside))
 
 
-def _search(
+@entry.compiled(static=("beams", "count", "early_stopping"))
+def _beam_search(
     params: TransformerParams, prompt: Any, cfg: Config, keywords: Keywords, given: Cache | None, rules: _Rules,
     *, beams: int, count: int, early_stopping: bool | str,
 ) -> tuple[Array, Array]:  # fmt: skip
-    logits, cache, took_prompt = prompts.read_prompt(params, prompt, cfg, keywords, given, count, None)
+    logits, cache, took_prompt = prompts.read_prompt(params, prompt, cfg, keywords, given, count)
     axis, before = logits.ndim - 1, Prompt(prompts.real_tokens(prompt, keywords), cache.length)
 
     def for_each_beam(x: Array) -> Array:
@@ -191,7 +193,7 @@ def _search(
 
     def advance(state: _State) -> _State:
         def step(token: Array, cache: Cache) -> tuple[Array, Cache]:
-            return prompts.take_step(params, token, cfg, cache, keywords, None)
+            return prompts.take_step(params, token, cfg, cache, keywords)
 
         axes = axis, Cache(layers=axis, length=None, outside=axis)  # type: ignore[arg-type]
         token = lax.dynamic_index_in_dim(state.open.tokens, state.step - 1, axis + 1, keepdims=False)
@@ -206,4 +208,4 @@ def _search(
     state = layouts.carry_for(advance, extend(state, for_each_beam(logits)))
     tokens, scores = lax.while_loop(lambda state: state.may_improve.any(), advance, state).finished
     tokens = jnp.where(tokens == NO_TOKEN, rules.endings.filler, tokens)
-    return jnp.where(scores[..., None] == -jnp.inf, NO_TOKEN, tokens), scores
+    return jnp.where(scores[..., None] == -jnp.inf, NO_TOKEN, tokens), loop.without_gradient(scores)

@@ -1,7 +1,6 @@
 """A context in the cache, so that its keys and values are made once and not at every step."""
 
 import collections
-import functools
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ from jaxtyping import ArrayLike, Float
 from jaxformer._core import checks, layouts, parts
 from jaxformer._core.parts import Part
 from jaxformer.decoding.cache import Cache, each_layer, layer_groups, merged
-from jaxformer.inputs import masks
+from jaxformer.inputs import entry, masks
 from jaxformer.inputs.config import Config
 from jaxformer.inputs.entry import Keywords, checked
 from jaxformer.inputs.masks import Mask
@@ -57,6 +56,7 @@ def cache_context(
         ValueError: If nothing in the model reads a context, or `mask` has `segments`, `pairs` or a `rule`.
     """
     checks.instance("cache", cache, Cache)
+    entry.refuse_nesting("cache_context")
     masks.check_concrete("mask", mask)
     keywords = checked(cond=cond, context=context, context_mask=mask)
     if cond is not None and not parts.any_users_part_asks_for_site(params):
@@ -70,11 +70,15 @@ def dtype_of_keys(cache: Cache, cfg: Config) -> Any:
 
 def remembered(params: Any, cfg: Config, keywords: Keywords, cache: Cache, dtype: Any) -> dict[str, Any]:
     """`Cache.context` for this cache, with keys and values of `dtype`."""
-    return _remembered(params, cfg, keywords, jnp.zeros_like(cache.length, dtype), isinstance(cache.layers, dict))
+    return _remembered(
+        params, cfg, keywords, jnp.zeros_like(cache.length, dtype), is_one_for_all=isinstance(cache.layers, dict)
+    )
 
 
-@functools.partial(jax.jit, static_argnums=4)
-def _remembered(params: Any, cfg: Config, keywords: Keywords, rows: jax.Array, is_one_for_all: bool) -> dict[str, Any]:
+@entry.compiled(static=("is_one_for_all",))
+def _remembered(
+    params: Any, cfg: Config, keywords: Keywords, rows: jax.Array, *, is_one_for_all: bool
+) -> dict[str, Any]:
     stack = params.stack if isinstance(params, TransformerParams) else params
     checks.instance("params", stack, StackParams)
     read_layers(stack.blocks, cfg)

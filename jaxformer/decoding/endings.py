@@ -7,7 +7,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxformer._core import checks, layouts
-from jaxformer.models.embedding import EmbeddingParams, as_array
+from jaxformer.inputs.entry import as_array
+from jaxformer.models.embedding import EmbeddingParams
 
 NO_TOKEN = -1
 MOST_STOPS = 1024  # Sequences, and ids in each.

@@ -8,17 +8,16 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import ArrayLike, Integer
 
-from jaxformer._core import callables, checks
+from jaxformer._core import checks
 from jaxformer.decoding import loop, prompts
 from jaxformer.decoding.cache import Cache, check_room
 from jaxformer.decoding.endings import Endings
 from jaxformer.decoding.sampler import Sampler
 from jaxformer.decoding.step import learned_length
+from jaxformer.inputs import entry
 from jaxformer.inputs.config import Config
-from jaxformer.inputs.entry import checked
+from jaxformer.inputs.entry import checked, requested
 from jaxformer.inputs.masks import Mask
-from jaxformer.inputs.taps import Taps, compiled, requested, traceable
-from jaxformer.models.embedding import as_array
 from jaxformer.models.transformer import TransformerParams
 
 
@@ -41,7 +40,7 @@ class Generation(NamedTuple):
     cache: Cache
 
 
-@traceable
+@entry.traceable
 def generate(
     params: TransformerParams,
     prompt: Integer[ArrayLike, "*batch length"],
@@ -129,25 +128,26 @@ def generate(
             "To capture them, trace transformer on the prompt followed by the new tokens"
         )
     keywords = checked(mask=mask, key=key, cond=cond, context=context, context_mask=context_mask)
-    count = prompts.check_request(params, prompt, keywords, max_new_tokens)
+    count = prompts.check_request(params, prompt, cfg, keywords, max_new_tokens)
     with_details = checks.flag("return_details", return_details)
     cache = prompts.make_room(params, prompt, keywords, cache, count, keeps_last=with_details)
     if not requested().edit:  # An edit may count on the prompt's shape.
         prompt, keywords = prompts.padded(prompt, keywords)
     sampler = Sampler(repetition_penalty, process, temperature, top_k, top_p, min_p).checked(key)
-    request = loop.Request(params, cfg, keywords, sampler, Endings.checked(params, eos_id, stop))
-    return compiled(_generate, params, count=count, with_details=with_details)(request, as_array(prompt), cache)
+    request = loop.Request(keywords, sampler, Endings.checked(params, eos_id, stop))
+    return _generate(params, prompt, cfg, request, cache, count=count, with_details=with_details)
 
 
+@entry.compiled(static=("count", "with_details"))
 def _generate(
-    request: loop.Request, prompt: Any, cache: Cache | None, taps: Taps | None = None, *, count: int, with_details: bool
+    params: Any, prompt: Any, cfg: Config, request: loop.Request, cache: Cache | None, *, count: int, with_details: bool
 ) -> Array | Generation:
-    state = loop.begin(request, prompt, cache, taps, count=count, with_log_probs=with_details)
+    state = loop.begin(params, prompt, cfg, request, cache, count=count, with_log_probs=with_details)
     if count:
-        state = loop.to_the_end(request, state, taps, keeps_cache=with_details)
+        state = loop.to_the_end(params, state, cfg, request, keeps_cache=with_details)
     if state.log_probs is None:
         return state.tokens
-    return Generation(state.tokens, state.lengths, state.log_probs, state.cache)
+    return Generation(state.tokens, state.lengths, loop.without_gradient(state.log_probs), state.cache)
 
 
 def stream(
@@ -205,20 +205,30 @@ def stream(
         ValueError: In the same cases as `generate`.
     """
     keywords = checked(mask=mask, key=key, cond=cond, context=context, context_mask=context_mask)
-    count = prompts.check_request(params, prompt, keywords, max_new_tokens)
+    count = prompts.check_request(params, prompt, cfg, keywords, max_new_tokens)
     cache = prompts.make_room(params, prompt, keywords, cache, count, keeps_last=False)
     prompt, keywords = prompts.padded(prompt, keywords)
     sampler = Sampler(repetition_penalty, process, temperature, top_k, top_p, min_p).checked(key)
-    request = loop.Request(params, cfg, keywords, sampler, Endings.checked(params, eos_id, stop))
-    return Stream(request, compiled(loop.begin, params, count=count)(request, as_array(prompt), cache))
+    request = loop.Request(keywords, sampler, Endings.checked(params, eos_id, stop))
+    return Stream(params, cfg, request, _stream(params, prompt, cfg, request, cache, count=count))
+
+
+@entry.compiled(static=("count",))
+def _stream(params: Any, prompt: Any, cfg: Config, request: loop.Request, cache: Any, *, count: int) -> loop.State:
+    return loop.begin(params, prompt, cfg, request, cache, count=count)
+
+
+@entry.compiled(donates=1)
+def _advance_in_place(params: Any, state: loop.State, cfg: Config, request: loop.Request) -> loop.State:
+    return loop.advance(params, state, cfg, request, keeps_cache=True)
 
 
 class Stream(Generator[Array, None, None]):
     """What `stream` returns."""
 
-    def __init__(self, request: loop.Request, state: loop.State) -> None:
-        self._request, self._state = request, state
-        self._advance_in_place = callables.jit_for(loop.advance, request.params, donate=1, keeps_cache=True)
+    def __init__(self, params: Any, cfg: Config, request: loop.Request, state: loop.State) -> None:
+        self._params, self._state = params, state
+        self._advance_in_place = lambda state: _advance_in_place(params, state, cfg, request)
         self._has_given_token = False
         self._is_over = state.tokens.shape[-1] == 0
 
@@ -226,7 +236,7 @@ class Stream(Generator[Array, None, None]):
         if self._is_over:
             raise StopIteration
         if self._has_given_token:
-            self._state = self._advance_in_place(self._request, self._state)
+            self._state = self._advance_in_place(self._state)
         token, self._is_over = _latest(self._state.token, self._state.has_ended)
         self._has_given_token = True
         return token
@@ -241,10 +251,10 @@ class Stream(Generator[Array, None, None]):
         state = _copied(self._state)
         if not self._has_given_token:
             return state.cache
-        if rows := learned_length(self._request.params):
+        if rows := learned_length(self._params):
             is_real = Mask(state.is_real[..., None])
             check_room(state.cache, (*state.token.shape, 1), is_real, "the learned position table", rows)
-        return self._advance_in_place(self._request, state).cache
+        return self._advance_in_place(state).cache
 
 
 @jax.jit

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxformer._core import layouts
+from jaxformer._core import layouts, unstable
 from jaxformer.decoding import prompts
 from jaxformer.decoding.cache import Cache, state_names
 from jaxformer.decoding.endings import NO_TOKEN, Endings
@@ -15,13 +15,10 @@ from jaxformer.decoding.published import Prompt
 from jaxformer.decoding.sampler import Sampler
 from jaxformer.inputs.config import Config
 from jaxformer.inputs.entry import Keywords
-from jaxformer.inputs.taps import Taps
 from jaxformer.models.transformer import TransformerParams
 
 
 class Request(NamedTuple):
-    params: TransformerParams
-    cfg: Config
     keywords: Keywords
     sampler: Sampler
     endings: Endings
@@ -44,12 +41,12 @@ class State(NamedTuple):
 
 
 def begin(
-    request: Request, prompt: Any, cache: Cache | None, taps: Taps | None = None,
+    params: TransformerParams, prompt: Any, cfg: Config, request: Request, cache: Cache | None,
     *, count: int, with_log_probs: bool = False,
 ) -> State:  # fmt: skip
     """The state after the prompt, with the first new token in it."""
-    params, cfg, keywords, sampler, _ = request
-    logits, cache, took_prompt = prompts.read_prompt(params, prompt, cfg, keywords, cache, count, taps)
+    keywords, sampler, _ = request
+    logits, cache, took_prompt = prompts.read_prompt(params, prompt, cfg, keywords, cache, count)
     zeros = jnp.zeros_like(logits[..., 0], jnp.int32)
     for_each_step = jnp.broadcast_to(zeros[..., None], (*zeros.shape, count))
     state = State(
@@ -65,22 +62,21 @@ def begin(
     return _with_next_token(request, state, logits) if count else state
 
 
-def advance(request: Request, state: State, taps: Taps | None = None, *, keeps_cache: bool) -> State:
+def advance(params: TransformerParams, state: State, cfg: Config, request: Request, *, keeps_cache: bool) -> State:
     """The state after the latest token has gone through the model, and the next has been chosen."""
     # Filler does no harm among the keys of a cache that is thrown away, and a mask would cost time.
     is_real = state.is_real if keeps_cache or state_names(state.cache) else None
-    params, cfg, keywords, _, _ = request
-    logits, cache = prompts.take_step(params, state.token, cfg, state.cache, keywords, taps, is_real)
+    logits, cache = prompts.take_step(params, state.token, cfg, state.cache, request.keywords, is_real)
     return _with_next_token(request, state._replace(cache=cache), logits)
 
 
-def to_the_end(request: Request, state: State, taps: Taps | None, *, keeps_cache: bool) -> State:
+def to_the_end(params: TransformerParams, state: State, cfg: Config, request: Request, *, keeps_cache: bool) -> State:
     """The state when every row has ended, with filler to the end of `tokens`."""
 
     def goes_on(state: State) -> Array:
         return (state.is_real if keeps_cache else ~state.has_ended).any()  # The cache takes the last tokens too.
 
-    step = functools.partial(advance, request, taps=taps, keeps_cache=keeps_cache)
+    step = functools.partial(advance, params, cfg=cfg, request=request, keeps_cache=keeps_cache)
     end = lax.while_loop(goes_on, step, layouts.carry_for(step, state))
     was_made = _indices(end.tokens) < end.step
     end = end._replace(tokens=jnp.where(was_made, end.tokens, _filler(request, end)[..., None]))
@@ -125,3 +121,26 @@ def with_column(x: Array, index: Array, column: Array) -> Array:
 
 def _indices(like: Array) -> Array:
     return layouts.like(jnp.arange(like.shape[-1], dtype=jnp.int32), like)
+
+
+def without_gradient(log_probs: Array) -> Array:
+    """`log_probs` from a loop of unknown length. It has a `jvp`, and its gradient is an error that says what to do."""
+    return _forward_only.bind(log_probs)
+
+
+def _refuse_gradient(cotangent: Any, _: Any) -> list[Any]:
+    if isinstance(cotangent, unstable.ad.Zero):
+        return [cotangent]
+    raise TypeError(
+        "the log-probabilities from generate and beam_search have no gradient, because JAX cannot run their loop "
+        "backwards. Generate first. Then differentiate training.model_loss(params, tokens, cfg, per_token=True) on the "
+        "prompt and the new tokens, which gives the same numbers with a minus sign"
+    )
+
+
+_forward_only = unstable.Primitive("jaxformer_forward_only")
+_forward_only.def_impl(lambda x: x)
+_forward_only.def_abstract_eval(lambda x: x)
+unstable.mlir.register_lowering(_forward_only, lambda _, x: [x])
+unstable.ad.deflinear2(_forward_only, _refuse_gradient)
+unstable.batching.defvectorized(_forward_only)

@@ -14,20 +14,19 @@ from jaxformer.decoding.context import dtype_of_keys, remembered
 from jaxformer.decoding.endings import NO_TOKEN
 from jaxformer.decoding.init_cache import smallest_cache
 from jaxformer.decoding.step import decode_hidden, learned_length, with_outside
-from jaxformer.inputs import masks
+from jaxformer.inputs import entry, masks
 from jaxformer.inputs.config import Config
 from jaxformer.inputs.entry import Keywords, checked
 from jaxformer.inputs.masks import Mask
-from jaxformer.inputs.taps import Taps
 from jaxformer.models.embedding import EmbeddingParams, read_tokens, run_embedding
 from jaxformer.models.heads import TaskHead, run_head
 from jaxformer.models.transformer import TransformerParams, check_tokens
 from jaxformer.site.scope import Scope
 
 
-def check_request(params: Any, prompt: Any, keywords: Keywords, count: Any) -> int:
+def check_request(params: Any, prompt: Any, cfg: Config, keywords: Keywords, count: Any) -> int:
     """Raise for what can be seen to be wrong before tracing. Returns the number of new tokens."""
-    check_tokens(params, prompt, keywords)
+    check_tokens(params, prompt, cfg, keywords)
     if isinstance(params.head, TaskHead):
         raise ValueError("generating needs a head over the vocabulary, and params.head is a TaskHead")
     if isinstance(count, bool) or count != 0:
@@ -90,7 +89,6 @@ def padded(prompt: Any, keywords: Keywords) -> tuple[Any, Keywords]:
 
 def read_prompt(
     params: TransformerParams, prompt: Any, cfg: Config, keywords: Keywords, given: Cache | None, count: int,
-    taps: Taps | None,
 ) -> tuple[Array, Cache, Array]:  # fmt: skip
     """The logits [*batch, vocab] of the first new token, the cache with the prompt in it, and the rows that took one.
 
@@ -109,11 +107,11 @@ def read_prompt(
         before = before.replace(context=remembered(params, cfg, keywords, before, dtype))
     elif "context_mask" in keywords:
         raise ValueError("context_mask was given without context")
-    x, cache, scope = decode_hidden(params, prompt, cfg, before, for_prompt, taps, into_empty=given is None)
+    x, cache, scope = decode_hidden(params, prompt, cfg, before, for_prompt, entry.taps(), into_empty=given is None)
     if parts.any_users_part_asks_for_site(params.head):  # It may keep state, or receive something about every token.
         logits = _at_last_token(run_head(params, x, scope), scope.call.mask.valid)
     else:
-        last = Scope.open(cfg, (*batch, 1), {"positions": cache.length[..., None] - 1}, taps)
+        last = Scope.open(cfg, (*batch, 1), {"positions": cache.length[..., None] - 1}, entry.taps())
         logits = run_head(params, _at_last_token(x, scope.call.mask.valid), last)
     took_prompt = cache.length > layouts.like(before.length, cache.length)
     return logits[..., 0, :].astype(at_least_float32(x.dtype)), with_outside(cache, scope), took_prompt
@@ -142,7 +140,7 @@ def _at_last_token(x: Array, valid: Array | None) -> Array:
 
 
 def take_step(
-    params: TransformerParams, token: Array, cfg: Config, cache: Cache, keywords: Keywords, taps: Taps | None,
+    params: TransformerParams, token: Array, cfg: Config, cache: Cache, keywords: Keywords,
     is_real: Array | None = None,
 ) -> tuple[Array, Cache]:  # fmt: skip
     """The logits [*batch, vocab] that follow one more token [*batch]. A row's cache takes it if it `is_real`."""
@@ -150,6 +148,6 @@ def take_step(
     for_step = checked(
         mask=keywords.get("mask", Mask()).replace(valid=valid, bidirectional=None), cond=keywords.get("cond")
     )
-    x, cache, scope = decode_hidden(params, jnp.maximum(token, 0)[..., None], cfg, cache, for_step, taps)
+    x, cache, scope = decode_hidden(params, jnp.maximum(token, 0)[..., None], cfg, cache, for_step, entry.taps())
     logits = run_head(params, x, scope)
     return logits[..., 0, :].astype(at_least_float32(x.dtype)), with_outside(cache, scope)

@@ -12,12 +12,11 @@ from jaxtyping import ArrayLike, Float, Integer
 from jaxformer._core import checks, layouts, parts
 from jaxformer.decoding.cache import Cache, check_fit, check_room, map_layers
 from jaxformer.decoding.context import check_cond
-from jaxformer.inputs import masks
+from jaxformer.inputs import entry, masks
 from jaxformer.inputs.config import Config, period, read_input
-from jaxformer.inputs.entry import Keywords, checked
+from jaxformer.inputs.entry import Keywords, as_array
 from jaxformer.inputs.masks import Mask, poison
-from jaxformer.inputs.taps import Taps, compiled, traceable
-from jaxformer.models.embedding import EmbeddingParams, as_array, our_embedding, read_tokens, run_embedding
+from jaxformer.models.embedding import EmbeddingParams, our_embedding, read_tokens, run_embedding
 from jaxformer.models.heads import run_head
 from jaxformer.models.stack import StackParams, run_layers
 from jaxformer.models.transformer import TransformerParams, check_tokens
@@ -27,7 +26,21 @@ from jaxformer.site.placement import Placement, StoredPositions
 from jaxformer.site.scope import Scope
 
 
-@traceable
+def _check_inputs(params: Any, x: Any, cfg: Config, cache: Cache, keywords: Keywords) -> None:
+    checks.instance("params", params, StackParams)
+    check_room(cache, np.shape(x)[:-1], keywords.get("mask"), "the cache")
+
+
+def _check_tokens(params: Any, tokens: Any, cfg: Config, cache: Cache, keywords: Keywords) -> None:
+    check_tokens(params, tokens, cfg, keywords)
+    shape, mask = np.shape(as_array(tokens)), keywords.get("mask")
+    check_room(cache, shape, mask, "the cache")
+    if rows := learned_length(params):
+        check_room(cache, shape, mask, "the learned position table", rows)
+
+
+@entry.traceable
+@entry.compiled(check=_check_inputs)
 def decode_stack(
     params: StackParams,
     x: Float[ArrayLike, "*batch length d_model"],
@@ -60,12 +73,13 @@ def decode_stack(
             unchanged. Also if the stack is not causal, the cache does not fit `cfg` or the batch shape, or the mask has
             `segments` or `pairs`.
     """
-    keywords = checked(mask=mask, positions=positions, cond=cond)
-    check_room(cache, np.shape(x)[:-1], mask, "the cache")
-    return compiled(_decode_stack, params)(params, x, cfg, cache, keywords)
+    keywords = entry.given(mask=mask, positions=positions, cond=cond)
+    y, cache, scope = decode_hidden(params, x, cfg, cache, keywords, entry.taps())
+    return y, with_outside(cache, scope)
 
 
-@traceable
+@entry.traceable
+@entry.compiled(check=_check_tokens)
 def decode(
     params: TransformerParams,
     tokens: Integer[ArrayLike, "*batch length"],
@@ -109,13 +123,10 @@ def decode(
         >>> logits.shape, cache.length.tolist()
         ((1, 3, 10), [3])
     """
-    keywords = checked(mask=mask, cond=cond)
-    check_tokens(params, tokens, keywords)
-    tokens = as_array(tokens)
-    check_room(cache, np.shape(tokens), mask, "the cache")
-    if rows := learned_length(params):
-        check_room(cache, np.shape(tokens), mask, "the learned position table", rows)
-    return compiled(_decode, params)(params, tokens, cfg, cache, keywords)
+    keywords = entry.given(mask=mask, cond=cond)
+    x, cache, scope = decode_hidden(params, tokens, cfg, cache, keywords, entry.taps())
+    logits = run_head(params, x, scope)
+    return logits, with_outside(cache, scope)
 
 
 def learned_length(params: TransformerParams) -> int | None:
@@ -123,22 +134,6 @@ def learned_length(params: TransformerParams) -> int | None:
     embedding = our_embedding(params.embedding)
     table = embedding.positions if isinstance(embedding, EmbeddingParams) else None
     return None if table is None else len(table)
-
-
-def _decode_stack(
-    params: Any, x: Any, cfg: Config, cache: Cache, keywords: Keywords, taps: Taps | None = None
-) -> tuple[Array, Cache]:
-    checks.instance("params", params, StackParams)
-    y, cache, scope = decode_hidden(params, x, cfg, cache, keywords, taps)
-    return y, with_outside(cache, scope)
-
-
-def _decode(
-    params: Any, tokens: Any, cfg: Config, cache: Cache, keywords: Keywords, taps: Taps | None = None
-) -> tuple[Array, Cache]:
-    x, cache, scope = decode_hidden(params, tokens, cfg, cache, keywords, taps)
-    logits = run_head(params, x, scope)
-    return logits, with_outside(cache, scope)
 
 
 def dry_run(params: Any, inputs: Array, cfg: Config, cache: Cache, keywords: Keywords) -> Cache:

@@ -24,6 +24,15 @@ def _real(positions: Any) -> Array:
     return positions
 
 
+def _read_base(base: Any) -> Any:
+    if isinstance(base, jax.core.Tracer):
+        raise TypeError(
+            "base cannot be traced, as under vmap or jit, because the frequencies are worked out from it in float64 "
+            "before compiling. Pass a Python number, and loop over the bases in Python"
+        )
+    return base.item() if getattr(base, "shape", None) == () else base
+
+
 def read_positions(positions: Any, mask: Mask, shape: tuple[int, ...]) -> Array:
     """The positions of tokens of `shape` = (*batch, length): those given, or else counted. Padding gets 0."""
     if positions is None:
@@ -101,7 +110,7 @@ def sinusoidal_encoding(
         [0.84, 0.54, 0.0]
     """
     checks.positions(positions)
-    return _sinusoids(positions, dim, base, dtype)
+    return _sinusoids(positions, dim, _read_base(base), dtype)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
@@ -154,7 +163,7 @@ def rope(
         [0.54, 0.0, 0.84, 0.0]
     """
     checks.positions(positions)
-    return _rope(x, positions, base, interleaved)
+    return _rope(x, positions, _read_base(base), interleaved)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))

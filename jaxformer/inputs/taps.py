@@ -1,32 +1,27 @@
 """The seam through which `trace` watches and edits a running model."""
 
 import collections
-import contextlib
 import dataclasses
-import functools
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextvars import ContextVar
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxformer._core import callables, checks, layouts
+from jaxformer._core import checks, layouts
 
 NAMES = (
     "resid_pre", "q", "k", "v", "scores", "pattern", "z", "result", "attn_out", "resid_mid", "mlp_in", "mlp_pre",
     "mlp_post", "router_logits", "mlp_out", "resid_post", "cross_q", "cross_k", "cross_v", "cross_scores",
     "cross_pattern", "cross_z", "cross_result", "cross_attn_out", "resid_cross",
 )  # fmt: skip
-LAYER_NAMES = tuple(name for name in NAMES if name not in ("resid_pre", "resid_post"))  # Those inside a block.
 # To capture this is to note what enters and leaves each part, in order, for `check`. The result is an ordered dict
 # from (the path of the part that computed the value, a name for the moment) to the value. The layers must be looped.
 EVERY_PART = "what enters and leaves every part"
 Edit = Callable[[Any, Array], Any]
 Captures = dict[str, Any]
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 @dataclasses.dataclass
@@ -101,61 +96,3 @@ def joined(captures: list[Captures], depths: list[int]) -> Captures:
         ]
         result[name] = jax.tree.map(lambda *xs: jnp.concatenate([layouts.like(x, xs[0]) for x in xs]), *pieces)
     return result
-
-
-TRACEABLE: list[Callable[..., Any]] = []
-_REQUESTED: ContextVar[Taps | None] = ContextVar("what trace was asked for", default=None)
-
-
-def traceable(fn: F) -> F:
-    """Marks a public function that `trace` can take. It must make one call through `compiled`."""
-    TRACEABLE.append(fn)
-    return fn
-
-
-@contextlib.contextmanager
-def requesting(taps: Taps | None) -> Iterator[None]:
-    """Inside this, a call through `compiled` applies the edits of `taps`, and leaves its captures there."""
-    token = _REQUESTED.set(taps)
-    try:
-        yield
-    finally:
-        _REQUESTED.reset(token)
-
-
-def requested() -> Taps:
-    return _REQUESTED.get() or Taps()
-
-
-def compiled(core: Callable[..., Any], params: Any, **static: Any) -> Callable[..., Any]:
-    """`core(…, **static)` under `jit`, for a call with these params. Inside `trace`, it also gets `taps=`."""
-    request = _REQUESTED.get()
-    if request is None:
-        return callables.jit_for(core, params, **static)
-    if request.edit:  # Edits may close over anything, so their programs are not kept.
-        program = jax.jit(_with_taps(core, request.capture, request.edit, **static))
-    else:
-        program = _capturing(core, callables.classes_in(params), request.capture, **static)
-
-    def call(*args: Any) -> Any:
-        with requesting(None):  # The request is not for what a user's part may call.
-            result, request.captured = program(*args)
-        return result
-
-    return call
-
-
-@functools.lru_cache(maxsize=256)
-def _capturing(core: Callable[..., Any], classes: int, capture: tuple[str, ...], **static: Any) -> Any:
-    return callables.bounded_jit(_with_taps(core, capture, {}, **static))
-
-
-def _with_taps(core: Callable[..., Any], capture: tuple[str, ...], edit: Mapping[str, Edit], **static: Any) -> Any:
-    def run(*args: Any) -> tuple[Any, Captures]:
-        taps = Taps(capture, edit)
-        result = core(*args, taps=taps, **static)
-        taps.refuse_unknown_names()
-        return result, taps.captured
-
-    run.__name__ = core.__name__.strip("_")
-    return run

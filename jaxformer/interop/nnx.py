@@ -182,7 +182,7 @@ class _Module(_Part):
         self.deterministic = self.deterministic if deterministic is None else deterministic
         return kwargs
 
-    def __call__(
+    def __call__(  # type: ignore[override]
         self,
         x: Any,
         *,

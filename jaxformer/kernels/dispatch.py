@@ -13,6 +13,7 @@ from jaxtyping import ArrayLike, Float
 
 from jaxformer._core import callables, checks, layouts
 from jaxformer._core.dtypes import at_least_float32, spread, widened
+from jaxformer._core.static_leaves import Static
 from jaxformer.inputs import entry, masks
 from jaxformer.inputs.config import BACKENDS, Backend
 from jaxformer.inputs.masks import Mask
@@ -99,7 +100,6 @@ def attention(
         [2.0, 3.0, 4.0]
     """
     masks.check_concrete("mask", mask)
-    entry.refuse_nesting("attention")
     if not callable(backend):
         checks.one_of("backend", backend, BACKENDS)
     gain = None
@@ -110,17 +110,17 @@ def attention(
     window = None if window is None else checks.positive_int("window", window)
     causal = causal is not None and checks.flag("causal", causal)
     dropout = checks.number("dropout", dropout, below=1.0)
-    settings = causal, window, scale, dropout, backend, checks.flag("return_logsumexp", return_logsumexp)
-    results = _attention(q, k, v, mask, bias, gain, key, callables.as_pytree(score), *settings)
+    results = _attention(
+        q, k, v, mask, bias, gain, key, callables.as_pytree(score), Static(backend), causal=causal, window=window,
+        scale=scale, dropout=dropout, with_logsumexp=checks.flag("return_logsumexp", return_logsumexp),
+    )  # fmt: skip
     return tuple(results) if return_logsumexp else results[0]
 
 
-@functools.partial(
-    callables.bounded_jit, static_argnames=("causal", "window", "scale", "dropout", "backend", "with_logsumexp")
-)
+@entry.compiled(static=("causal", "window", "scale", "dropout", "with_logsumexp"))
 def _attention(
-    q: Any, k: Any, v: Any, mask: Mask | None, bias: Any, gain: Any, key: Array | None, score: Any,
-    causal: bool, window: int | None, scale: float | None, dropout: float, backend: Backend, with_logsumexp: bool,
+    q: Any, k: Any, v: Any, mask: Mask | None, bias: Any, gain: Any, key: Array | None, score: Any, backend: Static,
+    *, causal: bool, window: int | None, scale: float | None, dropout: float, with_logsumexp: bool,
 ) -> Sequence[Array]:  # fmt: skip
     q = checks.floats("q", q, "T", "heads", "head_dim")
     k = checks.floats("k", k, "S", "kv_heads", "head_dim", last=q.shape[-1])
@@ -147,7 +147,7 @@ def _attention(
             {} if score is None else {"score": score}, at, q.dtype
         )
     k, v = (masks.zero_padding(x, mask.valid) for x in (k, v))
-    return run_backend(q, k, v, scoring, key, backend, with_logsumexp)
+    return run_backend(q, k, v, scoring, key, backend.value, with_logsumexp)
 
 
 def _positions(mask: Mask, queries: int, shape: tuple[int, ...]) -> tuple[Array, Array]:

@@ -15,6 +15,7 @@ from jaxformer.inputs.masks import Mask
 from jaxformer.kernels import chunks
 
 
+@entry.compiled()
 def linear_attention(
     q: Float[ArrayLike, "*batch length key_heads key_dim"],
     k: Float[ArrayLike, "*batch length key_heads key_dim"],
@@ -86,8 +87,6 @@ def linear_attention(
         >>> [round(value, 3) for value in out.ravel().tolist()]
         [4.0, 6.0, 7.0]
     """
-    entry.refuse_nesting("linear_attention")
-    masks.check_concrete("mask", mask)
     return run(q, k, v, log_decay, beta, mask, state)
 
 

@@ -13,7 +13,6 @@ from jaxformer._core.dtypes import at_least_float32, widened
 from jaxformer._core.parts import Part, field
 from jaxformer.inputs import entry
 from jaxformer.inputs.config import Config, of_one_layer, read_input
-from jaxformer.inputs.entry import Keywords, checked
 from jaxformer.inputs.masks import Mask
 from jaxformer.layers.linear import Linear, feature_vector, init_projection, is_linear
 from jaxformer.layers.norms import Norm, init_norm
@@ -131,6 +130,7 @@ def init_attention_over(key: Array, cfg: Config, source_width: int) -> Attention
     )
 
 
+@entry.compiled()
 def multi_head_attention(
     params: AttentionParams | Any,
     x: Float[ArrayLike, "*batch length d_model"],
@@ -191,12 +191,9 @@ def multi_head_attention(
         >>> jf.multi_head_attention(params, jnp.ones((2, 8, 16)), cfg).shape
         (2, 8, 16)
     """
-    keywords = checked(mask=mask, bias=bias, positions=positions, key=key, context=context, context_mask=context_mask)
-    entry.refuse_nesting("multi_head_attention")
-    return callables.jit_for(_multi_head_attention, params)(params, x, cfg, keywords)
-
-
-def _multi_head_attention(params: Any, x: Any, cfg: Config, keywords: Keywords) -> Array:
+    keywords = entry.given(
+        mask=mask, bias=bias, positions=positions, key=key, context=context, context_mask=context_mask,
+    )  # fmt: skip
     slots.refuse_mix_up(params, AttentionParams, "attention")
     x, cfg = read_input(x, cfg, "length"), of_one_layer(cfg)
     scope = Scope.open(cfg, x.shape[:-1], keywords)

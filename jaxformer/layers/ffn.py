@@ -6,7 +6,6 @@ import jax
 from jax import Array
 from jaxtyping import ArrayLike, Float
 
-from jaxformer._core import callables
 from jaxformer._core.parts import Part, field
 from jaxformer.inputs import entry
 from jaxformer.inputs.config import Config, of_one_layer, read_input
@@ -73,6 +72,7 @@ def init_feed_forward(key: Array, cfg: Config) -> FeedForwardParams | Any:
     )
 
 
+@entry.compiled()
 def feed_forward(
     params: FeedForwardParams | Any, x: Float[ArrayLike, "*batch d_model"], cfg: Config, *, key: Array | None = None
 ) -> Float[Array, "*batch d_model"]:
@@ -112,11 +112,6 @@ def feed_forward(
         >>> jf.feed_forward(params, jnp.ones((2, 8, 16)), cfg).shape
         (2, 8, 16)
     """
-    entry.refuse_nesting("feed_forward")
-    return callables.jit_for(_feed_forward, params)(params, x, cfg, key)
-
-
-def _feed_forward(params: Any, x: Any, cfg: Config, key: Array | None) -> Array:
     slots.refuse_mix_up(params, FeedForwardParams, "ffn")
     x = read_input(x, cfg)
     scope = Scope.open(of_one_layer(cfg), x.shape[:-1], {"key": key})

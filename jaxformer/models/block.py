@@ -19,9 +19,9 @@ from jaxformer._core import layouts, parts, static_leaves
 from jaxformer._core.parts import Part, field
 from jaxformer.inputs import entry
 from jaxformer.inputs.config import Config, of_one_layer, read_input
-from jaxformer.inputs.entry import Keywords, checked
+from jaxformer.inputs.entry import checked
 from jaxformer.inputs.masks import Mask
-from jaxformer.inputs.taps import Captures, Taps, compiled, traceable, with_layer_axis
+from jaxformer.inputs.taps import Captures, with_layer_axis
 from jaxformer.layers.attention import AttentionParams, init_attention, init_attention_over
 from jaxformer.layers.ffn import FeedForwardParams, init_feed_forward
 from jaxformer.layers.gated_delta import init_gated_delta
@@ -156,7 +156,8 @@ def init_block(key: Array, cfg: Config) -> BlockParams:
     return block.replace(cross_attention=cross, cross_attention_norm=init_norm(cfg))
 
 
-@traceable
+@entry.traceable
+@entry.compiled()
 def block(
     params: BlockParams | Any,
     x: Float[ArrayLike, "*batch length d_model"],
@@ -251,17 +252,12 @@ def block(
         >>> bool((y[:, 6:] == 0).all())
         True
     """
-    keywords = checked(
-        mask=mask, bias=bias, positions=positions, key=key, cond=cond, context=context, context_mask=context_mask
-    )
-    entry.refuse_nesting("block")
-    return compiled(_block, params)(params, x, cfg, keywords)
-
-
-def _block(params: Any, x: Any, cfg: Config, keywords: Keywords, taps: Taps | None = None) -> Array:
+    keywords = entry.given(
+        mask=mask, bias=bias, positions=positions, key=key, cond=cond, context=context, context_mask=context_mask,
+    )  # fmt: skip
     slots.refuse_mix_up(params, BlockParams)
     x, cfg = read_input(x, cfg, "length"), of_one_layer(cfg)
-    scope = Scope.open(cfg, x.shape[:-1], keywords, taps)
+    scope = Scope.open(cfg, x.shape[:-1], keywords, entry.taps())
     call = scope.call
     relations = for_self_attention(x, call.mask, keywords.get("bias"), call.positions, cfg)
     layer = functools.partial(run_layer, scope.for_layers(x, cfg, relations))

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import ArrayLike, Float
 
-from jaxformer._core import callables, checks, layouts, parts, static_leaves
+from jaxformer._core import checks, layouts, parts, static_leaves
 from jaxformer._core.dtypes import at_least_float32, widened
 from jaxformer._core.parts import Part, field
 from jaxformer.inputs import entry, masks
 from jaxformer.inputs.config import Config, read_input
-from jaxformer.inputs.entry import Keywords, checked
+from jaxformer.inputs.entry import Keywords, as_array
 from jaxformer.inputs.masks import Mask, poison
 from jaxformer.inputs.positions import sinusoidal_encoding
 from jaxformer.inputs.taps import Taps
@@ -115,6 +115,27 @@ def init_embedding(key: Array, cfg: Config) -> EmbeddingParams:
     return params.replace(positions=normal(positions, (cfg.max_len, cfg.d_model), deviation, cfg.param_dtype))
 
 
+def check_ids(params: EmbeddingParams | Any, tokens: Any, cfg: Config, keywords: Keywords) -> None:
+    """Raise for any index outside its table that can be seen before tracing."""
+    slots.refuse_mix_up(params, EmbeddingParams)
+    params = None if parts.is_users(params) else our_embedding(params)
+    if not isinstance(params, EmbeddingParams):
+        return
+    if params.tokens is None:
+        raise ValueError("this encoder shares its decoder's token table: call encode_source with the whole model")
+    mask, positions, token_types = keywords.get("mask", Mask()), keywords.get("positions"), keywords.get("token_types")
+    checks.indices("tokens", tokens, len(params.tokens), mask.valid, "token")
+    if params.token_types is not None:
+        checks.indices("token_types", token_types, len(params.token_types), mask.valid, "token type")
+    if params.positions is not None:
+        shape = jnp.shape(as_array(tokens))
+        if positions is None and shape and isinstance(shape[-1], int) and shape[-1] > len(params.positions):
+            with jax.ensure_compile_time_eval():
+                positions = masks.count_positions(masks.read(mask, shape), shape)
+        checks.indices("positions", positions, len(params.positions), mask.valid, "learned position")
+
+
+@entry.compiled(check=check_ids)
 def embed(
     params: EmbeddingParams | Any,
     tokens: ArrayLike,
@@ -164,42 +185,11 @@ def embed(
         >>> jf.embed(params, jnp.array([[1, 2, 3]]), cfg).shape
         (1, 3, 16)
     """
-    keywords = checked(mask=mask, positions=positions, key=key, token_types=token_types)
-    check_ids(params, tokens, keywords)
-    entry.refuse_nesting("embed")
-    return callables.jit_for(_embed, params)(params, as_array(tokens), cfg, keywords)
-
-
-def _embed(params: Any, tokens: Any, cfg: Config, keywords: Keywords) -> Array:
+    keywords = entry.given(mask=mask, positions=positions, key=key, token_types=token_types)
     x, scope = run_embedding(params, tokens, cfg, keywords, None)
     if not parts.any_users_part_asks_for_site(params):
         scope.call.reads.refuse_keywords(keywords)
     return x
-
-
-def as_array(tokens: Any) -> Any:
-    """Lists as one array, which `jit` would otherwise take as a pytree of scalars."""
-    return jnp.asarray(tokens) if isinstance(tokens, list | tuple) else tokens
-
-
-def check_ids(params: EmbeddingParams | Any, tokens: Any, keywords: Keywords) -> None:
-    """Raise for any index outside its table that can be seen before tracing."""
-    slots.refuse_mix_up(params, EmbeddingParams)
-    params = None if parts.is_users(params) else our_embedding(params)
-    if not isinstance(params, EmbeddingParams):
-        return
-    if params.tokens is None:
-        raise ValueError("this encoder shares its decoder's token table: call encode_source with the whole model")
-    mask, positions, token_types = keywords.get("mask", Mask()), keywords.get("positions"), keywords.get("token_types")
-    checks.indices("tokens", tokens, len(params.tokens), mask.valid, "token")
-    if params.token_types is not None:
-        checks.indices("token_types", token_types, len(params.token_types), mask.valid, "token type")
-    if params.positions is not None:
-        shape = jnp.shape(as_array(tokens))
-        if positions is None and shape and isinstance(shape[-1], int) and shape[-1] > len(params.positions):
-            with jax.ensure_compile_time_eval():
-                positions = masks.count_positions(masks.read(mask, shape), shape)
-        checks.indices("positions", positions, len(params.positions), mask.valid, "learned position")
 
 
 def read_tokens(tokens: Any, name: str = "tokens") -> Array:

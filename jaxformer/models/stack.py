@@ -12,9 +12,8 @@ from jaxformer._core import callables, checks, layouts, parts
 from jaxformer._core.parts import Part, field
 from jaxformer.inputs import entry
 from jaxformer.inputs.config import Config, period, read_input
-from jaxformer.inputs.entry import Keywords, checked
 from jaxformer.inputs.masks import Mask
-from jaxformer.inputs.taps import EVERY_PART, Captures, Taps, compiled, joined, traceable, with_layer_axis
+from jaxformer.inputs.taps import EVERY_PART, Captures, Taps, joined, with_layer_axis
 from jaxformer.layers.norms import Norm, init_norm
 from jaxformer.layers.relative_bias import RelativeBias
 from jaxformer.models import pieces
@@ -53,7 +52,8 @@ class StackParams(Part):
     __setstate__ = callables.set_state
 
 
-@traceable
+@entry.traceable
+@entry.compiled()
 def stack(
     params: StackParams,
     x: Float[ArrayLike, "*batch length d_model"],
@@ -103,11 +103,14 @@ def stack(
         >>> jf.stack(params, x, cfg).shape
         (2, 8, 16)
     """
-    keywords = checked(
-        mask=mask, bias=bias, positions=positions, key=key, cond=cond, context=context, context_mask=context_mask
-    )
-    entry.refuse_nesting("stack")
-    return compiled(_stack, params)(params, x, cfg, keywords)
+    keywords = entry.given(
+        mask=mask, bias=bias, positions=positions, key=key, cond=cond, context=context, context_mask=context_mask,
+    )  # fmt: skip
+    x = read_input(x, cfg, "length")
+    scope = Scope.open(cfg, x.shape[:-1], keywords, entry.taps())
+    y = run_stack(params, x, scope)
+    scope.call.refuse_unread(params, period(cfg))
+    return y
 
 
 def init_stack(key: Array, cfg: Config) -> StackParams:
@@ -132,14 +135,6 @@ def init_stack(key: Array, cfg: Config) -> StackParams:
         blocks = tuple(init_block(key, cfg.for_layer(index)) for index, key in enumerate(keys))
         blocks = stack_layers(blocks) if cfg.scan_layers else blocks
     return StackParams(blocks, None if cfg.norm_placement == "post" else init_norm(cfg))
-
-
-def _stack(params: StackParams, x: Any, cfg: Config, keywords: Keywords, taps: Taps | None = None) -> Array:
-    x = read_input(x, cfg, "length")
-    scope = Scope.open(cfg, x.shape[:-1], keywords, taps)
-    y = run_stack(params, x, scope)
-    scope.call.refuse_unread(params, period(cfg))
-    return y
 
 
 def run_stack(params: StackParams, x: Array, scope: Scope) -> Array:

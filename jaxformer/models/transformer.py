@@ -7,17 +7,16 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import ArrayLike, Float
 
-from jaxformer._core import callables, checks, parts
+from jaxformer._core import checks, parts
 from jaxformer._core.parts import Part, field
+from jaxformer.inputs import entry
 from jaxformer.inputs.config import Config, period, read_input
-from jaxformer.inputs.entry import Keywords, checked
+from jaxformer.inputs.entry import Keywords
 from jaxformer.inputs.masks import Mask
-from jaxformer.inputs.taps import Taps, compiled, traceable
 from jaxformer.layers.linear import normal
 from jaxformer.models.embedding import (
     EmbeddingParams,
     Signal,
-    as_array,
     check_ids,
     init_embedding,
     our_embedding,
@@ -110,7 +109,13 @@ def _init_encoder(key: Array, cfg: Config, decoder: Config) -> TransformerParams
     return TransformerParams(embedding, init_stack(keys[1], cfg), None)
 
 
-@traceable
+def check_tokens(params: Any, tokens: Any, cfg: Config, keywords: Keywords) -> None:
+    checks.instance("params", params, TransformerParams)
+    check_ids(params.embedding, tokens, cfg, keywords)
+
+
+@entry.traceable
+@entry.compiled(check=check_tokens)
 def encode(
     params: TransformerParams,
     tokens: ArrayLike,
@@ -163,15 +168,15 @@ def encode(
         >>> jf.encode(params, tokens, cfg).shape
         (1, 3, 16)
     """
-    keywords = checked(
+    keywords = entry.given(
         mask=mask, bias=bias, positions=positions, token_types=token_types, key=key, cond=cond, context=context,
         context_mask=context_mask,
     )  # fmt: skip
-    check_tokens(params, tokens, keywords)
-    return compiled(_encode, params)(params, as_array(tokens), cfg, keywords)
+    return hidden_states(params, tokens, cfg, keywords)[0]
 
 
-@traceable
+@entry.traceable
+@entry.compiled(check=check_tokens)
 def transformer(
     params: TransformerParams,
     tokens: ArrayLike,
@@ -226,18 +231,16 @@ def transformer(
         >>> jf.transformer(params, tokens, cfg).shape
         (1, 3, 10)
     """
-    keywords = checked(
+    keywords = entry.given(
         mask=mask, bias=bias, positions=positions, token_types=token_types, key=key, cond=cond, context=context,
         context_mask=context_mask,
     )  # fmt: skip
-    check_tokens(params, tokens, keywords)
-    logits = compiled(_transformer, params)(params, as_array(tokens), cfg, keywords)
+    logits = run_head(params, *hidden_states(params, tokens, cfg, keywords))
     _check_causal_is_stated(params.head, logits, cfg)
     return logits
 
 
 def _check_causal_is_stated(head: Any, logits: Array, cfg: Config) -> None:
-    """This runs outside our `jit`, which cannot tell a config that says `causal=False` from one that says nothing."""
     if cfg.causal is not None or isinstance(head, TaskHead):
         return
     is_over_vocabulary = parts.instances_in(head, HeadParams) or logits.shape[-1:] == (cfg.vocab_size,)
@@ -248,7 +251,7 @@ def _check_causal_is_stated(head: Any, logits: Array, cfg: Config) -> None:
         )
 
 
-@traceable
+@entry.traceable
 def encode_source(
     params: TransformerParams, source: ArrayLike, cfg: Config, *, mask: Mask | None = None, key: Array | None = None
 ) -> Float[Array, "*batch length d_model"]:
@@ -280,6 +283,7 @@ def encode_source(
         >>> jf.transformer(params, jnp.array([[0, 5]]), cfg, context=context).shape
         (1, 2, 10)
     """
+    entry.refuse_nesting("encode_source")
     checks.instance("params", params, TransformerParams)
     checks.instance("cfg", cfg, Config)
     if params.encoder is None or cfg.encoder is None:
@@ -293,6 +297,7 @@ def encode_source(
     return encode(encoder, source, cfg.encoder, mask=mask, key=key)
 
 
+@entry.compiled()
 def unembed(
     params: TransformerParams, h: Float[ArrayLike, "*batch d_model"], cfg: Config, *, cond: Any = None
 ) -> Float[Array, "*batch vocab"]:
@@ -318,43 +323,25 @@ def unembed(
             Also if the logits are over a vocabulary, and `cfg` does not state `causal`, or if the head has a
             `pad_id`.
     """
-    logits = callables.jit_for(_unembed, params)(params, h, cfg, cond)
-    _check_causal_is_stated(params.head, logits, cfg)
-    return logits
-
-
-def _unembed(params: TransformerParams, h: Any, cfg: Config, cond: Any) -> Array:
     checks.instance("params", params, TransformerParams)
     if any(head.pad_id is not None for head in parts.instances_in(params.head, TaskHead)):
         raise ValueError(
             "this model's head finds the end of a text by its pad_id, and unembed has no token ids. Use transformer, "
             "or set params.head.pad_id to None to classify by the last state"
         )
-    h, keywords = read_input(h, cfg, name="h"), checked(cond=cond)
+    h, keywords = read_input(h, cfg, name="h"), entry.given(cond=cond)
     nothing_was_sent = {"receive": "unembed runs no layer, so nothing was sent. Use a part that does not call it"}
     scope = Scope.open(cfg, h.shape[:-1], keywords).replace(refusals=nothing_was_sent)
     logits = run_head(params, final_norm(params.stack, h, scope), scope)
     scope.call.refuse_unread(params)
+    _check_causal_is_stated(params.head, logits, cfg)
     return logits
 
 
-def check_tokens(params: Any, tokens: Any, keywords: Keywords) -> None:
-    checks.instance("params", params, TransformerParams)
-    check_ids(params.embedding, tokens, keywords)
-
-
-def _encode(params: TransformerParams, tokens: Any, cfg: Config, keywords: Keywords, taps: Taps | None = None) -> Array:
-    return hidden_states(params, tokens, cfg, keywords, taps)[0]
-
-
-def _transformer(params: Any, tokens: Any, cfg: Config, keywords: Keywords, taps: Taps | None = None) -> Array:
-    return run_head(params, *hidden_states(params, tokens, cfg, keywords, taps))
-
-
-def hidden_states(params: Any, tokens: Any, cfg: Config, keywords: Keywords, taps: Taps | None) -> tuple[Array, Scope]:
+def hidden_states(params: Any, tokens: Any, cfg: Config, keywords: Keywords) -> tuple[Array, Scope]:
     embedding_key, stack_key = split_key(keywords.get("key"), 2)
     keywords = with_context_mask_by_tokens(params, keywords)
-    x, scope = run_embedding(params.embedding, tokens, cfg, keywords | {"key": embedding_key}, taps)
+    x, scope = run_embedding(params.embedding, tokens, cfg, keywords | {"key": embedding_key}, entry.taps())
     scope = scope.with_key(stack_key)
     y = run_stack(params.stack, x, scope)
     scope.call.refuse_unread(params, period(cfg))

@@ -12,14 +12,13 @@ from jaxtyping import ArrayLike, Float, Integer
 
 from jaxformer._core import checks, gpu_tuning, layouts
 from jaxformer._core.dtypes import at_least_float32, widened
-from jaxformer.inputs import masks
+from jaxformer.inputs import entry, masks
 from jaxformer.inputs.config import Config, period
 from jaxformer.inputs.entry import Keywords, checked
 from jaxformer.inputs.masks import Mask
-from jaxformer.inputs.taps import compiled, traceable
 from jaxformer.kernels.scoring import Scoring, of_queries
 from jaxformer.layers.linear import affine, is_linear
-from jaxformer.models.embedding import as_array, read_tokens
+from jaxformer.models.embedding import read_tokens
 from jaxformer.models.heads import HeadParams, scaled_and_capped, up_to_logits
 from jaxformer.models.transformer import TransformerParams, check_tokens, hidden_states
 from jaxformer.site.relations import for_self_attention
@@ -163,7 +162,7 @@ def _loss(logits: Any, tokens: Any, mask: Mask | None, weights: Any) -> tuple[Ar
     return _mean(_weighted(losses, targets, weight, logits.shape[-1]), weight)
 
 
-@traceable
+@entry.traceable
 def model_loss(
     params: TransformerParams,
     tokens: Integer[ArrayLike, "*batch length"],
@@ -229,21 +228,14 @@ def model_loss(
         mask=mask, bias=bias, positions=positions, token_types=token_types, key=key, cond=cond, context=context,
         context_mask=context_mask,
     )  # fmt: skip
-    check_tokens(params, tokens, keywords)
+    check_tokens(params, tokens, cfg, keywords)
     if not (isinstance(params.head, HeadParams) or is_linear(params.head)):
         raise TypeError(
             f"model_loss needs params.head to be a HeadParams or a Linear, but it is a {type(params.head).__name__}. "
             f"Use next_token_loss on the logits of transformer instead"
         )
     terms = _term("z_loss", z_loss, math.inf), _term("label_smoothing", label_smoothing, 1.0)
-    program = compiled(_model_loss, params, per_token=checks.flag("per_token", per_token))
-    result, sees_every_target = program(params, as_array(tokens), cfg, keywords, weights, *terms)
-    if checks.concrete(sees_every_target):
-        raise ValueError(
-            "model_loss has no target left, because this model is not causal and can see them all. Set causal=True in "
-            "the config, or hide later tokens with the mask or with a bias of -inf"
-        )
-    return result
+    return _model_loss(params, tokens, cfg, keywords, weights, *terms, per_token=checks.flag("per_token", per_token))
 
 
 def _term(name: str, value: Any, most: float) -> Any:
@@ -257,11 +249,12 @@ def _term(name: str, value: Any, most: float) -> Any:
     return float(known) or None
 
 
+@entry.compiled(static=("per_token",))
 def _model_loss(
     params: Any, tokens: Any, cfg: Config, keywords: Keywords, weights: Any, z_loss: Any, smoothing: Any,
-    taps: Any = None, *, per_token: bool,
+    *, per_token: bool,
 ) -> Any:  # fmt: skip
-    x, scope = hidden_states(params, read_tokens(tokens), cfg, keywords, taps)
+    x, scope = hidden_states(params, read_tokens(tokens), cfg, keywords)
     is_leaked = leaked_targets(x, scope)
     x, last = up_to_logits(params, x, scope)
     targets, weight = _shifted(tokens, scope.call.mask.replace(pairs=None, rule=None), weights, x)
@@ -286,8 +279,13 @@ def _model_loss(
         losses += z_loss * logsumexp**2
     losses = _weighted(losses, targets, weight, vocab)
     if sees_every_target is not None:
+        entry.fail_if(
+            sees_every_target,
+            "model_loss has no target left, because this model is not causal and can see them all. Set causal=True in "
+            "the config, or hide later tokens with the mask or with a bias of -inf",
+        )
         losses = jnp.where(sees_every_target, jnp.nan, losses)
-    return layouts.whole_rows(losses)[..., :-1] if per_token else _mean(losses, weight), sees_every_target
+    return layouts.whole_rows(losses)[..., :-1] if per_token else _mean(losses, weight)
 
 
 def _slice_size(vocab: int, tokens: int, most_logits: int, least_classes: int) -> int:

@@ -16,7 +16,7 @@ from helpers import SMALL, close, make, normal, slow, token_ids
 from jax.tree_util import Partial
 
 import jaxformer as jf
-from jaxformer._core import callables
+from jaxformer._core import programs
 from jaxformer.interop import nnx as jf_nnx
 
 Q, K, V = normal(3, 5, 1, 4)
@@ -165,7 +165,7 @@ def living_programs():
 
 @pytest.mark.parametrize("run", [generated_by_a_partial, slow(generated), slow(streamed)])
 def test_the_programs_of_new_lambdas_do_not_pile_up(run, monkeypatch):
-    monkeypatch.setattr(callables, "MOST_FUNCTIONS", 1)
+    monkeypatch.setattr(programs, "MOST_WITH_USERS_CODE", 2 if run is streamed else 1)
     counts = []
     for token in range(3):
         assert run(lambda logits, tokens, step, token=token: logits.at[token].add(1e3)) == [token] * 2

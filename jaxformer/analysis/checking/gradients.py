@@ -7,16 +7,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxformer._core import callables, parts, static_leaves
+from jaxformer._core import parts, static_leaves
 from jaxformer.analysis.checking.subject import Subject
+from jaxformer.inputs import entry
 from jaxformer.inputs.config import Config
 from jaxformer.inputs.entry import Keywords
 
 
 def without_gradient(subject: Subject, x: Any, keywords: Keywords) -> list[str]:
     """The paths of the largest parts, or else arrays, whose gradient is zero throughout."""
-    program = callables.jit_for(_is_reached, subject.params)
-    is_reached = jax.device_get(program(subject.params, subject.cfg, x, keywords))
+    is_reached = jax.device_get(_is_reached(subject.params, x, subject.cfg, keywords))
     by_pattern = collections.defaultdict(list)
     for names in _unreached(is_reached, []):
         # Softmax ignores a shift of all keys, so this gradient is only rounding, and now and then exactly zero.
@@ -29,7 +29,8 @@ def without_gradient(subject: Subject, x: Any, keywords: Keywords) -> list[str]:
     return [subject.public_path(names) for names in paths]
 
 
-def _is_reached(params: Any, cfg: Config, x: Any, keywords: Keywords) -> Any:
+@entry.compiled()
+def _is_reached(params: Any, x: Any, cfg: Config, keywords: Keywords) -> Any:
     """The params with looped layers, and a boolean for each float array. Other arrays become None."""
 
     def loss(params: Any) -> jax.Array:
