@@ -16,7 +16,6 @@ from jaxformer.analysis.checking.check import check
 from jaxformer.analysis.summary import summary
 from jaxformer.analysis.tracing import trace
 from jaxformer.decoding.beams import beam_search
-from jaxformer.decoding.cache import Cache
 from jaxformer.decoding.context import cache_context
 from jaxformer.decoding.generate import Generation, generate, stream
 from jaxformer.decoding.init_cache import init_cache
@@ -64,6 +63,7 @@ from jaxformer.models.transformer import (
     transformer,
     unembed,
 )
+from jaxformer.site.cache import Cache
 from jaxformer.site.foreign import per_token
 from jaxformer.site.site import Site
 from jaxformer.storage import export as _export  # noqa: F401

@@ -10,7 +10,6 @@ from jaxtyping import ArrayLike, Float, Integer
 
 from jaxformer._core import checks, layouts
 from jaxformer.decoding import loop, prompts
-from jaxformer.decoding.cache import Cache
 from jaxformer.decoding.endings import NO_TOKEN, Endings
 from jaxformer.decoding.loop import with_column
 from jaxformer.decoding.published import Prompt
@@ -21,6 +20,7 @@ from jaxformer.inputs.entry import Keywords, checked
 from jaxformer.inputs.masks import Mask
 from jaxformer.layers.experts import BEAMS
 from jaxformer.models.transformer import TransformerParams
+from jaxformer.site.cache import Cache
 
 MOST_BEAMS = 4096
 

@@ -9,7 +9,6 @@ from jaxtyping import ArrayLike, Float
 
 from jaxformer._core import checks, layouts, parts
 from jaxformer._core.parts import Part
-from jaxformer.decoding.cache import Cache, each_layer, layer_groups, merged
 from jaxformer.inputs import entry, masks
 from jaxformer.inputs.config import Config
 from jaxformer.inputs.entry import Keywords, checked
@@ -20,6 +19,7 @@ from jaxformer.models.block import BlockParams
 from jaxformer.models.stack import StackParams
 from jaxformer.models.stacked_layers import read_layers, unstack_layers
 from jaxformer.models.transformer import TransformerParams, with_context_mask_by_tokens
+from jaxformer.site.cache import Cache, context_layers, dtype_of_keys
 from jaxformer.site.call import Context
 from jaxformer.site.scope import Scope
 from jaxformer.site.site import keys_and_values_of_context
@@ -56,7 +56,6 @@ def cache_context(
         ValueError: If nothing in the model reads a context, or `mask` has `segments`, `pairs` or a `rule`.
     """
     checks.instance("cache", cache, Cache)
-    entry.refuse_nesting("cache_context")
     masks.check_concrete("mask", mask)
     keywords = checked(cond=cond, context=context, context_mask=mask)
     if cond is not None and not parts.any_users_part_asks_for_site(params):
@@ -64,36 +63,28 @@ def cache_context(
     return cache.replace(context=remembered(params, cfg, keywords, cache, dtype_of_keys(cache, cfg)))
 
 
-def dtype_of_keys(cache: Cache, cfg: Config) -> Any:
-    return next((stores["k"].dtype for stores in each_layer(cache.layers) if "k" in stores), cfg.param_dtype)
-
-
 def remembered(params: Any, cfg: Config, keywords: Keywords, cache: Cache, dtype: Any) -> dict[str, Any]:
     """`Cache.context` for this cache, with keys and values of `dtype`."""
-    return _remembered(
-        params, cfg, keywords, jnp.zeros_like(cache.length, dtype), is_one_for_all=isinstance(cache.layers, dict)
-    )
+    return _cache_context(params, cache.replace(context=None), cfg, keywords, dtype=dtype)
 
 
-@entry.compiled(static=("is_one_for_all",))
-def _remembered(
-    params: Any, cfg: Config, keywords: Keywords, rows: jax.Array, *, is_one_for_all: bool
-) -> dict[str, Any]:
+@entry.compiled(static=("dtype",))
+def _cache_context(params: Any, cache: Cache, cfg: Config, keywords: Keywords, *, dtype: Any) -> dict[str, Any]:
     stack = params.stack if isinstance(params, TransformerParams) else params
     checks.instance("params", stack, StackParams)
-    read_layers(stack.blocks, cfg)
-    context, cond = Context.read(with_context_mask_by_tokens(params, keywords), rows.shape), keywords.get("cond")
+    kinds = read_layers(stack.blocks, cfg).groups
+    context, cond = (
+        Context.read(with_context_mask_by_tokens(params, keywords), cache.length.shape),
+        keywords.get("cond"),
+    )
     if context is None:
         raise TypeError("context must be a floating-point array, got None")
     if any(x is not None for x in (context.mask.segments, context.mask.pairs, context.mask.rule)):
         raise ValueError("decoding reads only `valid` of the context's mask: leave out its segments, pairs and rule")
-    states = context.states.astype(rows.dtype if cfg.dtype is None else cfg.dtype)
+    states = context.states.astype(dtype if cfg.dtype is None else cfg.dtype)
     context = context._replace(states=layouts.place(states, layouts.spec(states)[:-2]))
-    layers: Any = jax.tree.map(lambda x: x.astype(rows.dtype), _keys_and_values(stack, cfg, context, cond))
-    if cfg.scan_layers:
-        groups = layer_groups(None if is_one_for_all else stack.blocks, cfg)
-        layers = tuple(_stacked([layers[index] for index in group], rows.ndim) for group in groups)
-        layers = layers[0] if is_one_for_all else layers
+    by_layer = jax.tree.map(lambda x: x.astype(dtype), _keys_and_values(stack, cfg, context, cond))
+    layers = context_layers(cache, by_layer, kinds if cfg.scan_layers else None)
     valid = context.mask.valid
     if valid is not None:
         valid = masks.zero_padding(jnp.ones_like(context.states[..., 0], bool), valid)
@@ -103,29 +94,22 @@ def _remembered(
     return remembered
 
 
-def _stacked(layers: list[dict[str, jax.Array]], axis: int) -> dict[str, jax.Array]:
-    """Layers that have no keys and values get zeros, which they never read."""
-    zeros = jax.tree.map(jnp.zeros_like, merged(layers))
-    return jax.tree.map(lambda *xs: jnp.stack(xs, axis), *[zeros | layer for layer in layers])
-
-
-def _keys_and_values(stack: StackParams, cfg: Config, context: Context, cond: Any) -> tuple[dict[str, jax.Array], ...]:
+def _keys_and_values(stack: StackParams, cfg: Config, context: Context, cond: Any) -> list[Any]:
     """Those of each layer's cross-attention."""
     scope = Scope.open(cfg, (*context.states.shape[:-2], 1), {"cond": cond}).with_call(context=context)
 
-    def of_layer(index: int, block: Any) -> dict[str, jax.Array]:
+    def of_layer(index: int, block: Any) -> tuple[jax.Array, jax.Array] | None:
         attention = getattr(block, "cross_attention", None) if isinstance(block, Part) else None
         if not (isinstance(attention, AttentionParams) and parts.is_built_in(attention)):
-            return {}  # A user's part projects site.context itself.
+            return None  # A user's part projects site.context itself.
         layer = scope.with_layer(cfg=cfg.for_layer(index), index=index, uses=collections.Counter())
-        k, v = keys_and_values_of_context(Slot("cross_attention", attention), layer)
-        return {"context_k": k.swapaxes(-2, -3), "context_v": v.swapaxes(-2, -3)}
+        return keys_and_values_of_context(Slot("cross_attention", attention), layer)
 
     blocks = unstack_layers(stack.blocks) if cfg.scan_layers else stack.blocks
     has_cross_attention = any(block.cross_attention is not None for block in parts.instances_in(blocks, BlockParams))
     if not (has_cross_attention or parts.any_users_part_asks_for_site(blocks)):
         Reads().refuse_keywords(["context"])
-    return tuple(of_layer(index, block) for index, block in enumerate(blocks))
+    return [of_layer(index, block) for index, block in enumerate(blocks)]
 
 
 def _depend_on(cond: Any, stack: StackParams, cfg: Config, context: Context) -> bool:

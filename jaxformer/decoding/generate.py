@@ -10,7 +10,6 @@ from jaxtyping import ArrayLike, Integer
 
 from jaxformer._core import checks
 from jaxformer.decoding import loop, prompts
-from jaxformer.decoding.cache import Cache, check_room
 from jaxformer.decoding.endings import Endings
 from jaxformer.decoding.sampler import Sampler
 from jaxformer.decoding.step import learned_length
@@ -19,6 +18,7 @@ from jaxformer.inputs.config import Config
 from jaxformer.inputs.entry import checked, requested
 from jaxformer.inputs.masks import Mask
 from jaxformer.models.transformer import TransformerParams
+from jaxformer.site.cache import Cache, check_room
 
 
 class Generation(NamedTuple):

@@ -1,17 +1,15 @@
-"""Making a cache: by the config, or by a dry run that shows what each part keeps."""
+"""`init_cache`: a dry run on one token shows what each part keeps."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 from jax.typing import DTypeLike
 
 from jaxformer._core import checks, parts, static_leaves
-from jaxformer._core.dtypes import at_least_float32
 from jaxformer.decoding import step
-from jaxformer.decoding.cache import Cache, layer_groups, merged
 from jaxformer.inputs.config import Config, period
 from jaxformer.inputs.entry import Keywords, checked
 from jaxformer.layers.attention import AttentionParams
@@ -20,7 +18,8 @@ from jaxformer.models.block import BlockParams
 from jaxformer.models.stack import StackParams, init_stack
 from jaxformer.models.stacked_layers import read_layers, unstack_layers
 from jaxformer.models.transformer import TransformerParams
-from jaxformer.site.entries import ROLLING, SHARES, Stores, is_state
+from jaxformer.site import cache as caches
+from jaxformer.site.cache import Cache
 
 
 def init_cache(
@@ -67,65 +66,70 @@ def init_cache(
     batch = tuple(batch_shape) if isinstance(batch_shape, Sequence) else (batch_shape,)
     dtype = checks.float_dtype("dtype", next(x for x in (dtype, cfg.dtype, cfg.param_dtype) if x is not None))
     max_len, rolling = checks.positive_int("max_len", max_len, checks.MOST_TOKENS), checks.flag("rolling", rolling)
-    if params is None and any(layer.mixer != "attention" for layer in period(cfg)):
-        params = jax.eval_shape(lambda: init_stack(jax.random.key(0), cfg))
     if params is not None:
-        groups, outside = _dry_run(params, cfg, batch, dtype, checked(cond=cond))
+        groups, outside = _groups_for(params, cfg, batch, dtype, checked(cond=cond))
     elif cond is None:
-        groups, outside = _by_config(cfg, batch, dtype), None
+        groups, outside = _groups_for_init_stack(cfg.replace(backend="auto"), batch, dtype), None
     else:
         raise ValueError("init_cache got cond= without params=. It reads cond only to run params on one token")
-    with_keys = [(layers, stores) for layers, stores in groups if "k" in stores]
-    if rolling and not _has_alibi(cfg) and all(_window(cfg, *group) for group in with_keys):
+    if rolling and caches.can_roll_for_ever(cfg, groups):
         max_len = checks.MOST_TOKENS
-    return _empty(cfg, batch, max_len, dtype, rolling, groups, outside)
+    return caches.empty(cfg, batch, max_len, dtype, rolling, groups, outside)
 
 
 def smallest_cache(params: Any, cfg: Config, batch: tuple[int, ...], max_len: int, dtype: Any, keywords: Any) -> Cache:
-    """An empty cache that can take `max_len` tokens in each row. Only a window that is shorter than that rolls."""
+    """An empty cache that can take `max_len` tokens in each row."""
     max_len = checks.positive_int("max_len", max_len, checks.MOST_TOKENS)
     # A user's function as the back end would need a rolling cache's keys put in order at every step.
     rolling = not any(callable(layer.backend) for layer in period(cfg))
-    return _empty(cfg, batch, max_len, dtype, rolling, *_dry_run(params, cfg, batch, dtype, keywords))
+    return caches.empty(cfg, batch, max_len, dtype, rolling, *_groups_for(params, cfg, batch, dtype, keywords))
 
 
-# The layers that share one dict of stores, and the shapes that one of those layers needs for one token.
-Group = tuple[list[int], Stores]
-
-
-def _by_config(cfg: Config, batch: tuple[int, ...], dtype: Any) -> list[Group]:
-    kinds = [jax.ShapeDtypeStruct((*batch, layer.kv_heads, 1, layer.head_size), dtype) for layer in period(cfg)]
-    by_layer = [dict.fromkeys("kv", kinds[index % len(kinds)]) for index in range(cfg.num_layers)]
-    return [(layers, merged([by_layer[index] for index in layers])) for layers in layer_groups(None, cfg)]
-
-
-def _dry_run(
-    params: Any, cfg: Config, batch: tuple[int, ...], dtype: Any, keywords: Keywords
-) -> tuple[list[Group], Any]:
-    """What each group of layers keeps, and what the parts outside the layers keep. Nothing is computed."""
+def _groups_for(params: Any, cfg: Config, batch: tuple[int, ...], dtype: Any, keywords: Keywords) -> tuple[Any, Any]:
+    """What each group of layers keeps, and what the parts outside the layers keep."""
     if not isinstance(params, TransformerParams | StackParams):
         raise TypeError(f"params must be a TransformerParams or a StackParams, got {type(params).__name__}")
     shapes = jax.eval_shape(lambda params: params, static_leaves.hide(params))
     stack = shapes.stack if isinstance(shapes, TransformerParams) else shapes
-    read_layers(stack.blocks, cfg)
+    kinds = read_layers(stack.blocks, cfg).groups
     looped = stack.replace(blocks=unstack_layers(stack.blocks)) if cfg.scan_layers else stack
-    if "context" not in keywords and (width := _context_width(looped, cfg)):
+    found = _dry_run(looped if stack is shapes else shapes.replace(stack=looped), cfg, batch, dtype, keywords)
+    return [(layers, caches.merged([found.layers[index] for index in layers])) for layers in kinds], found.outside
+
+
+@functools.lru_cache(maxsize=256)
+def _groups_for_init_stack(cfg: Config, batch: tuple[int, ...], dtype: Any) -> list[caches.Group]:
+    """Only the first layers are run, since the others repeat them."""
+
+    def shapes(cfg: Config) -> StackParams:
+        return jax.eval_shape(lambda: init_stack(jax.random.key(0), cfg))
+
+    first = cfg.replace(num_layers=len(period(cfg)), scan_layers=False)
+    found, layers = _dry_run(shapes(first), first, batch, dtype, {}).layers, list(range(cfg.num_layers))
+    if not cfg.scan_layers:
+        kinds = [[layer] for layer in layers]
+    elif all(layer.mixer == "attention" for layer in period(cfg)):  # One group then fits any kinds of block.
+        kinds = [layers]
+    else:
+        kinds = read_layers(shapes(cfg).blocks, cfg).groups
+    return [(kind, caches.merged([found[layer % len(found)] for layer in kind])) for kind in kinds]
+
+
+def _dry_run(params: Any, cfg: Config, batch: tuple[int, ...], dtype: Any, keywords: Keywords) -> Cache:
+    """The shapes that looped layers store for one token. Nothing is computed."""
+    if "context" not in keywords and (width := _context_width(params, cfg)):
         keywords = keywords | {"context": jax.ShapeDtypeStruct((*batch, 1, width), dtype)}
 
     def one_token(params: Any, keywords: Keywords) -> Cache:
-        params = static_leaves.show(params)
-        positions = jnp.zeros((*batch, 1), at_least_float32(dtype)) if _has_alibi(cfg) else None
-        cache = Cache(({},) * cfg.num_layers, jnp.zeros(batch, jnp.int32), positions, positions)
         if isinstance(params, StackParams):
             inputs = jnp.zeros((*batch, 1, cfg.d_model), dtype)
         else:
             inputs = jnp.zeros((*batch, 1), jnp.int32)
-        return step.dry_run(params, inputs, cfg.replace(scan_layers=False, remat=False), cache, keywords)
+        looped, cache = cfg.replace(scan_layers=False, remat=False), caches.for_dry_run(cfg, batch, dtype)
+        return step.dry_run(static_leaves.show(params), inputs, looped, cache, keywords)
 
     try:
-        found = jax.eval_shape(
-            one_token, static_leaves.hide(looped if stack is shapes else shapes.replace(stack=looped)), keywords
-        )
+        return jax.eval_shape(one_token, static_leaves.hide(params), keywords)
     except Exception as error:
         error.add_note(
             "This happened in a dry run on one token, which finds the shapes of the cache. If a part reads site.cond, "
@@ -133,13 +137,11 @@ def _dry_run(
             "whose width comes from the cross-attention or the encoder."
         )
         raise
-    groups = layer_groups(stack.blocks, cfg)
-    return [(layers, merged([found.layers[index] for index in layers])) for layers in groups], found.outside
 
 
-def _context_width(stack: StackParams, cfg: Config) -> int | None:
+def _context_width(params: Any, cfg: Config) -> int | None:
     """That of the context that these layers attend to, if they do."""
-    slots = [block.cross_attention for block in parts.instances_in(stack, BlockParams)]
+    slots = [block.cross_attention for block in parts.instances_in(params, BlockParams)]
     for attention in parts.instances_in(slots, AttentionParams):
         if isinstance(attention.key, LoRA):
             return attention.key.down.shape[-2]
@@ -148,47 +150,3 @@ def _context_width(stack: StackParams, cfg: Config) -> int | None:
     if any(slot is not None for slot in slots) or cfg.cross_attention or cfg.encoder:
         return (cfg.encoder or cfg).d_model
     return None
-
-
-def _has_alibi(cfg: Config) -> bool:
-    return any(layer.positions == "alibi" for layer in period(cfg))
-
-
-def _window(cfg: Config, layers: list[int], stores: Stores) -> int | None:
-    """How many tokens these layers look back over, or None if they must keep them all."""
-    kinds = period(cfg)
-    configs = {kinds[index % len(kinds)] for index in layers}
-    if SHARES in stores or any(layer.window is None or layer.positions == "alibi" for layer in configs):
-        return None
-    return max(layer.window or 0 for layer in configs)
-
-
-def _empty(
-    cfg: Config, batch: tuple[int, ...], max_len: int, dtype: Any, rolling: bool, groups: list[Group], outside: Any
-) -> Cache:
-    def zeros(name: str, x: Any, layer_axis: tuple[int, ...], slots: int) -> Array:
-        shape = x.shape[len(batch) :]
-        if not is_state(name):
-            shape = (shape[0], slots, shape[2])
-        is_key_or_value = name.partition("#")[0] in ("k", "v")
-        return jnp.zeros((*batch, *layer_axis, *shape), dtype if is_key_or_value else x.dtype)
-
-    def for_group(layers: list[int], shapes: Stores) -> Stores:
-        window = _window(cfg, layers, shapes) if rolling and "k" in shapes else None
-        slots, layer_axis = min(window or max_len, max_len), (len(layers),) if cfg.scan_layers else ()
-        stores: Stores = {ROLLING: None} if slots < max_len else {}
-        for name in shapes.keys() - {SHARES}:
-            stores[name] = jax.tree.map(lambda x, name=name: zeros(name, x, layer_axis, slots), shapes[name])
-        return dict(sorted(stores.items()))
-
-    def for_alibi() -> Array | None:
-        return jnp.zeros((*batch, max_len), at_least_float32(dtype)) if _has_alibi(cfg) else None
-
-    stores = tuple(for_group(*group) for group in groups)
-    return Cache(
-        layers=stores[0] if cfg.scan_layers and len(stores) == 1 else stores,
-        length=jnp.zeros(batch, jnp.int32),
-        positions=for_alibi(),
-        remainders=for_alibi(),
-        outside=jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), outside),
-    )

@@ -9,8 +9,7 @@ from jax import Array, lax
 
 from jaxformer._core import checks, layouts, parts
 from jaxformer._core.dtypes import at_least_float32
-from jaxformer.decoding.cache import Cache, count_real, with_room
-from jaxformer.decoding.context import dtype_of_keys, remembered
+from jaxformer.decoding.context import remembered
 from jaxformer.decoding.endings import NO_TOKEN
 from jaxformer.decoding.init_cache import smallest_cache
 from jaxformer.decoding.step import decode_hidden, learned_length, with_outside
@@ -21,6 +20,7 @@ from jaxformer.inputs.masks import Mask
 from jaxformer.models.embedding import EmbeddingParams, read_tokens, run_embedding
 from jaxformer.models.heads import TaskHead, run_head
 from jaxformer.models.transformer import TransformerParams, check_tokens
+from jaxformer.site.cache import Cache, count_real, dtype_of_keys, with_room
 from jaxformer.site.scope import Scope
 
 

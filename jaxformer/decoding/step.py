@@ -1,28 +1,34 @@
 """Running new tokens against a cache."""
 
 import dataclasses
-import operator
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jaxtyping import ArrayLike, Float, Integer
 
-from jaxformer._core import checks, layouts, parts
-from jaxformer.decoding.cache import Cache, check_fit, check_room, map_layers
+from jaxformer._core import checks, parts
 from jaxformer.decoding.context import check_cond
-from jaxformer.inputs import entry, masks
+from jaxformer.inputs import entry
 from jaxformer.inputs.config import Config, period, read_input
 from jaxformer.inputs.entry import Keywords, as_array
 from jaxformer.inputs.masks import Mask, poison
 from jaxformer.models.embedding import EmbeddingParams, our_embedding, read_tokens, run_embedding
 from jaxformer.models.heads import run_head
 from jaxformer.models.stack import StackParams, run_layers
+from jaxformer.models.stacked_layers import read_layers
 from jaxformer.models.transformer import TransformerParams, check_tokens
+from jaxformer.site.cache import (
+    Cache,
+    Entries,
+    check_fit,
+    check_room,
+    keep_positions,
+    place,
+    stores_of,
+    with_stores,
+)
 from jaxformer.site.call import Context
-from jaxformer.site.entries import Entries, scatter
-from jaxformer.site.placement import Placement, StoredPositions
 from jaxformer.site.scope import Scope
 
 
@@ -155,61 +161,29 @@ def decode_hidden(
     else:
         stack, tokens = params.stack, read_tokens(inputs)
     checks.instance("params.stack", stack, StackParams)
-    check_fit(cache, stack.blocks, cfg, keywords.get("mask"), tokens.shape[:-1])
-    placement, overflows = _place(cache, tokens, keywords.get("mask"), into_empty)
+    if not is_dry_run:
+        check_fit(cache, read_layers(stack.blocks, cfg).groups, cfg, keywords.get("mask"), tokens.shape[:-1])
+    placement, overflows = place(cache, tokens, keywords.get("mask"), into_empty)
     entries = Entries(cache.outside or {}, placement, is_dry_run=is_dry_run, is_of_a_layer=False)
     if isinstance(params, StackParams):
         x, scope = inputs, Scope.open(cfg, tokens.shape, keywords, taps, entries)
     else:
         x, scope = run_embedding(params.embedding, tokens, cfg, keywords, taps, entries)
 
-    cache, stored_positions = _keep_positions(cache, scope.call.positions, placement.targets)
+    cache, stored_positions = keep_positions(cache, scope.call.positions, placement.targets)
     entries.placement = dataclasses.replace(placement, stored_positions=stored_positions)
-    if cache.context is None:
-        y, layers = run_layers(stack, x, scope, cache.layers)
-    else:  # Its keys and values travel with each layer's own.
+    if cache.context is not None:
         context = Context(cache.context["states"].astype(x.dtype), Mask(cache.context["valid"]))
-        check_cond(stack, cfg, cache, context, scope.call.keywords.get("cond"))
+        check_cond(stack, cfg, cache, context, keywords.get("cond"))
         scope = scope.with_call(context=context)
-        y, layers = run_layers(stack, x, scope, map_layers(operator.or_, cache.layers, cache.context["layers"]))
-        layers = map_layers(lambda old, new: {name: new[name] for name in old}, cache.layers, layers)
+    y, stores = run_layers(stack, x, scope, stores_of(cache))
+    cache = cache.replace(layers=stores) if is_dry_run else with_stores(cache, stores)
     if not is_dry_run:
         scope.call.refuse_unread(params, period(cfg))
-    return scope.call.clear(poison(y, overflows)), cache.replace(layers=layers, length=placement.after[..., 0]), scope
+    return scope.call.clear(poison(y, overflows)), cache.replace(length=placement.after[..., 0]), scope
 
 
 def with_outside(cache: Cache, scope: Scope) -> Cache:
     """`cache` with the state that the embedding, the final norm and the head have left in `scope`."""
     assert scope.layer.entries is not None
     return cache.replace(outside=scope.layer.entries.stores or None)
-
-
-def _place(cache: Cache, tokens: Array, mask: Mask | None, into_empty: bool) -> tuple[Placement, Array]:
-    """Where `tokens` [*batch, length] go, and which rows they would overflow."""
-    mask = masks.read(mask, tokens.shape)
-    numbers = layouts.like(cache.length[..., None] + masks.count_positions(mask, tokens.shape), tokens)
-    is_real = jnp.ones_like(numbers, bool)
-    if mask.valid is not None:
-        is_real &= mask.valid
-    placement = Placement.in_order(numbers, is_real, cache.length, cache.max_len, into_empty)
-    return placement, (is_real & ~placement.is_kept).any(axis=-1)
-
-
-def _keep_positions(cache: Cache, positions: Array, targets: Array) -> tuple[Cache, StoredPositions | None]:
-    """For ALiBi: the cache with the new positions in it, and all the positions as it holds them."""
-
-    def stored(store: Any, values: Array) -> Any:
-        return scatter(store[..., None, :, None], targets, values[..., None, None])[..., 0, :, 0]
-
-    if cache.positions is None or cache.remainders is None:
-        return cache, None
-    positions = positions + jnp.zeros_like(targets, positions.dtype)
-    if jnp.issubdtype(positions.dtype, jnp.integer):
-        # Its top 24 bits always fit. Rounding them up could overflow, so they are cut instead.
-        spare_bits = jnp.maximum(jnp.iinfo(positions.dtype).bits - 24 - lax.clz(abs(positions)), 0)
-        remainders = positions & ((1 << spare_bits) - 1)
-    else:
-        remainders = positions - positions.astype(cache.positions.dtype).astype(positions.dtype)
-    rounded, remainders = (x.astype(cache.positions.dtype) for x in (positions - remainders, remainders))
-    of_keys = stored(cache.positions, rounded), stored(cache.remainders, remainders)
-    return cache.replace(positions=of_keys[0], remainders=of_keys[1]), StoredPositions(rounded, remainders, *of_keys)

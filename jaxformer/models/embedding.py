@@ -19,8 +19,8 @@ from jaxformer.inputs.taps import Taps
 from jaxformer.layers.linear import normal
 from jaxformer.layers.norms import Norm
 from jaxformer.site import foreign, slots
+from jaxformer.site.cache import Entries
 from jaxformer.site.dropout import embedding_rate
-from jaxformer.site.entries import Entries
 from jaxformer.site.scope import Scope
 from jaxformer.site.site import Site, run_part
 from jaxformer.site.slots import Slot

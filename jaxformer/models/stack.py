@@ -20,9 +20,8 @@ from jaxformer.models import pieces
 from jaxformer.models.block import BlockParams, init_block, run_layer
 from jaxformer.models.scan import find_runs, scan_layers
 from jaxformer.models.stacked_layers import read_layers, stack_layers
+from jaxformer.site.cache import Entries, Placement, keeps_every_token, ring_size
 from jaxformer.site.dropout import fold_in
-from jaxformer.site.entries import ROLLING, Entries, ring_size
-from jaxformer.site.placement import Placement
 from jaxformer.site.relations import Relations, for_cached_attention, for_self_attention
 from jaxformer.site.scope import Scope
 from jaxformer.site.site import run_part
@@ -181,16 +180,16 @@ class _Carry(NamedTuple):
 def run_layers(params: StackParams, x: Array, scope: Scope, stores: Any = None) -> tuple[Array, Any]:
     """The stack's output, and the `stores` of a cache's layers with the new tokens in them.
 
-    Looped layers have a dict of stores each. Scanned layers have one for each kind of block, or one for all.
+    There is a dict of stores for each kind of layer, or one for all.
     """
     cfg = scope.layer.cfg
     checks.instance("params", params, StackParams)
     kinds, order = read_layers(params.blocks, cfg)
-    configs, is_one_for_all = period(cfg), isinstance(stores, dict)
+    configs, is_one_for_all = period(cfg), stores is not None and len(stores) < len(kinds)
     groups = (0,) * cfg.num_layers if is_one_for_all else order  # Each layer's dict of stores.
-    carry = _Carry(x, scope.layer.sent, (stores,) if is_one_for_all else stores)
+    carry = _Carry(x, scope.layer.sent, stores)
     # Where no layer keeps every token, there is no number of slots to attend over.
-    has_slots = stores is None or any("k" in group and ROLLING not in group for group in carry.stores)
+    has_slots = stores is None or any(map(keeps_every_token, stores))
     # Outside a loop, and a loop of one turn is none, XLA would merge the recomputation with the forward pass.
     is_in_a_loop = cfg.scan_layers and len(kinds) == len(configs) == 1
     compiled_layer = functools.cache(functools.partial(_compiled_layer, params, x, scope, has_slots, is_in_a_loop))
@@ -215,7 +214,7 @@ def run_layers(params: StackParams, x: Array, scope: Scope, stores: Any = None) 
     for name, value in captures.items():
         scope.layer.taps.keep(name, value)
     scope.layer.sent.update(carry.sent)
-    return final_norm(params, carry.x, scope), carry.stores[0] if is_one_for_all else carry.stores
+    return final_norm(params, carry.x, scope), carry.stores
 
 
 def _compiled_layer(

@@ -16,7 +16,6 @@ from jaxformer.inputs import masks, positions
 from jaxformer.kernels import dispatch
 from jaxformer.kernels.scoring import Scoring, of_keys, of_queries
 from jaxformer.site import slots
-from jaxformer.site.entries import ROLLING, SHARES, Entries, ring_size
 from jaxformer.site.relations import Relations, rotation
 from jaxformer.site.scope import Scope
 
@@ -44,9 +43,14 @@ def kept(scope: Scope, k: Array, v: Array | None, data: Any, share: str | None) 
     """New keys, which follow those in the cache if there is one."""
     new = {name: x for name, x in (("k", k), ("v", v), ("data", data)) if x is not None}
     entries = None if scope.is_cross else scope.layer.entries
-    read = _reader_of(new) if entries is None else _stored(new, entries, scope)
+    read = _reader_of(new)
+    if entries is not None:
+        read = entries.add_keys(
+            new, scope.layer.cfg, scope.layer.numbered("call with keys").removeprefix("call with keys"), scope.who
+        )
     if share is not None:
-        _keep_every_token(entries, scope)
+        if entries is not None:
+            entries.share_keys(scope.who)
         scope.layer.sent[_name(scope, share)] = {name: read(name, None) for name in new}, data
     return Source(read, k.shape[-2:], v is not None, data, share)
 
@@ -55,7 +59,8 @@ def shared(scope: Scope, share: Any) -> Source:
     """The keys that an earlier call gave under this name."""
     if _name(scope, share) not in scope.layer.sent:
         raise ValueError(f"{scope.who} reads the keys shared as {share!r}, but no earlier site.attend shared them")
-    _keep_every_token(None if scope.is_cross else scope.layer.entries, scope)
+    if scope.layer.entries is not None and not scope.is_cross:
+        scope.layer.entries.share_keys(scope.who)
     arrays, new_data = scope.layer.sent[_name(scope, share)]
     return Source(_reader_of(arrays), arrays["k"].shape[-2:], "v" in arrays, new_data, share)
 
@@ -69,29 +74,6 @@ def _reader_of(arrays: dict[str, Any]) -> Callable[[str, int | None], Any]:
         return arrays[name] if count is None else jax.tree.map(lambda x: x[..., :count, :, :], arrays[name])
 
     return read
-
-
-def _stored(new: dict[str, Any], entries: Entries, scope: Scope) -> Callable[[str, int | None], Any]:
-    size, window = ring_size(entries.stores), scope.layer.cfg.window
-    if size is not None and (window is None or window > size or scope.layer.cfg.positions == "alibi"):
-        entries.refuse(f"it is a rolling cache that keeps only the last {size} tokens of a layer that needs more")
-    calls = scope.layer.count("attend with a cache")
-    suffix = "" if calls == 1 else f"#{calls}"
-    for name, x in new.items():
-        entries.extend(name + suffix, x, scope.who)
-
-    def read(name: str, count: int | None) -> Any:
-        return entries.read(name + suffix, entries.placement.keys if count is None else count)
-
-    return read
-
-
-def _keep_every_token(entries: Entries | None, scope: Scope) -> None:
-    """Layers that share keys may differ in their windows, so none of them rolls."""
-    if entries is not None and entries.is_dry_run:
-        entries.stores[SHARES] = None
-    elif entries is not None and ROLLING in entries.stores:
-        entries.refuse(f"{scope.who} shares keys, which a layer with a rolling cache cannot do")
 
 
 def prepare(
@@ -303,8 +285,8 @@ def project(scope: Scope, attention: Any, h: Array, apply: Apply) -> tuple[Array
 
     context, entries, scope.has_read_context = scope.call.needed_context(), scope.layer.entries, True
     is_in_the_slot = scope.path == "cross_attention" and scope.part is attention and parts.is_built_in(attention)
-    if is_in_the_slot and entries is not None and "context_k" in entries.stores:  # `cache_context` has made them.
-        return q, entries.read("context_k").astype(h.dtype), entries.read("context_v").astype(h.dtype)
+    if is_in_the_slot and entries is not None and (stored := entries.context_keys(h.dtype)):
+        return q, *stored
     return q, *keys_and_values(scope.over_context(), attention, context.states, apply)
 
 

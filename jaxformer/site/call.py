@@ -16,7 +16,7 @@ from jaxformer.inputs.masks import Mask
 from jaxformer.inputs.positions import read_positions
 from jaxformer.inputs.taps import Taps
 from jaxformer.inputs.unread import OF_LAYERS, Reads
-from jaxformer.site.entries import Entries
+from jaxformer.site.cache import Entries
 from jaxformer.site.relations import Relations
 
 

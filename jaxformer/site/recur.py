@@ -17,7 +17,7 @@ from jaxformer._core.parts import as_shapes
 from jaxformer.inputs import masks
 from jaxformer.inputs.masks import Mask
 from jaxformer.kernels import linear
-from jaxformer.site.entries import as_kept
+from jaxformer.site.cache import as_kept
 from jaxformer.site.scope import Scope
 
 MOST_PREVIOUS = 4096

@@ -14,7 +14,7 @@ from jaxformer.inputs.masks import Mask
 from jaxformer.inputs.positions import alibi_slopes, waves
 from jaxformer.kernels.functions import At
 from jaxformer.kernels.scoring import Scoring, locate, make_scoring, of_keys, of_queries
-from jaxformer.site.placement import Placement
+from jaxformer.site.cache import Placement
 
 
 class Relations(struct.PyTreeNode):

@@ -16,9 +16,9 @@ from jaxformer.inputs.entry import Keywords
 from jaxformer.inputs.masks import Mask
 from jaxformer.inputs.taps import EVERY_PART, NAMES, Taps
 from jaxformer.site import slots
+from jaxformer.site.cache import Entries
 from jaxformer.site.call import Call, Context, Layer
 from jaxformer.site.dropout import Keys
-from jaxformer.site.entries import Entries
 from jaxformer.site.relations import Relations, for_cross_attention
 from jaxformer.site.slots import Slot
 

@@ -6,9 +6,9 @@ from typing import Any
 from jax import export
 
 from jaxformer._core import parts
-from jaxformer.decoding.cache import Cache
 from jaxformer.inputs.config import Config
 from jaxformer.inputs.masks import Mask
+from jaxformer.site.cache import Cache
 from jaxformer.storage.format import config_from_json, config_to_json
 
 

@@ -12,7 +12,6 @@ from jaxformer._core.dtypes import is_narrow
 from jaxformer.analysis.checking.modes import Call
 from jaxformer.analysis.checking.sample import Sample
 from jaxformer.analysis.tracing import trace
-from jaxformer.decoding.cache import Cache
 from jaxformer.decoding.context import cache_context
 from jaxformer.decoding.init_cache import init_cache
 from jaxformer.decoding.step import decode, decode_stack
@@ -24,6 +23,7 @@ from jaxformer.models.stack import StackParams, stack
 from jaxformer.models.stacked_layers import unstack_layers
 from jaxformer.models.transformer import TransformerParams, transformer
 from jaxformer.site import slots
+from jaxformer.site.cache import Cache
 
 
 class _NoHead(struct.PyTreeNode):
