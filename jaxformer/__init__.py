@@ -26,6 +26,7 @@ from jaxformer.inputs.positions import rope, sinusoidal_encoding
 from jaxformer.inputs.rope_scaling import LinearScaling, ProportionalScaling, RopeScaling, YarnScaling
 from jaxformer.interop.hub.info import pretrained_info
 from jaxformer.interop.hub.reading import from_pretrained
+from jaxformer.interop.hub.token_rules import PublishedRules as _PublishedRules
 from jaxformer.interop.hub.writing import save_pretrained
 from jaxformer.interop.pytorch import from_torch, to_torch_state
 from jaxformer.kernels.dispatch import attention
@@ -173,4 +174,4 @@ __all__ = [
 ]
 
 
-_old_pickles.install({name: globals()[name] for name in __all__})
+_old_pickles.install({name: globals()[name] for name in __all__} | {"PublishedRules": _PublishedRules})

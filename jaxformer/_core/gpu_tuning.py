@@ -13,8 +13,6 @@ MOST_LOGITS = 2**26
 LEAST_CLASSES = 8192
 # Tensor cores want each side of a product to be a multiple of this.
 ALIGNMENT = 16
-# `top_p` finds this many bits of its threshold in each pass over the vocabulary. It must divide 30.
-BITS_PER_PASS = 5
 
 
 def on_gpu(quick: Callable[..., Any], plain: Callable[..., Any], *args: Any) -> Any:

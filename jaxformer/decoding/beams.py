@@ -8,17 +8,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import ArrayLike, Float, Integer
 
-from jaxformer._core import checks, layouts
+from jaxformer._core import checks, folding, layouts
 from jaxformer.decoding import loop, prompts
 from jaxformer.decoding.endings import NO_TOKEN, Endings
 from jaxformer.decoding.loop import with_column
-from jaxformer.decoding.published import Prompt
-from jaxformer.decoding.sampler import Sampler
+from jaxformer.decoding.sampler import Prompt, Sampler
 from jaxformer.inputs import entry
 from jaxformer.inputs.config import Config
 from jaxformer.inputs.entry import Keywords, checked
 from jaxformer.inputs.masks import Mask
-from jaxformer.layers.experts import BEAMS
 from jaxformer.models.transformer import TransformerParams
 from jaxformer.site.cache import Cache
 
@@ -197,7 +195,7 @@ def _beam_search(
 
         axes = axis, Cache(layers=axis, length=None, outside=axis)  # type: ignore[arg-type]
         token = lax.dynamic_index_in_dim(state.open.tokens, state.step - 1, axis + 1, keepdims=False)
-        logits, cache = jax.vmap(step, axes, axes, axis_name=BEAMS)(token, state.cache)
+        logits, cache = folding.vmap(step, axes)(token, state.cache)
         return extend(state._replace(cache=cache), logits)
 
     nothing = for_each_beam(jnp.full_like(logits[..., 0], -jnp.inf))

@@ -10,8 +10,7 @@ from jax import Array, lax
 from jaxformer._core import layouts, unstable
 from jaxformer.decoding import prompts
 from jaxformer.decoding.endings import NO_TOKEN, Endings
-from jaxformer.decoding.published import Prompt
-from jaxformer.decoding.sampler import Sampler
+from jaxformer.decoding.sampler import Prompt, Sampler
 from jaxformer.inputs.config import Config
 from jaxformer.inputs.entry import Keywords
 from jaxformer.models.transformer import TransformerParams

@@ -1,7 +1,7 @@
 """From logits to a token."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,15 @@ import numpy as np
 from flax import struct
 from jax import Array, lax
 
-from jaxformer._core import callables, checks, gpu_tuning, layouts
+from jaxformer._core import callables, checks, layouts
 from jaxformer.decoding.endings import NO_TOKEN
-from jaxformer.decoding.published import Prompt, PublishedRules, is_among
+
+
+class Prompt(NamedTuple):
+    """What came before the new tokens."""
+
+    ids: Array  # [*batch, n], with -1 for padding.
+    length: Array  # [*batch]: how many real tokens, with those that were in the cache already.
 
 
 class Sampler(struct.PyTreeNode):
@@ -52,7 +58,7 @@ class Sampler(struct.PyTreeNode):
 
     @property
     def reads_prompt(self) -> bool:
-        return self.repetition_penalty is not None or isinstance(self.process, PublishedRules)
+        return self.repetition_penalty is not None or hasattr(self.process, "after_prompt")
 
     def adjust(self, logits: Array, prompt: Prompt | None, tokens: Array, step: Array) -> Array:
         """The logits after the penalty (Keskar et al., 2019) and the user's function. `tokens` are the new ones."""
@@ -64,8 +70,8 @@ class Sampler(struct.PyTreeNode):
             logits = jnp.where(penalty > 0, logits, jnp.inf)
         if self.process is None:
             return logits
-        if isinstance(self.process, PublishedRules):
-            return self.process(logits, tokens, step, prompt)
+        if hasattr(self.process, "after_prompt"):
+            return self.process.after_prompt(prompt, logits, tokens, step)
         with checks.traced("process", "logits, tokens and step", "jnp.where(step < 5, changed, logits)"):
             out = self.process(logits, tokens, step)
         if getattr(out, "shape", None) != logits.shape or not jnp.issubdtype(out.dtype, jnp.floating):
@@ -114,7 +120,7 @@ def _nucleus(shares: Array, mass: Array) -> Array:
     """
     shares, mass = shares.astype(jnp.float32), mass.astype(jnp.float32)
     bits = lax.bitcast_convert_type(shares, jnp.int32)
-    least = gpu_tuning.on_gpu(_least_digit_by_digit, _least_bit_by_bit, shares, bits, mass)
+    least = _least_bit_by_bit(shares, bits, mass)
     is_tied = bits == least  # Of these, the first that are needed.
     earlier = (jnp.cumsum(is_tied, axis=-1, dtype=jnp.int32) - 1).astype(jnp.float32) * shares
     return (bits > least) | (is_tied & (_sum_from(least + 1, shares, bits) + earlier < mass))
@@ -134,15 +140,7 @@ def _least_bit_by_bit(shares: Array, bits: Array, mass: Array) -> Array:
     return lax.fori_loop(jnp.int32(0), jnp.int32(30), refine, 0 * bits[..., :1])
 
 
-def _least_digit_by_digit(shares: Array, bits: Array, mass: Array) -> Array:
-    """The same in a few passes, each of which tries every value of several bits."""
-    width = gpu_tuning.BITS_PER_PASS
-    digits = jnp.arange(1, 2**width, dtype=jnp.int32).reshape(*[1] * (bits.ndim - 1), -1)
-
-    def refine(least: Array, shift: Array) -> tuple[Array, None]:
-        trials = least | (digits << shift)
-        sums = _sum_from(trials[..., None], shares[..., None, :], bits[..., None, :])[..., 0]
-        return jnp.where(sums >= mass, trials, least).max(axis=-1, keepdims=True), None
-
-    shifts = jnp.arange(30 - width, -1, -width, dtype=jnp.int32)
-    return lax.scan(refine, 0 * bits[..., :1], shifts, unroll=True)[0]
+def is_among(ids: Array | tuple[int, ...], vocab: int) -> Array:
+    """[vocab]: whether each token is one of `ids` [n]. A -1 among them marks none."""
+    places = jnp.zeros(vocab, bool).at[jnp.asarray(ids, jnp.int32)]
+    return places.set(True, mode="drop", wrap_negative_indices=False)

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxformer._core import checks, gpu_tuning, layouts, parts
 from jaxformer._core.dtypes import widened
+from jaxformer._core.folding import as_one_batch
 from jaxformer._core.parts import Part, field
 from jaxformer.inputs.config import Config
 from jaxformer.layers.activations import ACTIVATIONS
@@ -21,7 +22,6 @@ from jaxformer.layers.quantized import Quantized
 from jaxformer.layers.routing import Routing, chosen_experts, shares_of
 from jaxformer.site.site import Site
 
-BEAMS = "jaxformer's beams"  # The `axis_name` of the `vmap` in beam search.
 KERNELS = ("up", "gate", "down")
 _ACTS_ON = {
     "shared_gate": "shared", "shared_norm": "shared", "shared_post": "shared", "gate_bias": "gate", "up_offset": "gate",
@@ -109,7 +109,8 @@ class Experts(Part):
         logits = site.tap("router_logits", logits)
         checks.floats("the router's logits", logits, "experts", last=self.up.shape[0])
         chosen = site.tap("chosen_experts", _chosen(self, logits, site.cfg))
-        out = site.apply(self.routed_post, _routed(self, site.apply(self.routed_norm, h), logits, chosen, site.cfg))
+        mixture = functools.partial(_mixture, self, cfg=site.cfg)
+        out = site.apply(self.routed_post, as_one_batch(mixture, site.apply(self.routed_norm, h), logits, chosen))
         if self.shared is None:
             return out
         shared = site.apply(self.shared_post, site.apply(self.shared, site.apply(self.shared_norm, h)))
@@ -160,30 +161,6 @@ def init_experts(key: Array, cfg: Config, count: int) -> Experts:
 def _chosen(params: Experts, logits: Array, cfg: Config) -> Array:
     tokens, choose = layouts.spec(logits)[:-1], functools.partial(chosen_experts, active=cfg.active_experts or 1)
     return layouts.per_device(choose, (params.routing or Routing(), logits), ((), tokens), tokens)
-
-
-def _routed(params: Experts, x: Array, logits: Array, chosen: Array, cfg: Config) -> Array:
-    beam = _beam(x)
-    if beam is None:
-        return _mixture(params, x, logits, chosen, cfg)
-    # The beams go through as one batch. Under their `vmap`, each would get a copy of each expert that it uses.
-    outputs = _mixture(params, _of_all_beams(x), _of_all_beams(logits), _of_all_beams(chosen), cfg)
-    return outputs.at[beam[None]].get(out_sharding=layouts.sharding(layouts.spec(outputs), outputs))[0]
-
-
-def _beam(x: Array) -> Array | None:
-    """In a step of beam search, the index of the beam."""
-    if layouts.mesh_of(x).manual_axes:  # Inside `shard_map`, JAX cannot gather over a `vmap`.
-        return None
-    try:
-        return lax.axis_index(BEAMS)
-    except NameError:
-        return None
-
-
-def _of_all_beams(x: Array) -> Array:
-    """[beams, *x.shape]. On JAX 0.10, `all_gather` takes only an array that is whole."""
-    return layouts.place(lax.all_gather(layouts.place(x, ()), BEAMS), (None, *layouts.spec(x)), x)
 
 
 def _mixture(params: Experts, x: Array, logits: Array, chosen: Array, cfg: Config) -> Array:

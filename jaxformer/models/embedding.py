@@ -1,6 +1,6 @@
 """From token ids to the stack's input: X = E_token + E_pos."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,8 @@ from jaxformer.site.slots import Slot
 
 class Signal(Part):
     """An embedding whose input has no entry for each token, such as an image."""
+
+    frames_per_token: ClassVar[int | None] = None  # If the input is a sequence too.
 
     def token_shape(self, x: Any) -> tuple[int, ...]:
         """Check an input, and work out what tokens it becomes.

@@ -1,7 +1,7 @@
 """Embeddings of images and of audio, which take the place of a token table."""
 
 import functools
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -107,6 +107,8 @@ class Frames(Signal):
     second_bias: Array | None = field("embed")
     positions: Array | None = field("positions", "embed", default=None)
 
+    frames_per_token: ClassVar[int] = 2
+
     @parts.low_level
     def __call__(self, features: Array, *, site: Site) -> Array:
         _check_has_positions(self, self.positions, site.cfg)
@@ -125,9 +127,10 @@ class Frames(Signal):
         return (*batch, (frames + 1) // 2)
 
     def token_mask(self, mask: Any, length: int) -> Mask | None:
-        if not is_by_frames(mask, length):
+        shape = () if mask is None or mask.valid is None else jnp.asarray(mask.valid).shape
+        if not shape or shape[-1] == length or (shape[-1] + 1) // 2 != length:  # It is not by frames.
             return mask
-        valid = masks.read(Mask(mask.valid), jnp.asarray(mask.valid).shape).valid
+        valid = masks.read(Mask(mask.valid), shape).valid
         return mask.replace(valid=_from_an_even_frame(valid[..., None], valid)[..., ::2, 0])
 
     def _embed(self, features: Array, valid: Any, site: Site) -> Array:
@@ -166,12 +169,6 @@ def _check_has_positions(part: Signal, table: Array | None, cfg: Config) -> None
 def _finished(x: Array, dtype: Any, valid: Array | None, site: Site) -> Array:
     x = read_input(x, site.cfg, name="the embedding's output").astype(dtype)
     return masks.zero_padding(site.dropout(x, embedding_rate(site.cfg)), valid)
-
-
-def is_by_frames(mask: Mask | None, tokens: int) -> bool:
-    """Whether `mask.valid` has an entry for each of the frames that make this many tokens."""
-    shape = () if mask is None or mask.valid is None else jnp.asarray(mask.valid).shape
-    return bool(shape) and shape[-1] != tokens and (shape[-1] + 1) // 2 == tokens
 
 
 def _from_an_even_frame(x: Array, valid: Array) -> Array:

@@ -5,7 +5,6 @@ import types
 from typing import Any
 
 from jaxformer._core import parts
-from jaxformer.decoding.published import PublishedRules
 from jaxformer.inputs.config import Overrides
 
 MOVED = (
@@ -15,9 +14,9 @@ MOVED = (
 )  # fmt: skip
 
 
-def install(public: dict[str, Any]) -> None:
-    """Let each moved module give the `public` names, and the private classes that users' objects hold."""
-    names = public | parts.BUILT_IN | {"Overrides": Overrides, "PublishedRules": PublishedRules}
+def install(names: dict[str, Any]) -> None:
+    """Let each moved module give these names, and the private classes that params and configs hold."""
+    names = names | parts.BUILT_IN | {"Overrides": Overrides}
     for path in MOVED:
         module = types.ModuleType(f"jaxformer.{path}")
         vars(module).update(names)

@@ -102,10 +102,10 @@ def test_a_decoding_step_with_a_relative_bias():
     assert not program.count(COND)
 
 
-def test_top_p_has_no_loop():
+def test_top_p_takes_a_known_number_of_turns():
     logits = jax.ShapeDtypeStruct((64, 128_000), F32)
     program = build(Sampler(top_p=0.9).choose, logits, KEY, chip="h100")
-    assert not program.count(WHILE) and program.scratch < 2 * logits.size * 4 / 1e6
+    assert turns(program) == [30] and program.count(WHILE) == 1 and program.scratch < 2 * logits.size * 4 / 1e6
 
 
 def test_the_loss_over_128000_classes_takes_few_turns():

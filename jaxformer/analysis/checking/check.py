@@ -182,7 +182,7 @@ def _reason_to_skip(mode: str, subject: Subject, sample: Sample, is_pooled: bool
     if mode in ("padded left", "padded right"):
         return None
     if sample.kind == "audio":
-        return "Frames convolves over neighbouring frames"
+        return "the embedding convolves over neighbouring frames"
     if mode == "padded middle":
         windows = [layer.window for layer in period(subject.cfg) if layer.window is not None]
         is_cut = any(window < sample.length + modes.EXTRA for window in windows)

@@ -13,8 +13,7 @@ from jaxformer.analysis.checking.modes import EXTRA, JUNK, Call
 from jaxformer.inputs.entry import Keywords
 from jaxformer.inputs.masks import Mask
 from jaxformer.kernels.functions import At
-from jaxformer.models.embedding import EmbeddingParams, our_embedding
-from jaxformer.models.images_and_audio import Frames, Patches, is_by_frames
+from jaxformer.models.embedding import EmbeddingParams, Signal, our_embedding
 
 MOST_SEQUENCES = 8
 
@@ -36,7 +35,7 @@ class Sample:
         self.kind = _kind(x, shape, ours)
         x = x.reshape(-1, *x.shape[len(shape) - 1 :])
         if self.kind == "audio":
-            x, mask = _by_pairs_of_frames(x, mask, shape[-1])
+            x, mask = _by_frames_of_tokens(x, mask, shape[-1], ours)
         valid = self._by_row(True if mask.valid is None else mask.valid) != 0
         segments = self._by_row(0 if mask.segments is None else mask.segments)
 
@@ -144,15 +143,15 @@ class Sample:
 def _kind(x: np.ndarray, shape: tuple[int, ...], our_embedding: Any) -> str:
     if x.shape == shape:
         return "tokens"
-    if isinstance(our_embedding, Frames):
-        return "audio"
-    return "tokens" if x.shape[:-1] == shape and not isinstance(our_embedding, Patches) else "whole"
+    if isinstance(our_embedding, Signal):
+        return "audio" if our_embedding.frames_per_token else "whole"
+    return "tokens" if x.shape[:-1] == shape else "whole"
 
 
-def _by_pairs_of_frames(x: np.ndarray, mask: Mask, tokens: int) -> tuple[np.ndarray, Mask]:
-    """Features as [rows, tokens, 2, mels]. A token is real if both of its frames are."""
-    frames = np.minimum(np.arange(2 * tokens), x.shape[1] - 1).reshape(tokens, 2)
-    if is_by_frames(mask, tokens):
+def _by_frames_of_tokens(x: np.ndarray, mask: Mask, tokens: int, embedding: Any) -> tuple[np.ndarray, Mask]:
+    """Features as [rows, tokens, frames, mels]. A token is real if all of its frames are."""
+    frames = np.minimum(np.arange(embedding.frames_per_token * tokens), x.shape[1] - 1).reshape(tokens, -1)
+    if embedding.token_mask(mask, tokens) is not mask:
         mask = Mask(np.asarray(mask.valid)[..., frames].all(axis=-1))
     return x[:, frames], mask
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from jaxformer._core import checks
-from jaxformer.decoding.published import PublishedRules
 from jaxformer.interop.hub.family import Settings
+from jaxformer.interop.hub.token_rules import PublishedRules
 
 # Settings that change Transformers' tokens and are not implemented, each with the value at which it does nothing.
 _REFUSED: dict[str, Any] = {

@@ -1,7 +1,5 @@
 """The bans and forced tokens of a published model's generation settings, as a `process` function."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -9,13 +7,7 @@ from jax import Array, lax
 
 from jaxformer._core import layouts, parts
 from jaxformer.decoding.endings import NO_TOKEN
-
-
-class Prompt(NamedTuple):
-    """What came before the new tokens."""
-
-    ids: Array  # [*batch, n], with -1 for padding.
-    length: Array  # [*batch]: how many real tokens, with those that were in the cache already.
+from jaxformer.decoding.sampler import Prompt, is_among
 
 
 class PublishedRules(struct.PyTreeNode):
@@ -38,13 +30,14 @@ class PublishedRules(struct.PyTreeNode):
     banned_first: tuple[int, ...] = parts.field(static=True, default=())
     renormalize: bool = parts.field(static=True, default=False)
 
-    def __call__(self, logits: Array, tokens: Array, step: Array, prompt: Prompt | None = None) -> Array:
-        *batch, _ = logits.shape
-        if prompt is None:
-            ids = jnp.array((NO_TOKEN, *self.start_ids), jnp.int32)
-            prompt = Prompt(jnp.broadcast_to(ids, (*batch, len(ids))), jnp.full(batch, len(self.start_ids), jnp.int32))
+    def __call__(self, logits: Array, tokens: Array, step: Array) -> Array:
+        batch, ids = logits.shape[:-1], jnp.array((NO_TOKEN, *self.start_ids), jnp.int32)
+        prompt = Prompt(jnp.broadcast_to(ids, (*batch, len(ids))), jnp.full(batch, len(self.start_ids), jnp.int32))
+        return self.after_prompt(prompt, logits, tokens, step)
+
+    def after_prompt(self, prompt: Prompt, logits: Array, tokens: Array, step: Array) -> Array:
         in_each_row = self._in_one_row
-        for _ in batch:
+        for _ in logits.shape[:-1]:
             in_each_row = jax.vmap(in_each_row, (0, 0, None, 0))
         rows = layouts.spec(logits)[:-1]
         return layouts.per_device(in_each_row, (logits, tokens, jnp.int32(step), prompt), (rows, rows, (), rows), rows)
@@ -73,12 +66,6 @@ class PublishedRules(struct.PyTreeNode):
         first_free_step = (prompt.length == 1).astype(jnp.int32) if self.forced_second else 0
         logits = ban(logits, self.banned_first, step == first_free_step)
         return jax.nn.log_softmax(logits) if self.renormalize else logits
-
-
-def is_among(ids: Array | tuple[int, ...], vocab: int) -> Array:
-    """[vocab]: whether each token is one of `ids` [n]. A -1 among them marks none."""
-    places = jnp.zeros(vocab, bool).at[jnp.asarray(ids, jnp.int32)]
-    return places.set(True, mode="drop", wrap_negative_indices=False)
 
 
 def _history(prompt: Array, tokens: Array, step: Array) -> Array:
