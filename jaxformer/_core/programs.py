@@ -2,10 +2,12 @@
 
 import collections
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxformer._core.snapshots import Snapshot, is_library
@@ -15,12 +17,27 @@ MOST_WITH_USERS_CODE = 64
 MOST_WITHOUT = 1024
 
 
-@dataclasses.dataclass
-class _Versions:
-    """The programs for one function and one structure of arguments."""
+class _Version:
+    """A jitted function, and what the users' code read before and after it was last traced."""
+
+    def __init__(self, fn: Callable[..., Any], donated: Sequence[int], before: Snapshot) -> None:
+        self.before, self.after = before, before
+        self.traces: list[bool] = []
+        traces = self.traces  # Without a circle through `self`, dropping a version frees its programs at once.
+
+        @functools.wraps(fn)
+        def noting_traces(*leaves: Any) -> Any:
+            traces.append(True)
+            return fn(*leaves)
+
+        self.jitted = jax.jit(noting_traces, donate_argnums=donated)
+
+
+class _Versions(NamedTuple):
+    """Those for one function and one structure of arguments."""
 
     users_code: list[Any]
-    programs: list[tuple[Snapshot, Snapshot, Any]]  # With what that code read before and after it was traced.
+    versions: list[_Version]
 
 
 _without_users_code: dict[Hashable, Any] = {}
@@ -28,30 +45,31 @@ _with_users_code: collections.OrderedDict[Hashable, _Versions] = collections.Ord
 _lock = threading.RLock()
 
 
-def run(make: Callable[[], Any], key: Hashable, tree: Any, leaves: Sequence[Any]) -> Any:
-    """`make()(*leaves)`, where `make` gives a jitted function that is kept for this key and this treedef.
+def run(fn: Callable[..., Any], key: Hashable, tree: Any, leaves: Sequence[Any], donated: Sequence[int]) -> Any:
+    """`fn(*leaves)` under a `jit` that is kept for this key and this treedef.
 
     A dict compares the treedefs' hashes too. That matters: JAX takes two dataclasses with the same field names for
     equal structures, so that on 0.10 `jit` now and then runs the program of one for the other.
     """
     key = key, tree
     with _lock:
-        program = _without_users_code.get(key)
-        versions = _with_users_code.get(key) if program is None else None
-    if program is not None:
-        return program(*leaves)
+        jitted = _without_users_code.get(key)
+        known = _with_users_code.get(key) if jitted is None else None
+    if jitted is not None:
+        return jitted(*leaves)
 
-    versions = versions or _Versions(list(_users_code_in(tree)), [])
-    if not versions.users_code:
-        return _keep_plain(key, make())(*leaves)
-    now = Snapshot(versions.users_code)
-    for before, after, program in versions.programs:
-        if now in (before, after):  # Code that counts its own calls changes what it reads, and is the same code still.
-            return program(*leaves)
-    program = make()
-    result = program(*leaves)
-    if not now.holds_tracer:
-        _keep(key, versions, (now, Snapshot(versions.users_code), program))
+    known = known or _Versions(list(_users_code_in(tree)), [])
+    if not known.users_code:
+        return _keep_plain(key, jax.jit(fn, donate_argnums=donated))(*leaves)
+    now = Snapshot(known.users_code)
+    version = next((each for each in known.versions if now in (each.before, each.after)), None)
+    if version is None:
+        version = _Version(fn, donated, now)
+        _keep(key, known, version)
+    result = version.jitted(*leaves)
+    if version.traces:  # Code that counts its own calls has changed what it reads, and is the same code still.
+        version.traces.clear()
+        _follow_change(now, Snapshot(known.users_code))
     return result
 
 
@@ -62,16 +80,26 @@ def _keep_plain(key: Hashable, program: Any) -> Any:
         return _without_users_code.setdefault(key, program)
 
 
-def _keep(key: Hashable, versions: _Versions, version: tuple[Snapshot, Snapshot, Any]) -> None:
+def _keep(key: Hashable, known: _Versions, version: _Version) -> None:
+    if jax.config.jax_check_tracer_leaks:  # type: ignore[attr-defined]
+        return  # A function may close over a tracer.
     with _lock:
-        versions.programs = [*versions.programs, version]
-        _with_users_code[key] = versions
+        known.versions.append(version)
+        _with_users_code[key] = known
         _with_users_code.move_to_end(key)
-        while sum(len(each.programs) for each in _with_users_code.values()) > MOST_WITH_USERS_CODE:
-            oldest = next(iter(_with_users_code.values()))
-            oldest.programs = oldest.programs[1:]
-            if not oldest.programs:
+        while sum(len(each.versions) for each in _with_users_code.values()) > MOST_WITH_USERS_CODE:
+            oldest = next(iter(_with_users_code.values())).versions
+            del oldest[0]
+            if not oldest:
                 _with_users_code.popitem(last=False)
+
+
+def _follow_change(old: Snapshot, new: Snapshot) -> None:
+    with _lock:
+        for known in _with_users_code.values():
+            for version in known.versions:
+                if version.after == old:
+                    version.after = new
 
 
 def _users_code_in(tree: Any) -> Iterator[Any]:

@@ -41,7 +41,6 @@ class Snapshot:
     """It follows closures, defaults, global variables, containers and attributes. Later changes do not reach it."""
 
     def __init__(self, roots: Any) -> None:
-        self.holds_tracer = False
         self._seen: dict[Any, tuple[int, Any]] = {}  # It keeps each object, so that no id is used again.
         self._value = self._of(roots, 0, 0, ())
         self._seen.clear()
@@ -54,7 +53,6 @@ class Snapshot:
         if type(x) in _SCALARS or isinstance(x, numbers.Number | np.generic | np.dtype):
             return type(x), x
         if isinstance(x, jax.Array | jax.core.Tracer) or depth > _MOST_DEPTH:
-            self.holds_tracer |= isinstance(x, jax.core.Tracer)
             return _by_identity(x)
         place = (id(x), names) if isinstance(x, types.ModuleType) else id(x)
         if place in self._seen:

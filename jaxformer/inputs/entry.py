@@ -70,13 +70,14 @@ def compiled(
             if has_params and not all(map(static_leaves.is_array_type, set(map(type, leaves)))):
                 leaves, tree = jax.tree.flatten(((static_leaves.hide(args[0]), *args[1:]), keywords))
             request = requested()
-            make = functools.partial(_program, fn, tree, dict(settings), request, donates)
+            program = _program(fn, tree, dict(settings), request)
             if request.edit:  # Edits may close over anything, so their programs are not kept.
-                result, captured, faults = make()(*leaves)
+                result, captured, faults = jax.jit(program)(*leaves)
             else:
                 # A treedef hashes without its static data, and a config that leaves `causal` unstated equals another.
                 configs = tuple((hash(arg), arg.causal) for arg in args if isinstance(arg, Config))
-                result, captured, faults = programs.run(make, (fn, configs, settings, request.capture), tree, leaves)
+                key = fn, configs, settings, request.capture
+                result, captured, faults = programs.run(program, key, tree, leaves, _leaves_of(donates, tree))
             request.captured = captured
             for message, condition in faults.items():
                 if checks.concrete(condition):
@@ -88,7 +89,7 @@ def compiled(
     return decorate
 
 
-def _program(fn: Any, tree: Any, settings: dict[str, Any], request: Taps, donates: int | None) -> Any:
+def _program(fn: Any, tree: Any, settings: dict[str, Any], request: Taps) -> Any:
     capture, edit = request.capture, request.edit
 
     def program(*leaves: Any) -> Any:
@@ -100,10 +101,14 @@ def _program(fn: Any, tree: Any, settings: dict[str, Any], request: Taps, donate
         return result, running.taps.captured, running.faults
 
     program.__name__ = fn.__name__.strip("_")
-    if donates is None:
-        return jax.jit(program)
-    sizes = [arg.num_leaves for arg in tree.children()[0].children()]
-    return jax.jit(program, donate_argnums=range(sum(sizes[:donates]), sum(sizes[: donates + 1])))
+    return program
+
+
+def _leaves_of(argument: int | None, tree: Any) -> tuple[int, ...]:
+    if argument is None:
+        return ()
+    sizes = [each.num_leaves for each in tree.children()[0].children()]
+    return tuple(range(sum(sizes[:argument]), sum(sizes[: argument + 1])))
 
 
 def checked(**keywords: Any) -> Keywords:
