@@ -58,7 +58,7 @@ def test_a_dtype_that_leaves_the_encoder_behind(name):
 )
 def test_a_setting_that_does_not_reach_a_users_part(slot, part, name):
     params = make(jf.init_transformer, SMALL).replace(**{slot: part})
-    with pytest.warns(UserWarning, match=f"cfg.{name} is not applied to the Partial in '{slot}'"):
+    with pytest.raises(ValueError, match=f"nothing here reads cfg.{name}"):
         jax.eval_shape(jf.transformer, params, token_ids(3), SMALL.replace(**{name: 2.0}))
 
 
@@ -66,10 +66,9 @@ def test_audio_and_images_with_no_table_of_positions():
     cfg = jf.Config(d_model=16, num_heads=4)
     frames = make(lambda key, cfg: jf.init_frames(key, cfg, mels=5), cfg)
     for part, x in ((frames, normal(6, 5)), (jf.Patches(normal(2, 2, 3, 16)), normal(4, 4, 3))):
-        with pytest.warns(UserWarning, match="'sinusoidal', but .* adds only its own table"):
+        with pytest.raises(ValueError, match=r"'sinusoidal', but .* adds only its own table"):
             jax.eval_shape(jf.embed, part, x, cfg)
-        with warnings.catch_warnings(action="error"):
-            jax.eval_shape(jf.embed, part, x, cfg.replace(positions="rope"))
+        assert jax.eval_shape(jf.embed, part, x, cfg.replace(positions="rope"))
 
 
 @pytest.mark.parametrize("mask", [jf.Mask(pairs=np.eye(3, dtype=bool)), jf.Mask(rule=lambda at: at.key < 1)])

@@ -166,11 +166,11 @@ def _how_to_check_encoder(encoder: Any) -> str:
 
 def _token_shape_and_pooling(subject: Subject, x: np.ndarray, keywords: Keywords) -> tuple[tuple[int, ...], bool]:
     """(*batch, length), and whether the head pools. This raises if the user's own call would."""
-    out = jax.eval_shape(lambda params: subject._replace(params=params).run(x, keywords), subject.params)
+    out = jax.eval_shape(lambda: subject.run(x, keywords))
     if not subject.is_model:
         return x.shape[:-1], False
     embedding = subject.params.embedding
-    embedded = jax.eval_shape(lambda params: run_embedding(params, x, subject.cfg, keywords, None)[0], embedding)
+    embedded = jax.eval_shape(lambda: run_embedding(embedding, x, subject.cfg, keywords, None)[0])
     return embedded.shape[:-1], out.shape[:-1] != embedded.shape[:-1]
 
 
