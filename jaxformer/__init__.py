@@ -12,6 +12,8 @@ step are in `jaxformer.training`.
 """
 
 from jaxformer._core.parts import Part, field
+from jaxformer.analysis.checking.check import Report as _Report
+from jaxformer.analysis.checking.check import Result as _Result
 from jaxformer.analysis.checking.check import check
 from jaxformer.analysis.summary import summary
 from jaxformer.analysis.tracing import trace
@@ -24,9 +26,9 @@ from jaxformer.inputs.config import Config
 from jaxformer.inputs.masks import Mask
 from jaxformer.inputs.positions import rope, sinusoidal_encoding
 from jaxformer.inputs.rope_scaling import LinearScaling, ProportionalScaling, RopeScaling, YarnScaling
+from jaxformer.interop.hub.generation import PublishedRules as _PublishedRules
 from jaxformer.interop.hub.info import pretrained_info
 from jaxformer.interop.hub.reading import from_pretrained
-from jaxformer.interop.hub.token_rules import PublishedRules as _PublishedRules
 from jaxformer.interop.hub.writing import save_pretrained
 from jaxformer.interop.pytorch import from_torch, to_torch_state
 from jaxformer.kernels.dispatch import attention
@@ -174,4 +176,5 @@ __all__ = [
 ]
 
 
-_old_pickles.install({name: globals()[name] for name in __all__} | {"PublishedRules": _PublishedRules})
+_PICKLED = {kind.__name__: kind for kind in (_PublishedRules, _Report, _Result)}
+_old_pickles.install({name: globals()[name] for name in __all__} | _PICKLED)

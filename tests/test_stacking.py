@@ -19,7 +19,7 @@ import jaxformer as jf
 from jaxformer import training
 from jaxformer.interop import linen as jf_linen
 from jaxformer.interop import nnx as jf_nnx
-from jaxformer.models.stacked_layers import UnlikeLayers, check_layers, kinds_and_order
+from jaxformer.models.stacked_layers import UnlikeLayers, kinds_and_order, read_layers
 
 CFG = SMALL.replace(num_layers=3, scan_layers=True)
 PATTERN = CFG.replace(layer_pattern=({}, {"d_ff": 32}))
@@ -71,7 +71,7 @@ def test_dtypes_are_promoted_only_if_nothing_else_differs():
 def test_layers_with_no_arrays_keep_their_depth():
     stacked = jf.stack_layers([identity] * 3)
     assert stacked.order == (0, 0, 0) and [layer.func for layer in jf.unstack_layers(stacked)] == [identity] * 3
-    check_layers(stacked, CFG)
+    read_layers(stacked, CFG)
 
 
 def test_shapes_unstack_with_their_shardings():
@@ -92,7 +92,7 @@ def test_shapes_unstack_with_their_shardings():
 )
 def test_layers_that_do_not_fit_are_refused(blocks, cfg, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        check_layers(blocks, cfg)
+        read_layers(blocks, cfg)
 
 
 @pytest.mark.parametrize("path", ["blocks.1.ffn", "blocks.2.ffn.up.bias", "blocks.*.ffn"])

@@ -9,10 +9,9 @@ from jax import Array, lax
 from jaxtyping import ArrayLike, Float, Integer
 
 from jaxformer._core import checks, folding, layouts
-from jaxformer.decoding import loop, prompts
-from jaxformer.decoding.endings import NO_TOKEN, Endings
-from jaxformer.decoding.loop import with_column
-from jaxformer.decoding.sampler import Prompt, Sampler
+from jaxformer.decoding import generate, prompts
+from jaxformer.decoding.generate import with_column
+from jaxformer.decoding.sampler import NO_TOKEN, Endings, Prompt, Sampler
 from jaxformer.inputs import entry
 from jaxformer.inputs.config import Config
 from jaxformer.inputs.entry import Keywords, checked
@@ -206,4 +205,4 @@ def _beam_search(
     state = layouts.carry_for(advance, extend(state, for_each_beam(logits)))
     tokens, scores = lax.while_loop(lambda state: state.may_improve.any(), advance, state).finished
     tokens = jnp.where(tokens == NO_TOKEN, rules.endings.filler, tokens)
-    return jnp.where(scores[..., None] == -jnp.inf, NO_TOKEN, tokens), loop.without_gradient(scores)
+    return jnp.where(scores[..., None] == -jnp.inf, NO_TOKEN, tokens), generate.without_gradient(scores)

@@ -10,8 +10,8 @@ from jax import Array, lax
 from jaxformer._core import checks, layouts, parts
 from jaxformer._core.dtypes import at_least_float32
 from jaxformer.decoding.context import remembered
-from jaxformer.decoding.endings import NO_TOKEN
 from jaxformer.decoding.init_cache import smallest_cache
+from jaxformer.decoding.sampler import NO_TOKEN
 from jaxformer.decoding.step import decode_hidden, learned_length, with_outside
 from jaxformer.inputs import entry, masks
 from jaxformer.inputs.config import Config

@@ -15,7 +15,7 @@ from jaxformer._core import checks, layouts
 from jaxformer._core.dtypes import at_least_float32, widened
 from jaxformer.inputs import masks
 from jaxformer.inputs.masks import Mask
-from jaxformer.kernels import functions, sparsity
+from jaxformer.kernels import functions
 from jaxformer.kernels.functions import At, UserFunction
 
 
@@ -61,7 +61,7 @@ class Scoring(struct.PyTreeNode):
     query_data: Any = _array("score functions")  # Pytrees of arrays, which the functions read from `at`.
     key_data: Any = _array("score functions")
     rule: UserFunction | None = _array("mask rules")
-    rule_sparsity: sparsity.Sparsity | None = _array("mask rules")
+    rule_sparsity: functions.Sparsity | None = _array("mask rules")
     scale: float = _static(1.0, None)
     cap: float | None = _static(None, "soft capping")
     causal: bool = _static(False, "causality")
@@ -146,7 +146,7 @@ class Scoring(struct.PyTreeNode):
             return self
         rule = rule if isinstance(rule, UserFunction) else functions.read_rule(rule, at)
         layout = layouts.spec(like)[: at.key.ndim - 3]
-        return self.replace(at=at, rule=rule, rule_sparsity=sparsity.find(rule, at, layout))
+        return self.replace(at=at, rule=rule, rule_sparsity=functions.find(rule, at, layout))
 
     def with_scores(
         self, named: dict[str, Any], at: At, dtype: Any, query_data: Any = None, key_data: Any = None

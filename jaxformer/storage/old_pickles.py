@@ -9,8 +9,8 @@ from jaxformer.inputs.config import Overrides
 
 MOVED = (
     "blocks", "config", "embedding", "heads", "masks", "model", "per_layer", "positions", "rope_scaling", "stacking",
-    "stacks", "tuning", "analysis.surgery", "decoding.cache", "decoding.making", "decoding.published",
-    "decoding.sampling", "layers.multi_head", "layers.sharing_attention", "layers.signals",
+    "stacks", "tuning", "analysis.checking.report", "analysis.surgery", "decoding.cache", "decoding.making",
+    "decoding.published", "decoding.sampling", "layers.multi_head", "layers.sharing_attention", "layers.signals",
 )  # fmt: skip
 
 

@@ -18,7 +18,7 @@ from jax.experimental import multihost_utils
 from jaxformer._core import checks
 from jaxformer.inputs.config import Config
 from jaxformer.storage import paths
-from jaxformer.training import claims, contents, failures, folders, makeup, records
+from jaxformer.training import contents, failures, folders, records
 from jaxformer.training.progress import steps_taken
 from jaxformer.training.step import TrainState
 
@@ -118,7 +118,7 @@ class Checkpoints:
         self._is_resuming = resume
         self._own: tuple[int, records.Record] | None = None  # The step and state that this run last restored or saved.
         self._unsaved: TrainState | None = None  # The last that `update` got in the `with` block, unless it is saved.
-        self._claim: claims.Claim | None = None
+        self._claim: folders.Claim | None = None
         self._manager: Any = None  # Orbax's. It exists while this run has the folder.
         self._on_first_process(lambda: self._prepare(resume))
         self._read_newest(self._read_record)
@@ -136,7 +136,7 @@ class Checkpoints:
             is_local = not paths.is_remote(self._folder)
             is_read_only = is_local and self._folder.exists() and not os.access(self._folder, os.W_OK)
             if not is_read_only:
-                self._claim = claims.Claim(self._folder)
+                self._claim = folders.Claim(self._folder)
             folders.check_is_for_checkpoints(self._folder)
 
         try:
@@ -243,9 +243,9 @@ class Checkpoints:
                 raise ValueError("its list of arrays has changed")
         is_older = record["format_version"] < 3
         like = contents.as_in_format_2(state, saved) if is_older else state
-        current, own = contents.stored_form(like), makeup.describe(state)
+        current, own = contents.stored_form(like), records.describe_state(state)
         reason = (
-            makeup.other_training(record, own) or contents.misfit(saved, current) or makeup.other_parts(record, own)
+            records.other_training(record, own) or contents.misfit(saved, current) or records.other_parts(record, own)
         )
         if reason:
             raise ValueError(f"cannot resume from {self.directory}: {reason}")
@@ -315,7 +315,7 @@ class Checkpoints:
         if newest is not None and newest > min(step, own_step):
             raise ValueError(f"{self.directory} already holds step {newest}: call restore first")
         tree = contents.stored_form(state)
-        description = makeup.describe(state) | {"checksums": contents.checksums(tree)}
+        description = records.describe_state(state) | {"checksums": contents.checksums(tree)}
         if step != newest:
             self._on_first_process(self._sweep)
             record = records.sealed(self._record | description)

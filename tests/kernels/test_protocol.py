@@ -14,7 +14,7 @@ from helpers import SMALL, apart, close, make, normal, run_jitted, token_ids
 
 import jaxformer as jf
 from jaxformer.inputs import masks
-from jaxformer.kernels import prefill, primitive, tiles
+from jaxformer.kernels import primitive, registry, tiles
 from jaxformer.kernels.protocol import Call, Target
 from jaxformer.kernels.registry import KERNELS
 from jaxformer.kernels.scoring import make_scoring
@@ -116,7 +116,7 @@ def test_a_fused_prompt_and_then_more_tokens_equal_one_pass(fused):
     cfg = SMALL.replace(head_dim=8, positions="rope", window=9, num_layers=1, dtype=np.float16, backend="tiled")
     params, tokens = make(jf.init_transformer, cfg), token_ids(2, 40)
     valid = np.stack([np.arange(40) > 3, np.arange(40) % 5 != 4])
-    kernel = prefill.kernel(KERNELS[fused], otherwise=KERNELS["tiled"])
+    kernel = registry.kernel(KERNELS[fused], otherwise=KERNELS["tiled"])
     cache, pieces = jf.init_cache(cfg, 2, 44), []
     choice = primitive.registry.Choice(kernel, "")
     with apart(f"a prompt by {fused}"), mock.patch.object(primitive.registry, "choose", return_value=choice) as choose:

@@ -15,7 +15,7 @@ from etils import epath
 from helpers import SMALL
 
 from jaxformer import training
-from jaxformer.training import claims
+from jaxformer.training import folders
 
 
 def test_a_new_run_sets_the_old_one_aside(tmp_path, capsys):
@@ -61,7 +61,7 @@ def test_other_odd_names_resume(tmp_path):
 def test_a_second_live_run_is_refused_and_a_killed_ones_claim_lapses(tmp_path):
     with subprocess.Popen([sys.executable, "-S", "-c", "input()"], stdin=subprocess.PIPE) as other:
         with mock.patch("os.getpid", lambda: other.pid):  # It would take that process seconds to import jaxformer.
-            claims.Claim(epath.Path(tmp_path))
+            folders.Claim(epath.Path(tmp_path))
         for start in (resume, write):
             with pytest.raises(ValueError, match=f"in use by another run .process {other.pid}"):
                 start(tmp_path)
@@ -75,33 +75,33 @@ def test_entering_twice_is_refused_and_keeps_the_claim(tmp_path):
     with training.Checkpoints(tmp_path, SMALL, resume=True) as checkpoints:
         with pytest.raises(ValueError, match="already open"), checkpoints:
             pass
-        assert (tmp_path / claims.NAME).exists()
+        assert (tmp_path / folders.NAME).exists()
 
 
 def test_a_claim_from_another_machine_holds_while_it_is_renewed(tmp_path, monkeypatch):
-    monkeypatch.setattr(claims, "LAPSE", 6)
+    monkeypatch.setattr(folders, "LAPSE", 6)
     holder = {"token": "theirs", "host": "elsewhere", "pid": 1, "started": 0}
 
     def renew(age=0):
-        (tmp_path / claims.NAME).write_text(json.dumps(holder | {"renewed": time.time() - age}))
+        (tmp_path / folders.NAME).write_text(json.dumps(holder | {"renewed": time.time() - age}))
 
     renew()
     with mock.patch("time.sleep", lambda _: renew()), pytest.raises(ValueError, match="process 1 on elsewhere"):
         resume(tmp_path)
     renew(age=5.9)
-    monkeypatch.setattr(claims, "_keep_renewing", lambda *args: None)  # It would race with the writes below.
+    monkeypatch.setattr(folders, "_keep_renewing", lambda *args: None)  # It would race with the writes below.
     with training.Checkpoints(tmp_path, SMALL, resume=True) as checkpoints:
         checkpoints.save(fresh(1))
         renew()  # They had only been suspended.
         with pytest.raises(ValueError, match="process 1 on elsewhere"):
             checkpoints.save(fresh(2))
-        (tmp_path / claims.NAME).unlink()
+        (tmp_path / folders.NAME).unlink()
     assert steps_in(tmp_path) == [1]
 
 
 def test_a_run_that_wakes_after_another_came_and_went_overwrites_nothing(tmp_path):
     with training.Checkpoints(tmp_path, SMALL, resume=True) as sleeper:
-        (tmp_path / claims.NAME).unlink()  # It lapses.
+        (tmp_path / folders.NAME).unlink()  # It lapses.
         training.Checkpoints(tmp_path, SMALL, resume=True).save(fresh(2))
         for step in (2, 3):
             with pytest.raises(ValueError, match="already holds step 2"):
@@ -110,7 +110,7 @@ def test_a_run_that_wakes_after_another_came_and_went_overwrites_nothing(tmp_pat
 
 
 def test_a_damaged_claim_is_void(tmp_path):
-    file = tmp_path / claims.NAME
+    file = tmp_path / folders.NAME
     with training.Checkpoints(tmp_path, SMALL, resume=True):
         holder = json.loads(file.read_text()) | {"pid": os.getppid(), "started": -1}
     texts = ["", "[1]", "7", "null", "{}", json.dumps(holder | {"pid": -5})]

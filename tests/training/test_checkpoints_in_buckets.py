@@ -12,7 +12,7 @@ from gcs_service import PLACEHOLDER
 from helpers import SMALL
 
 from jaxformer import training
-from jaxformer.training import claims
+from jaxformer.training import folders
 
 RUN = "gs://bucket/run"
 
@@ -87,7 +87,7 @@ def test_a_live_run_on_another_machine_is_seen(bucket, elsewhere):
     plant(bucket / "run/.keep")
     second = training.Checkpoints(RUN, SMALL, resume=True)  # This machine lists the folder with no claim in it.
     with elsewhere():
-        theirs = claims.Claim(second.directory)
+        theirs = folders.Claim(second.directory)
 
     def they_renew(seconds):
         with elsewhere():
@@ -96,7 +96,7 @@ def test_a_live_run_on_another_machine_is_seen(bucket, elsewhere):
     with contextlib.closing(theirs), mock.patch("time.sleep", they_renew):
         with pytest.raises(ValueError, match=r"in use by another run .* on elsewhere"), second:
             pass
-        assert (bucket / "run" / claims.NAME).exists()
+        assert (bucket / "run" / folders.NAME).exists()
 
 
 def test_a_whole_bucket_is_not_renamed(bucket):

@@ -9,8 +9,7 @@ import numpy as np
 
 from jaxformer._core import parts
 from jaxformer.analysis.checking import modes
-from jaxformer.analysis.checking.modes import JUNK, Call
-from jaxformer.analysis.checking.sample import Sample
+from jaxformer.analysis.checking.modes import JUNK, Call, Sample
 from jaxformer.analysis.checking.subject import Subject
 
 LEAST_TOLERANCE, MOST_TOLERANCE = 2e-5, 1e-2

@@ -9,8 +9,7 @@ from flax import struct
 
 from jaxformer._core import checks
 from jaxformer._core.dtypes import is_narrow
-from jaxformer.analysis.checking.modes import Call
-from jaxformer.analysis.checking.sample import Sample
+from jaxformer.analysis.checking.modes import Call, Sample
 from jaxformer.analysis.tracing import trace
 from jaxformer.decoding.context import cache_context
 from jaxformer.decoding.init_cache import init_cache

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
+from etils import epath
 
 from jaxformer._core import checks, parts
 from jaxformer._core.parts import as_shapes
@@ -24,8 +25,16 @@ from jaxformer.interop.hub.multimodal import text_settings
 from jaxformer.interop.hub.overwriting import ORIGIN, origin_for
 from jaxformer.interop.hub.places import Place, Stacked
 from jaxformer.interop.hub.plan import Plan
-from jaxformer.interop.hub.preprocessing import files_to_copy
-from jaxformer.interop.hub.repository import CONFIG, GENERATION, TOKENIZER, WEIGHTS, Repository
+from jaxformer.interop.hub.repository import (
+    CHAT_TEMPLATES,
+    CONFIG,
+    GENERATION,
+    PREPROCESSOR,
+    SENTENCE_SETTINGS,
+    TOKENIZER,
+    WEIGHTS,
+    Repository,
+)
 from jaxformer.interop.hub.tensors import Tensors
 from jaxformer.layers.linear import Linear
 from jaxformer.layers.lora import LoRA
@@ -36,6 +45,24 @@ from jaxformer.models.heads import TaskHead
 from jaxformer.models.stacked_layers import unstack_layers
 from jaxformer.models.transformer import TransformerParams
 from jaxformer.storage import paths
+
+
+def files_to_copy(like: Repository, target: epath.Path, plan: Plan) -> dict[str, bytes]:
+    """Those of `like` that suit the model. A tokenizer, template or preprocessor in `target` is left as it is."""
+
+    def target_holds(names: tuple[str, ...]) -> bool:
+        return any((target / name).exists() for name in names)
+
+    parts = {*plan.family.names, *(plan.family.encoder_names or ())}
+    names: list[str] = []
+    if "tokens" in parts and not target_holds(TOKENIZER):
+        names += TOKENIZER if target_holds(CHAT_TEMPLATES) else TOKENIZER + CHAT_TEMPLATES
+    if parts & {"patches", "frames"} and not target_holds(PREPROCESSOR):
+        names += PREPROCESSOR
+    if plan.task == plan.family.task_of(plan.settings) and (modules := like.modules()):
+        names += [*SENTENCE_SETTINGS, *(f"{folder}/{CONFIG}" for folder in modules.values() if folder)]
+    return {name: path.read_bytes() for name in names if (path := like.find(name))}
+
 
 # Fields that leave the outputs as they are, or that only say which parts to make and how many tokens they hold.
 _FREE = (

@@ -12,7 +12,7 @@ from interop.hub.test_transformers import published, tokenized
 from interop.hub.tiny_models import AUDIO, BART, LLAMA, SIDES, tiny
 
 import jaxformer as jf
-from jaxformer.interop.hub.languages import LANGUAGE_CODES
+from jaxformer.interop.hub.info import LANGUAGE_CODES
 
 
 def generate(params, prompt, cfg, **keywords):
