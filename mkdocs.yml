@@ -9,11 +9,10 @@ nav:
       - Overview: index.md
       - Tutorial: tutorial.md
   - Building models:
-      - The block: guide.md
+      - The block and models: guide.md
       - Changing the block: changing.md
       - Hybrid models: mixers.md
       - Score and mask functions: programmable.md
-      - Whole models: models.md
   - Using models:
       - Generating: generating.md
       - Other libraries' models: other-libraries.md
@@ -41,8 +40,7 @@ nav:
       - Flax modules: reference/flax.md
   - Project:
       - Changelog: changelog.md
-      - Contributing: architecture.md
-      - Testing kernels without a device: testing-kernels.md
+      - Contributing: contributing.md
 
 not_in_nav: /source/
 exclude_docs: /ruff.toml

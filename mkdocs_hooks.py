@@ -16,16 +16,17 @@ from mkdocs.structure.pages import Page
 
 ROOT = Path(__file__).parent
 PAGES_AT_ROOT = {"README.md": "index.md", "CHANGELOG.md": "changelog.md"}
-MIXERS = ["gated_delta", "latent_attention", "mamba2", "short_conv"]  # The manual offers these files to copy.
 SCRIPTS = ["train_toy.py", "examples/*.py", "benchmarks/*.py", "benchmarks/*.sh"]
-SCRIPTS += [f"jaxformer/layers/{name}.py" for name in MIXERS]
+# The manual offers these files to copy.
+LAYERS = ["attention", "ffn", "gated_delta", "latent_attention", "mamba2", "short_conv"]
+SCRIPTS += ["jaxformer/models/block.py", *(f"jaxformer/layers/{name}.py" for name in LAYERS)]
 
 LINK = re.compile(r"\]\((?!https?:)([^)#]+)")
 EQUATION = re.compile(r'<(div|span) class="arithmatex">\\[\[(](.*?)\\[\])]</\1>', re.DOTALL)
 # Links, headings, code blocks and the bold names of arguments are matched only so that they can be left alone.
 NAME_IN_CODE = re.compile(r"<(a|autoref|b|h\d|pre)\b.*?</\1>|<code>(?P<name>[\w.]+)</code>", re.DOTALL)
 # In prose these are more often a field or a method than the function. With `jf.` in front they are linked.
-AMBIGUOUS = {"attention", "linear", "rope", "save", "stack"}
+AMBIGUOUS = {"attention", "field", "linear", "rope", "save", "stack"}
 
 
 def scripts() -> list[str]:
