@@ -9,7 +9,6 @@ import argparse
 import jax
 import jax.numpy as jnp
 import optax
-from flax import struct
 
 import jaxformer as jf
 from jaxformer import training
@@ -17,7 +16,7 @@ from jaxformer import training
 CFG = jf.Config(d_model=16, num_heads=2, num_layers=2, d_ff=128, norm_placement="pre", positions="none")
 
 
-class AdaptiveNorm(struct.PyTreeNode):
+class AdaptiveNorm(jf.Part):
     modulation: jf.Linear
 
     def __call__(self, h, *, site):
@@ -25,7 +24,7 @@ class AdaptiveNorm(struct.PyTreeNode):
         return site.apply(jf.Norm(None), h) * (1 + scale) + shift
 
 
-class Gate(struct.PyTreeNode):
+class Gate(jf.Part):
     modulation: jf.Linear
 
     def __call__(self, h, *, site):

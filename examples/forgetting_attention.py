@@ -9,7 +9,6 @@ caches it beside the keys. The gates tell near from far, so the model needs no o
 import counting
 import jax
 import jax.numpy as jnp
-from flax import struct
 
 import jaxformer as jf
 
@@ -25,7 +24,7 @@ def fade(scores, at):
     return scores + (at.query_data - at.key_data)
 
 
-class ForgettingAttention(struct.PyTreeNode):
+class ForgettingAttention(jf.Part):
     attention: jf.AttentionParams
     forget: jf.Linear  # One output for each head.
 

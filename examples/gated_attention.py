@@ -6,14 +6,13 @@ Y = (Concat(head₁ … headₙ) ⊙ σ(X W_G)) W_O
 import counting
 import jax
 import jax.numpy as jnp
-from flax import struct
 
 import jaxformer as jf
 
 CFG = jf.Config(d_model=32, num_heads=4, num_layers=2, vocab_size=counting.VOCAB, causal=True, positions="rope")
 
 
-class GatedAttention(struct.PyTreeNode):
+class GatedAttention(jf.Part):
     """Each head's output is multiplied by a sigmoid of the input, before the output projection."""
 
     attention: jf.AttentionParams

@@ -10,25 +10,24 @@ cache, whose size therefore does not depend on `max_len`.
 import counting
 import jax
 import jax.numpy as jnp
-from flax import struct
 
 import jaxformer as jf
 
 CFG = jf.Config(d_model=32, num_heads=4, num_layers=2, vocab_size=counting.VOCAB, causal=True, positions="none")
 
 
-class GRU(struct.PyTreeNode):
+class GRU(jf.Part):
     inputs: jf.Linear  # W_r, W_z and W_c, side by side.
     gates: jf.Linear  # U_r and U_z.
     candidate: jf.Linear  # U_c.
     out: jf.Linear
 
     def step(self, state, inputs):
-        """It may not use the site, so it calls `jf.linear`."""
+        """It may not use the site, so it calls each `Linear` directly."""
         reset_in, update_in, candidate_in = jnp.split(inputs.astype(state.dtype), 3)
-        reset_back, update_back = jnp.split(jf.linear(self.gates, state), 2)
+        reset_back, update_back = jnp.split(self.gates(state), 2)
         reset, update = jax.nn.sigmoid(reset_in + reset_back), jax.nn.sigmoid(update_in + update_back)
-        candidate = jnp.tanh(candidate_in + jf.linear(self.candidate, reset * state))
+        candidate = jnp.tanh(candidate_in + self.candidate(reset * state))
         state = update * state + (1 - update) * candidate
         return state, state
 

@@ -13,7 +13,6 @@ import itertools
 
 import counting
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 
 import jaxformer as jf
@@ -29,7 +28,7 @@ CFG = jf.Config(
 )
 
 
-class Connection(struct.PyTreeNode):
+class Connection(jf.Part):
     """One sublayer. Its coefficients are side by side, [n, n + 2]: a column for A_m, n for A_r and one for B."""
 
     sublayer: jf.AttentionParams | jf.FeedForwardParams
@@ -57,7 +56,7 @@ class Connection(struct.PyTreeNode):
         return streams[..., 0, :]
 
 
-class HyperBlock(struct.PyTreeNode):
+class HyperBlock(jf.Part):
     attention: Connection
     ffn: Connection
 
@@ -65,7 +64,7 @@ class HyperBlock(struct.PyTreeNode):
         return site.apply(self.ffn, site.apply(self.attention, x))
 
 
-class NormOfSum(struct.PyTreeNode):
+class NormOfSum(jf.Part):
     norm: jf.Norm
 
     def __call__(self, x, *, site):

@@ -7,16 +7,15 @@ dropout, and its own keys and values in the cache.
 """
 
 import counting
-from flax import struct
 
 import jaxformer as jf
 
 CFG = jf.Config(d_model=32, num_heads=4, vocab_size=counting.VOCAB, causal=True, positions="rope", norm_placement="pre")
 
 
-class Looped(struct.PyTreeNode):
+class Looped(jf.Part):
     block: jf.BlockParams
-    turns: int = struct.field(pytree_node=False)
+    turns: int = jf.field(static=True)
 
     def __call__(self, x, *, site):
         for _ in range(self.turns):

@@ -9,14 +9,13 @@ import itertools
 
 import counting
 import jax
-from flax import struct
 
 import jaxformer as jf
 
 CFG = jf.Config(d_model=32, num_heads=4, num_layers=2, vocab_size=counting.VOCAB, causal=True, positions="rope")
 
 
-class SharingAttention(struct.PyTreeNode):
+class SharingAttention(jf.Part):
     """With key and value weights it shares what they give. Without, `k` and `v` are None, and it reads the latest."""
 
     attention: jf.AttentionParams

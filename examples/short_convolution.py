@@ -8,7 +8,6 @@
 
 import counting
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 
 import jaxformer as jf
@@ -16,7 +15,7 @@ import jaxformer as jf
 CFG = jf.Config(d_model=32, num_heads=4, num_layers=2, vocab_size=counting.VOCAB, causal=True, positions="rope")
 
 
-class ConvolvedAttention(struct.PyTreeNode):
+class ConvolvedAttention(jf.Part):
     attention: jf.AttentionParams
     weights: Array  # [width, d_model]: for the token itself, and then for those before it.
 

@@ -5,7 +5,6 @@ import argparse
 import jax
 import jax.numpy as jnp
 import optax
-from flax import struct
 
 import jaxformer as jf
 from jaxformer import training
@@ -15,7 +14,7 @@ CFG = jf.Config(
 )
 
 
-class DropPath(struct.PyTreeNode):
+class DropPath(jf.Part):
     """Drops a whole row's branch. The chance rises with depth, up to `site.cond` in the last layer."""
 
     def __call__(self, h, *, site):

@@ -6,14 +6,13 @@ Only the value projection changes. The first layer finds nothing to `receive`, s
 """
 
 import counting
-from flax import struct
 
 import jaxformer as jf
 
 CFG = jf.Config(d_model=32, num_heads=4, num_layers=2, vocab_size=counting.VOCAB, causal=True, positions="rope")
 
 
-class ValueResidual(struct.PyTreeNode):
+class ValueResidual(jf.Part):
     value: jf.Linear
 
     def __call__(self, h, *, site):

@@ -19,7 +19,7 @@ import jaxformer as jf
 from jaxformer import training
 from jaxformer.interop import linen as jf_linen
 from jaxformer.interop import nnx as jf_nnx
-from jaxformer.models.stacked_layers import UnlikeLayers, kinds_and_order, read_layers
+from jaxformer.models.stacked_layers import UnlikeLayers, read_layers
 
 CFG = SMALL.replace(num_layers=3, scan_layers=True)
 PATTERN = CFG.replace(layer_pattern=({}, {"d_ff": 32}))
@@ -58,8 +58,7 @@ def test_layers_are_grouped_by_kind_and_come_back_in_order():
     kinds = (Gated(np.stack([a, d])), norm_block(np.stack([b, c])), Partial(identity))
     chex.assert_trees_all_equal(stacked, UnlikeLayers(kinds, (0, 1, 2, 1, 0)))
     chex.assert_trees_all_equal(jf.unstack_layers(jax.device_get(stacked)), layers)
-    assert kinds_and_order(stacked, 5) == (stacked.kinds, (0, 1, 2, 1, 0))
-    assert kinds_and_order(kinds[0], 2) == (kinds[:1], (0, 0))
+    assert stacked.order == (0, 1, 2, 1, 0)
 
 
 def test_dtypes_are_promoted_only_if_nothing_else_differs():

@@ -20,6 +20,7 @@ HYBRID = CFG.replace(
     residual_scale=0.7,
 )
 LATENT = CFG.replace(mixer="latent", num_layers=2, num_experts=8, active_experts=3, gated=True, d_ff=6)
+LATENT = LATENT.replace(qk_norm=False, num_kv_heads=None)
 
 
 def with_blocks(params, change):

@@ -59,7 +59,10 @@ class Config:
 
     Some fields only decide which weights the `init_…` functions create. They are marked "Initialisation only" below.
     After that, a model uses the weights that it is given, so changing such a field does not add or remove a part.
-    `init_cache` also reads `mixer` and `cross_attention`, to find out what the cache must hold.
+    Without `params=`, `init_cache` makes room for the blocks that these fields would give.
+
+    A setting of attention that no layer reads, such as `window` with recurrent mixers only, is refused when the model
+    runs.
 
     Attributes:
         d_model: The width of the residual stream. At most 2²⁰.

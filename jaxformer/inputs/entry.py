@@ -130,12 +130,16 @@ def as_array(tokens: Any) -> Any:
 
 def fail_if(condition: Any, message: str) -> None:
     """Raise once the program has run, if `condition` is concrete by then. Under a user's `jit` it is not."""
-    _RUNNING.get().faults[message] = condition
+    _running().faults[message] = condition
 
 
 def taps() -> Taps:
     """Those of the program that is being traced."""
-    return _RUNNING.get().taps
+    return _running().taps
+
+
+def _running() -> _Running:
+    return _RUNNING.get(None) or _Running(Taps())  # A tool may have unwrapped the function.
 
 
 def traceable(fn: F) -> F:

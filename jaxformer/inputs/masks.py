@@ -40,7 +40,7 @@ class Mask(struct.PyTreeNode):
             must be one contiguous run with a unique id. These are not BERT's token types, which go in `token_types`.
         pairs: The keys that each query may see, as booleans `[T, S]` or `[*batch, heads or 1, T, S]`.
         rule: A function `rule(at)` that returns booleans, and says the same as `pairs` without storing a `[T, S]`
-            array. It must work element by element. `at` has four arrays that broadcast against each other: `at.batch`
+            array. It must work element by element. Four arrays of `at` broadcast against each other: `at.batch`
             is the row's flat index, `at.head` is the query head, and `at.query` and `at.key` are positions. See "Score
             and mask functions" in the manual.
         bidirectional: Tokens that are exempt from causality, `[*batch, S]`, as booleans or 0/1 integers. The tokens in

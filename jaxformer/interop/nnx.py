@@ -64,7 +64,7 @@ class _Frozen(struct.PyTreeNode):
 
     def __call__(self, h: Array, **keywords: Any) -> Array:
         module = nnx.merge(self.graph, self.state, copy=True)
-        with foreign.unchanging(module, type(module).__name__):
+        with foreign.unchanging(module):
             return module(h, **keywords)
 
 

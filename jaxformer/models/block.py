@@ -231,9 +231,10 @@ def block(
 
     Raises:
         TypeError: If `x` or `bias` is not floating-point, `mask` is not a `Mask`, or `params` is of the wrong class.
+            Also if a part calls this function outside `site.apart()`.
         ValueError: If a shape does not match `x` or `cfg`, or `cfg.layer_pattern` has entries that differ.
-        ValueError: If `positions`, `cond` or `context` is given and nothing in the block reads it, or if the block has
-            cross-attention and `context` is missing.
+        ValueError: If nothing in the block reads a keyword or a field of `mask`, or a setting of a config that has only
+            this one layer. Also if the block has cross-attention and `context` is missing.
         ValueError: If `cfg.backend` names a back end that cannot run this call.
 
     Examples:

@@ -29,7 +29,8 @@ class Patches(Signal):
 
     The patches become tokens row by row. Pixels beyond the last whole patch are left out. If there is a class token, it
     comes first. A mask describes these tokens, and not the pixels. It cannot have `segments`. The only position
-    embeddings that are added are `grid` and `class_position`, whatever `cfg.positions` says.
+    embeddings that are added are `grid` and `class_position`. Without a `grid`, `cfg.positions` must be
+    `"rope"`, `"alibi"` or `"none"`.
 
     Attributes:
         filters: The projection of one patch, `[patch_height, patch_width, channels, d_model]`.
@@ -86,7 +87,8 @@ class Frames(Signal):
     features `[*batch, frames, mels]` in place of token ids. It follows Radford et al. (2023).
 
     It applies two convolutions of width 3, each followed by GELU. The second has a stride of 2, so there are
-    `(frames + 1) // 2` tokens. It then adds `positions`. It never adds sinusoids, whatever `cfg.positions` says.
+    `(frames + 1) // 2` tokens. It then adds `positions`. It never adds sinusoids. So without that table,
+    `cfg.positions` must be `"rope"`, `"alibi"` or `"none"`.
 
     For padded clips, `mask.valid` may have one entry for each frame. Each clip then gives the same tokens as it would
     alone. `mask.valid` may instead have one entry for each token, which then stands for both of that token's frames.

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from jaxformer._core import checks, parts
+from jaxformer._core import callables, checks, parts
 from jaxformer._core.axes import is_looped
 from jaxformer.models.stack import StackParams
 from jaxformer.models.stacked_layers import UnlikeLayers, stack_layers, unstack_layers
@@ -56,7 +56,7 @@ def modify(params: T, path: str, fn: Callable[[Any], Any]) -> T:
     def visit(node: Any, pattern: list[str], where: list[str], is_stacked: bool = False) -> tuple[Any, bool]:
         """The node with its matches changed, and whether it had any."""
         if not pattern:
-            return fn(node), True
+            return callables.as_pytree(fn(node)), True
         if node is None or jax.tree_util.all_leaves([node]):
             dead_ends.append((len(where), f"{'.'.join(where)} has no parts"))
             return node, False

@@ -65,14 +65,14 @@ def as_part(part: Any, path: str) -> Any:
 
 
 @contextlib.contextmanager
-def unchanging(part: Any, where: str) -> Iterator[None]:
+def unchanging(part: Any) -> Iterator[None]:
     """Round a call of `part`, which is a copy. What it changed in itself would be lost with that copy."""
     before = dict(jax.tree.leaves_with_path(part))
     yield
     for path, value in jax.tree.leaves_with_path(part):
         if before.get(path) is not value:
             raise ValueError(
-                f"a part changed its {'.'.join([where, *path_names(path)]).strip('.')} while it ran, and that change "
+                f"the {type(part).__name__} changed its {'.'.join(path_names(path))} while it ran, and that change "
                 f"would be lost. A part must be pure: put it in eval mode, or apply it outside the model. "
                 f"For dropout, use site.dropout"
             )

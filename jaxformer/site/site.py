@@ -536,7 +536,7 @@ class Site:
 
 def run_part(slot: Slot, h: Array, scope: Scope) -> Array:
     """Run a part that has no part above it, such as a layer or the embedding."""
-    with foreign.unchanging(slot.part, slot.name):
+    with foreign.unchanging(slot.part):
         return _run(slot, h, scope.with_layer(stream=jax.typeof(h)))
 
 

@@ -66,7 +66,7 @@ class Writer:
             return {"type": "list", "items": self._describe(tuple(node), path)}
         if kind is dict and all(type(key) in (str, int) for key in node):
             return {"type": "dict", "items": [[key, self._describe(x, [*path, str(key)])] for key, x in node.items()]}
-        if jax.tree_util.all_leaves([node]) and callable(node):
+        if jax.tree_util.all_leaves([node]) and callable(node) and hasattr(node, "__name__"):
             return {"type": "function", "name": settings.described(node)}
         if jax.tree_util.all_leaves([node]):
             raise TypeError(f"{_spelt(path)} is a {kind.__name__}, which is neither an array nor a pytree")
@@ -199,7 +199,8 @@ def save(path: paths.PathLike, params: Any, cfg: Config) -> None:
         path: A local path, or a bucket's URL such as `gs://bucket/model.safetensors`. Missing folders are created.
         params: A pytree of arrays. It can also hold random keys, `None`, and Python `bool`, `int`, `float` and `str`
             values. The arrays can be boolean, integer, floating-point up to `float64`, or `complex64`. That includes
-            narrow dtypes such as `int4` and JAX's 8-bit floats.
+            narrow dtypes such as `int4` and JAX's 8-bit floats. Of a function, such as an Equinox layer's activation,
+            only the name is stored.
         cfg: The config to store with them.
 
     Raises:
@@ -247,10 +248,10 @@ def load(path: paths.PathLike, *, like: Any = None) -> tuple[Any, Config]:
 
     Args:
         path: A local path, or a bucket's URL.
-        like: A tree that has your own classes in the same places as the saved tree. You need it if the file holds any
-            pytree class other than jaxformer's parameter classes, tuples, lists, and dicts with string or integer keys.
-            Its arrays are ignored, so they can be shapes from `jax.eval_shape`. Its static fields are used, and must
-            match the saved ones. Functions are compared by name.
+        like: A tree that has your own classes in the same places as the saved tree. You need it if the file holds a
+            function, or any pytree class other than jaxformer's parts, tuples, lists, and dicts with string or integer
+            keys. Its arrays are ignored, so they can be shapes from `jax.eval_shape`. Its static fields are used, and
+            must match the saved ones. Functions are compared by name.
 
     Returns:
         The parameters and the `Config`. The arrays are on JAX's default device. With x64 off, 64-bit arrays stay NumPy
@@ -285,9 +286,8 @@ def _read(file: Path, path: str, like: Any) -> tuple[Any, Config]:
             tensors[name] = jax.device_put(x) if fits_a_device(x.dtype) else x
         if str(checksum) != header["crc32"]:
             raise ValueError("its checksum does not match its contents")
-        return rebuild(json.loads(header["tree"]), tensors, static_leaves.show(like), []), config_from_json(
-            header["config"]
-        )
+        params = rebuild(json.loads(header["tree"]), tensors, static_leaves.show(like), [])
+        return params, config_from_json(header["config"])
     except Mismatch as error:
         raise ValueError(f"cannot load {path}: {error}") from None
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:

@@ -274,7 +274,7 @@ class TestSoundModels:
         ({"context_mask": jf.Mask(pairs=np.ones((7, 3), bool))}, "got pairs"),
         ({"mask": jf.Mask(np.arange(7) < 1)}, "2 real tokens"),
         ({"mask": jf.Mask(np.ones(6, bool))}, "one entry per token"),
-        ({"params": jf.Linear(X[0], None)}, "put it in a block"),
+        ({"params": jf.FeedForwardParams(None, None)}, "put it in a block"),
     ],
 )
 def test_refusals(keywords, message):

@@ -25,7 +25,9 @@ from jaxformer.interop import linen
 from jaxformer.interop import nnx as jf_nnx
 
 MIXERS = {"gated_delta": jf.GatedDelta, "mamba2": jf.Mamba2, "conv": jf.ShortConv, "latent": jf.LatentAttention}
-EVERY_MIXER = HYBRID.replace(layer_pattern=tuple({"mixer": mixer} for mixer in MIXERS))
+EVERY_MIXER = HYBRID.replace(
+    qk_norm=False, num_kv_heads=None, layer_pattern=tuple({"mixer": mixer} for mixer in MIXERS)
+)
 PLAIN_PARTS = [*MIXERS.values(), jf.Convolution, jf.SharingAttention, jf.PerLayerEmbedding, jf.PerLayerBlock]
 SHARING = SMALL.replace(num_layers=4, positions="rope", norm_placement="pre", tie_embeddings=True)
 
@@ -284,7 +286,7 @@ def test_saved_as_format_3_and_through_flax(tmp_path, model):
     ],
     ids=str,
 )
-def test_a_new_setting_alone_needs_format_3(tmp_path, changes):
+def test_a_setting_is_saved(tmp_path, changes):
     jf.save(tmp_path / "model.safetensors", jf.Linear(np.ones((1, 1), np.float32)), SMALL.replace(**changes))
     assert jf.load(tmp_path / "model.safetensors")[1] == SMALL.replace(**changes)
 
@@ -355,9 +357,9 @@ def test_refusals():
         run(block, cfg, cond=1.0)
     with pytest.raises(TypeError, match=r"attention\.beta must be a Linear"):
         run(block.replace(attention=block.attention.replace(beta=None)), cfg)
-    with pytest.warns(UserWarning, match=r"site\.previous, which does not follow mask\.pairs"):
+    with pytest.raises(ValueError, match=r"site\.previous, which cannot follow mask\.pairs"):
         run(shapes(jf.init_block, HYBRID.for_layer(2)), cfg, mask=jf.Mask(pairs=np.ones((5, 5), bool)))
-    with pytest.raises(TypeError, match="a LatentAttention mixes a layer's own tokens"):
+    with pytest.raises(TypeError, match=r"LatentAttention .* cannot run inside the cross_attention"):
         run(block.replace(cross_attention=shapes(jf.init_latent_attention, cfg)), cfg, context=normal(5, 16))
     wrapped = jax.tree_util.Partial(lambda part, h, site: site.apply(part, h), shapes(jf.init_latent_attention, cfg))
     with pytest.raises(TypeError, match=r"LatentAttention .* cannot run inside the cross_attention"):

@@ -1,4 +1,5 @@
 import json
+import operator
 import signal
 from pathlib import Path
 from unittest import mock
@@ -190,5 +191,5 @@ def test_what_cannot_be_saved(saved):
         jf.save(saved, np.ones(2, np.complex128), SMALL)
     with pytest.raises(ValueError, match=r"put the function back with cfg.replace\(backend="):
         jf.save(saved, params, SMALL.replace(backend=print))
-    with pytest.raises(TypeError, match=r"params\.up is a builtin"):
-        jf.save(saved, params.replace(up=print), SMALL)
+    with pytest.raises(TypeError, match=r"params\.up is a itemgetter"):  # An object may hold what would be lost.
+        jf.save(saved, params.replace(up=operator.itemgetter(0)), SMALL)

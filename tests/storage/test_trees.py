@@ -52,8 +52,11 @@ def test_a_users_class_comes_from_like_alone(tmp_path):
     for like, message in [(None, "pass like="), ({"adapter": Adapter(0)}, "alpha was 2.0"), ({"adapter": [0]}, "list")]:
         with pytest.raises(ValueError, match=message):
             jf.load(tmp_path / "file", like=like)
-    with pytest.raises(TypeError, match=r"params\.f is a function"):
-        jf.save(tmp_path / "file", {"f": lambda: 0}, SMALL)
+    jf.save(tmp_path / "file", {"f": jax.nn.relu}, SMALL)
+    assert jf.load(tmp_path / "file", like={"f": jax.nn.relu})[0] == {"f": jax.nn.relu}
+    for like in (None, {"f": jax.nn.gelu}):
+        with pytest.raises(ValueError, match=r"params\.f is the function relu"):
+            jf.load(tmp_path / "file", like=like)
 
 
 class Gate(struct.PyTreeNode):

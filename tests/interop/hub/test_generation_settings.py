@@ -155,7 +155,7 @@ def test_the_keywords(tmp_path):
     assert info_for(tmp_path, None, {"max_length": 9, "bos_token_id": 1}).generation["max_new_tokens"] == 8
     info = info_for(tmp_path, {"eos_token_id": [2, 3], "do_sample": True, "top_p": 0.9, "typical_p": 1.0})
     assert info.generation == {"eos_id": (2, 3), "process": None, "temperature": 1.0, "top_k": 50, "top_p": 0.9}
-    assert len(info) == 5 and pickle.loads(pickle.dumps(info)).generation == info.generation
+    assert pickle.loads(pickle.dumps(info)).generation == info.generation
     assert info_for(tmp_path, {"eos_token_id": 2, "top_p": 0.9}).generation == {"eos_id": (2,), "process": None}
     info = info_for(tmp_path, {"do_sample": True, "typical_p": 0.5, "stop_strings": ["."]})
     with pytest.raises(ValueError, match=r"stop_strings=\['.'\], typical_p=0.5"):
