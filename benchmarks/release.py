@@ -7,6 +7,7 @@ import argparse
 import gc
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -28,6 +29,13 @@ def cases():
         arguments = jf.init_block(key, cfg), jax.random.normal(key, (batch, length, width)), cfg
         found[f"block, {name}, forward"] = jf.block, arguments
         found[f"block, {name}, gradient"] = jax.grad(lambda *args: (jf.block(*args) ** 2).sum(), (0, 1)), arguments
+        if name == "toy":
+            mask = jf.Mask(jax.numpy.arange(length) < jax.random.randint(key, (batch, 1), 1, length))
+
+            def padded(params, x, cfg, mask):
+                return (jf.block(params, x, cfg, mask=mask) ** 2).sum()
+
+            found["block, toy, padded, gradient"] = jax.grad(padded, (0, 1)), (*arguments, mask)
     for layout in ("looped", "scanned"):
         cfg = jf.Config(
             d_model=256, num_heads=4, num_layers=6, vocab_size=2000, causal=True, positions="rope",
@@ -37,6 +45,33 @@ def cases():
         found[f"decode, {layout}"] = jf.decode, (params, tokens[:, :1], cfg, jf.init_cache(cfg, 2, 256))
         found[f"generate, {layout}"] = lambda *args: jf.generate(*args, max_new_tokens=32), (params, tokens, cfg)
     return found
+
+
+def eager_cases():
+    """As `training_cases`, for calls outside `jit` that are so small that their cost is that of finding the program."""
+    import jax
+    from flax import struct
+
+    import jaxformer as jf
+
+    class Wrapper(struct.PyTreeNode):
+        inner: jf.AttentionParams
+
+        def __call__(self, h, *, site):
+            return site.apply(self.inner, h)
+
+    key, cfg = jax.random.key(0), jf.Config(d_model=16, num_heads=2, num_layers=4, vocab_size=10, causal=True)
+    model, x, tokens = jf.init_transformer(key, cfg), jax.random.normal(key, (4, 16)), jax.numpy.arange(4)
+    block, cache, q = model.stack.blocks[0], jf.init_cache(cfg, (), 8), x.reshape(4, 2, 8)
+    wrapped = jf.modify(block, "attention", Wrapper)
+    calls = {
+        "block": lambda: jf.block(block, x, cfg),
+        "block with a user's part": lambda: jf.block(wrapped, x, cfg),
+        "transformer": lambda: jf.transformer(model, tokens, cfg),
+        "decode": lambda: jf.decode(model, tokens, cfg, cache),
+        "attention": lambda: jf.attention(q, q, q, causal=True),
+    }
+    return {f"eager {name}": (call, lambda call=call: jax.jit(call).trace()) for name, call in calls.items()}
 
 
 def training_cases():
@@ -76,7 +111,7 @@ def serve() -> None:
         program = jax.jit(fn).lower(*args).compile()
         return lambda: program(*args), lambda: jax.jit(fn).trace(*args)
 
-    known = {name: compiled_case(*case) for name, case in cases().items()} | training_cases()
+    known = {name: compiled_case(*case) for name, case in cases().items()} | training_cases() | eager_cases()
     for run, _ in known.values():
         jax.block_until_ready(run())
     print(json.dumps(list(known)), flush=True)
@@ -113,16 +148,17 @@ class Checkout:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", type=Path, help="the folder of the other checkout")
+    parser.add_argument("--only", default="", help="time only the cases whose names match this pattern")
     parser.add_argument("--rounds", type=int, default=31)
     args = parser.parse_args()
     checkouts = {"jaxformer": Checkout(Path(__file__).parent.parent), "other": Checkout(args.other)}
     print(describe(), end="\n\n")
     print_header("case", "run, ms", "÷ other", "trace, ms", "÷ other")
-    for name in checkouts["other"].cases:
+    for name in filter(re.compile(args.only).search, checkouts["other"].cases):
         cells = [name]
         for what in ("run", "trace"):
             times = race({who: checkout.timer(name, what) for who, checkout in checkouts.items()}, args.rounds)
-            cells += [f"{statistics.median(times['jaxformer']) * 1e3:.2f}", f"{1 / ratio(times, ['other']):.3f}"]
+            cells += [f"{statistics.median(times['jaxformer']) * 1e3:.3f}", f"{1 / ratio(times, ['other']):.3f}"]
         print("|", " | ".join(cells), "|", flush=True)
 
 
