@@ -154,12 +154,13 @@ def main() -> None:
     checkouts = {"jaxformer": Checkout(Path(__file__).parent.parent), "other": Checkout(args.other)}
     print(describe(), end="\n\n")
     print_header("case", "run, ms", "÷ other", "trace, ms", "÷ other")
-    for name in filter(re.compile(args.only).search, checkouts["other"].cases):
-        cells = [name]
-        for what in ("run", "trace"):
+    rows = {name: [name] for name in checkouts["other"].cases if re.search(args.only, name)}
+    for what in ("run", "trace"):  # Tracing clears JAX's caches, so every run comes first.
+        for name, cells in rows.items():
             times = race({who: checkout.timer(name, what) for who, checkout in checkouts.items()}, args.rounds)
             cells += [f"{statistics.median(times['jaxformer']) * 1e3:.3f}", f"{1 / ratio(times, ['other']):.3f}"]
-        print("|", " | ".join(cells), "|", flush=True)
+    for cells in rows.values():
+        print("|", " | ".join(cells), "|")
 
 
 if __name__ == "__main__":

@@ -134,8 +134,10 @@ def indices(name: str, value: Any, size: int, valid: Any, table: str) -> None:
 
 def positions(value: Any, valid: Any = None) -> None:
     """Raise if a real token's position would not survive the 32 bits that JAX is about to give it."""
-    given, real = concrete(value), concrete(True if valid is None else valid)
-    if given is None or real is None or given.dtype.kind not in "iuf":
+    given = None if value is None else concrete(value)
+    if given is None or given.dtype.kind not in "iuf":
+        return
+    if (real := concrete(True if valid is None else valid)) is None:
         return
     if jax.dtypes.canonicalize_dtype(given.dtype).itemsize == 8:
         return

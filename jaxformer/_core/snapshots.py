@@ -17,6 +17,9 @@ import jax
 import numpy as np
 
 _SCALARS = frozenset({bool, int, float, str, bytes, type(None)})
+_PLAIN = (
+    types.FunctionType, type, list, tuple, types.ModuleType, types.MethodType, functools.partial, set, frozenset, deque,
+)  # fmt: skip
 _LIBRARY_DEPTH = 2  # A library's object may hold settings, as a Namespace does. Further down lie its caches.
 _MOST_DEPTH = 40
 
@@ -50,18 +53,22 @@ class Snapshot:
 
     def _of(self, x: Any, depth: int, in_library: int, names: tuple[str, ...]) -> Any:
         """`in_library` counts the libraries' objects that led here, and `names` are those of the latest function."""
-        if type(x) in _SCALARS or isinstance(x, numbers.Number | np.generic | np.dtype):
+        if type(x) in _SCALARS:
             return type(x), x
-        if isinstance(x, jax.Array | jax.core.Tracer) or depth > _MOST_DEPTH:
+        is_plain = isinstance(x, _PLAIN)  # Most are, and the tests for other kinds are slow.
+        if not is_plain and isinstance(x, numbers.Number | np.generic | np.dtype):
+            return type(x), x
+        if depth > _MOST_DEPTH or (not is_plain and isinstance(x, jax.Array | jax.core.Tracer)):
             return _by_identity(x)
         place = (id(x), names) if isinstance(x, types.ModuleType) else id(x)
         if place in self._seen:
             return self._seen[place][0]
         self._seen[place] = len(self._seen), x
 
-        if isinstance(x, types.FunctionType) and not is_library(x.__globals__.get("__name__")):
+        is_function = isinstance(x, types.FunctionType)
+        if is_function and not is_library(x.__globals__.get("__name__")):
             in_library, names = 0, names_in(x.__code__)
-        elif _is_librarys_object(x):
+        elif is_function or (not is_plain and _is_librarys_object(x)):
             in_library += 1
         if in_library > _LIBRARY_DEPTH:
             return _by_identity(x)
@@ -77,32 +84,29 @@ def _by_identity(x: Any) -> tuple[int, Any]:
 
 
 def _is_librarys_object(x: Any) -> bool:
-    is_plain = isinstance(x, type | types.ModuleType | types.MethodType | functools.partial | set | frozenset | deque)
     is_data = dataclasses.is_dataclass(x) or not jax.tree_util.all_leaves([x])
-    return not (is_plain or is_data) and is_library(type(x).__module__)
+    return not is_data and is_library(type(x).__module__)
 
 
 def _take_apart(x: Any, names: tuple[str, ...]) -> tuple[Any, tuple[Any, ...]]:
     """What tells `x` from others of its kind, and what it holds."""
-    if isinstance(x, np.ndarray):
-        return (x.dtype, x.shape, x.tobytes()), ()
+    if isinstance(x, types.FunctionType):
+        held = x.__defaults__, x.__kwdefaults__, vars(x) or None, *_values(x.__closure__ or ())
+        read = () if is_library(x.__globals__.get("__name__")) else map(x.__globals__.get, names)
+        return x.__code__, (*held, *read)
+    if isinstance(x, type):
+        members = [item for kind in x.__mro__ if not is_library(kind.__module__) for item in vars(kind).items()]
+        return x, tuple(value for name, value in members if name[:2] != "__" or name == "__call__")
     if isinstance(x, list | tuple | deque):
         return None, (*x,) if type(x) in (list, tuple) else (type(x), *x)
     if isinstance(x, dict):
         return tuple(x), tuple(x.values())
     if isinstance(x, set | frozenset):
         return frozenset(x), ()
-    if isinstance(x, types.FunctionType):
-        held = x.__defaults__, x.__kwdefaults__, vars(x) or None, *_values(x.__closure__ or ())
-        return x.__code__, held if is_library(x.__globals__.get("__name__")) else (
-            *held,
-            *map(x.__globals__.get, names),
-        )
+    if isinstance(x, np.ndarray):
+        return (x.dtype, x.shape, x.tobytes()), ()
     if isinstance(x, types.ModuleType):
         return x, () if is_library(x.__name__) else tuple(map(vars(x).get, names))
-    if isinstance(x, type):
-        members = [item for kind in x.__mro__ if not is_library(kind.__module__) for item in vars(kind).items()]
-        return x, tuple(value for name, value in members if not name.startswith("__") or name == "__call__")
     if isinstance(x, types.MethodType):
         return None, (x.__func__, x.__self__)
     if isinstance(x, types.BuiltinMethodType):  # Such as the `get` of a dict.

@@ -59,8 +59,8 @@ def compiled(
             if len(args) != len(positional):
                 bound = signature.bind(*args, **keywords)
                 args, keywords = bound.args, bound.kwargs
-            settings = tuple((each, keywords.pop(each)) for each in static if each in keywords)
-            keywords = checked(**keywords)
+            settings = [(each, keywords.pop(each)) for each in static if each in keywords]
+            keywords = checked(**keywords) if keywords else {}
             if check is not None:
                 check(*args, keywords)
             if has_params and isinstance(args[1], list):
@@ -70,13 +70,13 @@ def compiled(
             if has_params and not all(map(static_leaves.is_array_type, set(map(type, leaves)))):
                 leaves, tree = jax.tree.flatten(((static_leaves.hide(args[0]), *args[1:]), keywords))
             request = requested()
-            program = _program(fn, tree, dict(settings), request)
+            program = functools.partial(_program, fn, tree, settings, request.capture, request.edit)
             if request.edit:  # Edits may close over anything, so their programs are not kept.
-                result, captured, faults = jax.jit(program)(*leaves)
+                result, captured, faults = jax.jit(program())(*leaves)
             else:
                 # A treedef hashes without its static data, and a config that leaves `causal` unstated equals another.
-                configs = tuple((hash(arg), arg.causal) for arg in args if isinstance(arg, Config))
-                key = fn, configs, settings, request.capture
+                configs = [(hash(arg), arg.causal) for arg in args if isinstance(arg, Config)]
+                key = fn, request.capture, *configs, *settings
                 result, captured, faults = programs.run(program, key, tree, leaves, _leaves_of(donates, tree))
             request.captured = captured
             for message, condition in faults.items():
@@ -89,14 +89,12 @@ def compiled(
     return decorate
 
 
-def _program(fn: Any, tree: Any, settings: dict[str, Any], request: Taps) -> Any:
-    capture, edit = request.capture, request.edit
-
+def _program(fn: Any, tree: Any, settings: list[tuple[str, Any]], capture: tuple[str, ...], edit: Any) -> Any:
     def program(*leaves: Any) -> Any:
         (first, *others), keywords = tree.unflatten(leaves)
         running = _Running(Taps(capture, edit))
         with _setting(_RUNNING, running), requesting(None):  # The request is not for what a part may call apart.
-            result = fn(static_leaves.show(first), *others, **keywords, **settings)
+            result = fn(static_leaves.show(first), *others, **keywords, **dict(settings))
         running.taps.refuse_unknown_names()
         return result, running.taps.captured, running.faults
 
