@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
-from helpers import SMALL, close, mesh_of, normal, token_ids
+from helpers import SMALL, close, compile_fully, mesh_of, normal, pieces, token_ids
 from jax.sharding import AxisType
 from reference import f64
 
@@ -25,6 +26,7 @@ class Case(NamedTuple):
     params: jf.TransformerParams
     twin: Any
     cfg: jf.Config = CFG
+    cond: Any = None  # A function from the input to `cond=`. Such a case cannot run in beams.
 
     def scanned(self):
         params = jf.modify(self.params, "stack.blocks", jf.stack_layers)
@@ -43,6 +45,10 @@ class Case(NamedTuple):
         states = self.twin(self.params.stack, f64(self.params.embedding.tokens)[tokens], self.cfg)
         logits = states @ f64(head.kernel) + f64(head.bias)
         return logits - np.log(np.exp(logits).sum(axis=-1, keepdims=True))
+
+
+def cond_of(function, x):
+    return None if function is None else function(x)
 
 
 def layout(*rows):
@@ -64,13 +70,15 @@ def packing(sequences):
 
 def alone(case):
     x = normal(8, CFG.d_model)
-    close(jf.stack(case.params.stack, x, case.cfg), case.twin(case.params.stack, f64(x), case.cfg), TOLERANCE)
+    y = jf.stack(case.params.stack, x, case.cfg, cond=cond_of(case.cond, x))
+    close(y, case.twin(case.params.stack, f64(x), case.cfg), TOLERANCE)
 
 
 def batched(case):
     """With two batch axes, inside a `vmap`."""
     x = normal(4, 8, CFG.d_model)
-    y = jax.vmap(lambda x: jf.stack(case.params.stack, x, case.cfg))(x.reshape(2, 1, 2, 8, -1))
+    run = jax.vmap(lambda x: jf.stack(case.params.stack, x, case.cfg, cond=cond_of(case.cond, x)))
+    y = run(x.reshape(2, 1, 2, 8, -1))
     close(np.reshape(y, x.shape), case.expected(x, np.zeros((4, 8), int)), TOLERANCE)
 
 
@@ -78,28 +86,28 @@ def padded(case):
     """A window counts slots, as the guide says, so a model that has one gets no padding in the middle."""
     rows = PADDED[:3] if any(case.cfg.for_layer(index).window for index in range(case.cfg.num_layers)) else PADDED
     x = inputs(rows)
-    close(jf.stack(case.params.stack, x, case.cfg, mask=jf.Mask(rows >= 0)), case.expected(x, rows), TOLERANCE)
+    y = jf.stack(case.params.stack, x, case.cfg, mask=jf.Mask(rows >= 0), cond=cond_of(case.cond, x))
+    close(y, case.expected(x, rows), TOLERANCE)
 
 
 def packed(case):
     """Also traced: captures must not change the result, and the last one must be what the final norm takes."""
     x, stack = inputs(PACKED), case.params.stack
-    y, seen = jf.trace(jf.stack, stack, x, case.cfg, mask=packing(PACKED), capture="resid_post")
+    keywords = {"mask": packing(PACKED), "cond": cond_of(case.cond, x)}
+    y, seen = jf.trace(jf.stack, stack, x, case.cfg, **keywords, capture="resid_post")
     close(y, case.expected(x, PACKED), TOLERANCE)
     close(seen["resid_post"][-1], case.expected(x, PACKED, stack.replace(final_norm=None)), TOLERANCE)
 
 
-def _decode_in_chunks(case, params, cfg, put=lambda x: x):
+def decoded(case):
     """Chunks of 4, 1 and 3 tokens. Some rows have one real token in a chunk, and some have none."""
-    x, cache, outputs = inputs(PADDED), jf.init_cache(cfg, 4, 8, params=params.stack, rolling=True), []
+    x, stack, outputs = inputs(PADDED), case.params.stack, []
+    cache = jf.init_cache(case.cfg, 4, 8, params=stack, rolling=True, cond=cond_of(case.cond, x[:, :1]))
     for chunk in (slice(0, 4), slice(4, 5), slice(5, 8)):
-        y, cache = jf.decode_stack(params.stack, put(x[:, chunk]), cfg, cache, mask=jf.Mask(PADDED[:, chunk] >= 0))
+        keywords = {"mask": jf.Mask(PADDED[:, chunk] >= 0), "cond": cond_of(case.cond, x[:, chunk])}
+        y, cache = jf.decode_stack(stack, x[:, chunk], case.cfg, cache, **keywords)
         outputs.append(y)
     close(np.concatenate(outputs, axis=1), case.expected(x, PADDED), TOLERANCE)
-
-
-def decoded(case):
-    _decode_in_chunks(case, case.params, case.cfg)
 
 
 def _beams(case, params, cfg, put=lambda x: x):
@@ -117,16 +125,17 @@ def in_beams(case):
     _beams(case, *case.scanned())
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _output_and_gradients(stack, x, cfg, mask, cotangent):
-    y, pull_back = jax.vjp(lambda stack, x: jf.stack(stack, x, cfg, mask=mask), stack, x)
+@functools.partial(jax.jit, static_argnums=0)
+def _output_and_gradients(cond, stack, x, cfg, mask, cotangent):
+    y, pull_back = jax.vjp(lambda stack, x: jf.stack(stack, x, cfg, mask=mask, cond=cond_of(cond, x)), stack, x)
     return y, pull_back(cotangent.astype(y.dtype) + 0 * y)
 
 
 def _check_gradients(case, stack, cfg, put=lambda x: x):
     """Along one random direction of all the weights, and one of x, against differences of the twin."""
     x, cotangent = inputs(PACKED), normal(4, 8, CFG.d_model, seed=1)
-    y, (d_stack, d_x) = jax.device_get(_output_and_gradients(stack, put(x), cfg, packing(PACKED), put(cotangent)))
+    found = _output_and_gradients(case.cond, stack, put(x), cfg, packing(PACKED), put(cotangent))
+    y, (d_stack, d_x) = jax.device_get(found)
     close(y, case.expected(x, PACKED), TOLERANCE)
     d_stack = d_stack.replace(blocks=jf.unstack_layers(d_stack.blocks))
     rng = np.random.default_rng(0)
@@ -161,11 +170,53 @@ def on_a_mesh(kind, split, case):
     with jax.set_mesh(mesh := mesh_of((2, 2), kind=kind)):
         params = jax.device_put(params, jf.partition_specs(params, cfg, mesh, fsdp="data", tensor="model"))
         _check_gradients(case, params.stack, cfg, lambda x: jax.device_put(x, split))
-        if split == jax.P("data") and kind == AxisType.Explicit:
+        if split == jax.P("data") and kind == AxisType.Explicit and case.cond is None:
             _beams(case, params, cfg, lambda x: jax.device_put(x, split))
 
 
-MODES = {mode.__name__: mode for mode in (alone, batched, padded, packed, decoded, in_beams, scanned_with_remat, saved)}
+def _noisy_loss(case, stack, x, cfg):
+    return jnp.sin(jf.stack(stack, x, cfg, key=jax.random.key(0), cond=cond_of(case.cond, x))).sum()
+
+
+def twice_differentiated(case):
+    """With a key, under `vmap`, against differences in float64. A twin knows no dropout."""
+    params, cfg = case.scanned()
+    with jax.enable_x64():
+        stack, x, direction = jax.tree.map(f64, (params.stack, normal(3, 16), normal(3, 16, seed=1)))
+
+        def loss(step):
+            return _noisy_loss(case, stack, x + step * direction, cfg)
+
+        def orders(step):
+            return loss(step), *jax.value_and_grad(lambda step: jax.jvp(loss, (step,), (1.0,))[1])(step)
+
+        values, slopes, curves = jax.device_get(jax.jit(jax.vmap(orders))(np.array([-1e-5, 0, 1e-5])))
+    close([slopes[1], curves[1]], [(values[2] - values[0]) / 2e-5, (slopes[2] - slopes[0]) / 2e-5])
+
+
+def sharing_the_work(kind, case):
+    """With a key, four devices give what one does, and each does under half of the arithmetic."""
+    (params, cfg), x = case.scanned(), normal(2, 4, 16)
+    step = jax.jit(jax.value_and_grad(functools.partial(_noisy_loss, case)))
+    on_one = compile_fully(step.lower(params.stack, x, cfg))
+    expected = on_one(params.stack, x, cfg)
+    with jax.set_mesh(mesh := mesh_of((2, 2), kind=kind)):
+        specs = jf.partition_specs(params.stack, cfg, mesh, fsdp="data", tensor="model")
+        stack, x = jax.device_put((params.stack, x), (specs, jax.P("data")))
+        on_four = compile_fully(step.lower(stack, x, cfg))
+        found = on_four(stack, x, cfg)
+    close(found, expected, 1e-4)
+    assert max(map(pieces, jax.tree.leaves(stack))) == 4
+    assert on_four.cost_analysis()["flops"] < 0.5 * on_one.cost_analysis()["flops"]
+    if kind == AxisType.Explicit:  # On Auto axes, the compiler chooses the layout of a result.
+        assert max(map(pieces, jax.tree.leaves(found))) == 4
+
+
+MODES = {
+    mode.__name__: mode
+    for mode in (alone, batched, padded, packed, decoded, in_beams, scanned_with_remat, twice_differentiated, saved)
+}
 for _kind in (AxisType.Explicit, AxisType.Auto):
+    MODES[f"{_kind.name} work"] = functools.partial(sharing_the_work, _kind)
     for _axis, _split in (("batch", jax.P("data")), ("length", jax.P(None, "data"))):
         MODES[f"{_kind.name} {_axis}"] = functools.partial(on_a_mesh, _kind, _split)

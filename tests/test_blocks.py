@@ -32,6 +32,7 @@ class Block(chex.TestCase):
             close(self.variant(jf.block)(params, x[1, 2], cfg), expected)
 
 
+@pytest.mark.slow
 def test_float64_agrees_to_twelve_digits():
     with jax.enable_x64():
         for positions in ("sinusoidal", "rope", "alibi"):
@@ -91,6 +92,7 @@ def test_looped_scanned_and_rematerialised_stacks_agree():
         close(run(scanned if scan else looped, cfg.replace(scan_layers=scan, remat=remat)), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("given", "set_to"), [slow(jnp.bfloat16, None), (np.float32, jnp.bfloat16)])
 def test_mixed_precision_through_rope_and_scan(given, set_to):
     cfg = SMALL.replace(positions="rope", dtype=set_to)
@@ -119,6 +121,7 @@ def test_dropout_is_independent_per_example_layer_and_site():
     close(jf.stack(params, x, cfg)[0], reference.stack(params, x[0], cfg))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rate", ["dropout", "attention_dropout", "ffn_dropout", "embedding_dropout"])
 def test_each_rate_acts_only_with_a_key(rate):
     cfg = SMALL.replace(num_layers=1, **{rate: 0.5})
@@ -127,6 +130,7 @@ def test_each_rate_acts_only_with_a_key(rate):
     assert not np.allclose(*jf.transformer(params, tokens, cfg, key=jax.random.PRNGKey(0)), atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("heads", [1, 8])
 def test_initial_layers_differ_and_ignore_the_head_count(heads):
     blocks = jf.init_stack(KEY, jf.Config(d_model=64, num_heads=heads, num_layers=4)).blocks

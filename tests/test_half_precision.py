@@ -36,6 +36,7 @@ def errors(actual, expected):
     return {name: np.linalg.norm(actual[name] - expected[name]) / sizes[name] for name in expected}
 
 
+@pytest.mark.slow
 @halves
 @pytest.mark.parametrize("how", ["batched", "vmapped"])
 def test_a_bias_and_a_norm_count_every_token(dtype, how):
@@ -46,6 +47,7 @@ def test_a_bias_and_a_norm_count_every_token(dtype, how):
         close(grads, jax.tree.map(lambda p: np.full(p.shape, 4096), params))
 
 
+@pytest.mark.slow
 @halves
 def test_each_table_counts_every_token(dtype):
     cfg, ids = jf.Config(d_model=4, num_heads=1, positions="learned"), np.zeros((1, 4096), int)

@@ -104,6 +104,7 @@ def test_derivatives_equal_numpys_differences_under_strict_settings(backend, lay
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("positions", slow_except(SCHEMES, "rope"))
 def test_a_whole_model_under_strict_settings(positions):
     cfg = SMALL.replace(
@@ -124,6 +125,7 @@ def test_a_whole_model_under_strict_settings(positions):
     assert new.min() >= 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["dense", slow("tiled")])
 def test_vmap_over_parameters_shard_map_and_a_serialised_export(backend):
     cfg = SMALL.replace(backend=backend, positions="rope", scan_layers=True)
@@ -140,6 +142,7 @@ def test_vmap_over_parameters_shard_map_and_a_serialised_export(backend):
     close(jax.export.deserialize(exported.serialize()).call(models[1], tokens, cfg), expected[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", [slow("dense"), "tiled"])
 def test_a_bias_made_from_padded_rubbish_reaches_no_gradient(backend):
     cfg, valid = SMALL.replace(backend=backend), np.arange(6) < np.array([[4], [6]])
@@ -157,6 +160,7 @@ def test_a_bias_made_from_padded_rubbish_reaches_no_gradient(backend):
     close(gradient(params, bias_with(np.nan)), gradient(params, bias_with(0)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", [slow("dense"), "tiled"])
 def test_a_vmap_of_size_zero(backend):
     cfg, x = SMALL.replace(backend=backend, positions="rope"), normal(0, 2, 5, 16)
@@ -167,6 +171,7 @@ def test_a_vmap_of_size_zero(backend):
     assert not any(np.asarray(leaf).any() for leaf in jax.tree.leaves(total))
 
 
+@pytest.mark.slow
 def test_a_model_with_token_types_exports_at_a_symbolic_length():
     cfg = SMALL.replace(positions="learned", causal=False, num_layers=1)
     params, tokens = make(jf.init_transformer, cfg), token_ids(2, 5)

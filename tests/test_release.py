@@ -245,6 +245,7 @@ def test_a_pickle(stored):
         assert isinstance(state, training.TrainState) and (state.step, state.skipped) == (3, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="they were exported for a CPU")
 @each_stored(lambda row: row.exported)
 def test_exported_programs(stored):

@@ -137,6 +137,42 @@ def shared_keys(p, x, cfg):
     return stack_with(mix, p, x, cfg)
 
 
+def diffusion(p, x, cfg):
+    """Each token's condition is the cosine of its input."""
+    cond = np.cos(x)
+
+    def modulated(part, h):
+        scale, shift = np.split(linear(part.modulation, cond), 2, axis=-1)
+        return (h - h.mean(-1, keepdims=True)) / np.sqrt(h.var(-1, keepdims=True) + cfg.norm_eps) * (1 + scale) + shift
+
+    for block in p.blocks:
+        mixed = reference.multi_head(block.attention, modulated(block.attention_norm, x), cfg)
+        x = x + mixed * linear(block.attention_post.modulation, cond)
+        fed = reference.feed_forward(block.ffn, modulated(block.ffn_norm, x), cfg)
+        x = x + fed * linear(block.ffn_post.modulation, cond)
+    return x
+
+
+def logit_lens(p, x, cfg):
+    for block in p.blocks:
+        x = x + reference.multi_head(block.attention, normed(block.attention_norm, x, cfg), cfg)
+    return normed(p.final_norm, x, cfg)
+
+
+def stochastic_depth(p, x, cfg):
+    """Without a key, it drops nothing."""
+    return stack_with(lambda attention, h: reference.multi_head(attention, h, cfg), p, x, cfg)
+
+
+def users_lora(p, x, cfg):
+    def mix(attention, h):
+        base, a, b = attention.value.base, attention.value.a, attention.value.b
+        merged = base.replace(kernel=f64(base.kernel) + f64(a) @ f64(b))
+        return reference.multi_head(attention.replace(value=merged), h, cfg)
+
+    return stack_with(mix, p, x, cfg)
+
+
 TWINS = {
     "forgetting_attention": forgetting_attention,
     "gated_attention": gated_attention,

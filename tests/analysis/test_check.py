@@ -93,7 +93,8 @@ class TestPlantedFaults:
                 return site.apply(self.inner, h + shifted(h))
 
         report = jf.check(jf.modify(make(jf.init_block, ONE), "attention", Wrapper), X, ONE)
-        assert failures(report) == dict.fromkeys(["padded left", "padded middle", "packed", "decoded"], "attention")
+        # Padding reaches a part as zeros, so the shift is right where it comes first.
+        assert failures(report) == dict.fromkeys(["padded middle", "packed", "decoded"], "attention")
 
     def test_a_small_fault_in_one_layer_of_a_scanned_bfloat16_model(self):
         cfg = CFG.replace(scan_layers=True, dtype=jnp.bfloat16, param_dtype=jnp.bfloat16)
@@ -104,7 +105,7 @@ class TestPlantedFaults:
             lambda inner: Before(Shift(jnp.bfloat16(next(weights))), inner),
         )
         path = "stack.blocks.1.attention.conv"
-        modes = ["padded left", "padded middle", "packed", "decoded"]  # On the left it reads the norm's bias.
+        modes = ["padded middle", "packed", "decoded"]
         assert failures(jf.check(params, TOKENS, cfg)) == dict.fromkeys(modes, path)
         assert jf.modify(params, path, lambda _: None) is not params
 
@@ -125,15 +126,15 @@ class TestPlantedFaults:
 
         assert set(failures(jf.check(block_of(Partial(twice)), X, ONE)).values()) == {"ffn"}
 
-    def test_the_old_form_of_a_wrapper(self):
-        class Old(struct.PyTreeNode):
+    def test_a_wrapper_that_runs_this_calls_tokens_apart(self):
+        class Apart(struct.PyTreeNode):
             inner: jf.AttentionParams
 
             def __call__(self, h, *, site):
-                return jf.multi_head_attention(self.inner, h, site.cfg)
+                with site.apart():
+                    return jf.multi_head_attention(self.inner, h, site.cfg)
 
-        with pytest.warns(UserWarning, match="site.apply"):
-            report = jf.check(jf.modify(make(jf.init_block, ONE), "attention", Old), X, ONE)
+        report = jf.check(jf.modify(make(jf.init_block, ONE), "attention", Apart), X, ONE)
         assert failures(report) == dict.fromkeys(["padded left", "padded middle", "packed", "decoded"], "attention")
 
     def test_a_gate_at_zero_hides_a_fault_and_its_weights_are_listed(self):
@@ -189,10 +190,11 @@ class TestSoundModels:
         assert skipped(report) == {"padded middle"} and len(report.remarks) == 1
 
     def test_weights_that_are_split_over_a_mesh(self):
-        params, mesh = jf.modify(make(jf.init_block, ONE), "attention", lambda _: None), mesh_of((2, 2))
+        cfg = ONE.replace(num_kv_heads=None)
+        params, mesh = jf.modify(make(jf.init_block, cfg), "attention", lambda _: None), mesh_of((2, 2))
         with jax.set_mesh(mesh):
-            params = jax.device_put(params, jf.partition_specs(params, ONE, mesh, fsdp="data", tensor="model"))
-            report = jf.check(params, jax.device_put(X, jax.P("data")), ONE)
+            params = jax.device_put(params, jf.partition_specs(params, cfg, mesh, fsdp="data", tensor="model"))
+            report = jf.check(params, jax.device_put(X, jax.P("data")), cfg)
         assert not skipped(report) and report.without_gradient == ["attention_norm"]
 
     def test_a_mask_positions_and_a_context_move_with_the_tokens(self):

@@ -46,6 +46,7 @@ def test_every_capture_equals_numpy(scan, remat):
     np.testing.assert_allclose(seen["scores"][1, 2], scores, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_ablating_a_head_equals_zeroing_its_weights():
     params, x = make(jf.init_block, CFG), normal(5, 16)
     out = params.attention.out

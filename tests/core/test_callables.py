@@ -132,6 +132,7 @@ def test_a_changing_function_in_msgpack_and_in_an_older_pickle():
     assert jax.tree.structure(pickle.loads(pickle.dumps(older))) == jax.tree.structure(mask)
 
 
+@pytest.mark.slow
 def test_a_dataclass_that_takes_the_site_in_an_nnx_block():
     @dataclasses.dataclass
     class Scaled:
@@ -163,6 +164,7 @@ def living_programs():
     return len(jax.extend.backend.get_backend().live_executables())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", [generated_by_a_partial, slow(generated), slow(streamed)])
 def test_the_programs_of_new_lambdas_do_not_pile_up(run, monkeypatch):
     monkeypatch.setattr(programs, "MOST_WITH_USERS_CODE", 2 if run is streamed else 1)

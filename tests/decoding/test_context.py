@@ -36,6 +36,7 @@ def decoded(params, **options):
     return jf.decode(params, TOKENS, CFG, cache, cond=2.0)[0]
 
 
+@pytest.mark.slow
 def test_values_that_depend_on_cond():
     params = with_part(make(jf.init_transformer, CFG), "value", Modulated)
     close(decoded(params, cond=2.0), jf.transformer(params, TOKENS, CFG, context=CONTEXT, cond=2.0))
@@ -46,6 +47,7 @@ def test_values_that_depend_on_cond():
         jf.decode(params, TOKENS, CFG, cache)
 
 
+@pytest.mark.slow
 def test_the_cache_needs_no_cond_when_only_other_parts_read_it():
     params = with_part(with_part(make(jf.init_transformer, CFG), "query", Modulated), "value", ZeroAtPadding)
     close(decoded(params), jf.transformer(params, TOKENS, CFG, context=CONTEXT, cond=2.0))

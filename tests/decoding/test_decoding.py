@@ -54,6 +54,7 @@ def test_a_long_prefill_onto_rows_filled_to_different_levels():
         close(logits[row], reference.transformer(params, np.r_[tokens[row, :filled], tokens[row, 300:]], cfg)[-300:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("positions", ["rope", "alibi"])
 def test_continuous_inputs_with_timestamps(positions):
     cfg = SMALL.replace(positions=positions)
@@ -63,6 +64,7 @@ def test_continuous_inputs_with_timestamps(positions):
     close(np.concatenate([first, second]), reference.stack(params, x, cfg, at))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("positions", ["rope", "alibi"])
 @pytest.mark.parametrize("origin", [1_700_000_001, 2**31 - 10, -1_700_000_001])
 def test_integer_timestamps_far_from_zero(positions, origin):
@@ -109,6 +111,7 @@ def test_overflow():
     chex.assert_trees_all_equal(*jax.tree.map(lambda x: np.asarray(x)[0], (after, cache)))
 
 
+@pytest.mark.slow
 def test_twenty_steps_compile_once():
     params, cache = make(jf.init_transformer, SMALL), jf.init_cache(SMALL, 2, 20)
     compilations = []
@@ -181,6 +184,7 @@ def test_sampled_frequencies(settings, expected):
     assert abs((new[:, 1:] == new[:, :-1]).mean() - (expected**2).sum()) < 0.03  # Steps are independent.
 
 
+@pytest.mark.slow
 def test_generate_under_jit_and_vmap_with_lora_and_bad_rows():
     params, prompts = make(jf.init_transformer, SMALL), token_ids(3, 4)
     first, second = params.stack.blocks

@@ -40,6 +40,7 @@ def test_stream_gives_generates_tokens_and_ends_with_the_last_row():
         jf.stream(PARAMS, PROMPTS, CFG, max_new_tokens=3, min_p=0.1)
 
 
+@pytest.mark.slow
 def test_the_penalty_counts_real_tokens_and_then_process_acts():
     def not_the_last_plus_one(logits, tokens, step):
         return jnp.where((step > 0) & (jnp.arange(13) == tokens[..., step - 1, None] + 1), -jnp.inf, logits)
@@ -75,6 +76,7 @@ def test_what_is_kept_and_its_distribution(settings, kept):
     close(np.bincount(drawn)[kept] / 20000, shares[kept] / shares[kept].sum(), 0.03)
 
 
+@pytest.mark.slow
 def test_twenty_prompt_lengths_share_three_programs():
     traces = []
 
@@ -94,6 +96,7 @@ def sparse(at):
     return at.key % 3 != 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
@@ -118,6 +121,7 @@ def test_a_rolling_cache_of_window_4_fed_7_5_and_1_tokens(changes):
     close(np.concatenate(outputs, axis=1)[valid], np.asarray(expected)[np.take_along_axis(valid, order, 1)])
 
 
+@pytest.mark.slow
 def test_generate_rolls_by_itself():
     cfg = CFG.replace(window=4)
     _, new = jf.generate(PARAMS, PROMPTS, cfg, max_new_tokens=12, mask=MASK).tolist()
@@ -130,6 +134,7 @@ def test_generate_rolls_by_itself():
     assert scratch(cfg) < 2 * 10000 * 16 * 4 / 4 < scratch(CFG)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scanned", [slow(False), True])
 def test_a_large_cache_is_read_only_as_far_as_it_is_filled(scanned):
     params, tokens = make(jf.init_transformer, cfg := CFG.replace(scan_layers=scanned)), token_ids(1, 258)
@@ -154,6 +159,7 @@ def test_the_longer_beam_wins_whatever_the_prompts_length(length):
     close(scores, np.array([-3 / 4, -2 / 2]))
 
 
+@pytest.mark.slow
 def test_wide_beams_find_what_trying_everything_finds():
     weights = np.exp(normal(3, 3))
     params, cfg = bigram(shares := weights / weights.sum(axis=1, keepdims=True))

@@ -21,6 +21,7 @@ class Frozen(nnx.Variable):
     pass
 
 
+@pytest.mark.slow
 def test_equal_modules_and_other_variable_types_give_the_same_output():
     block, rngs = jf_nnx.Block(CFG, params=(params := make(jf.init_block, CFG))), nnx.Rngs(0)
     gate, norm = nnx.Linear(16, 64, rngs=rngs), nnx.LayerNorm(16, epsilon=1e-5, rngs=rngs)
@@ -39,6 +40,7 @@ def test_equal_modules_and_other_variable_types_give_the_same_output():
     assert "bias" not in grads.ffn.up
 
 
+@pytest.mark.slow
 def test_lora_trains_alone_and_equals_its_merged_weights():
     stack = jf_nnx.Stack(CFG, params=(params := make(jf.init_stack, CFG)))
     attention = stack.blocks[1].attention
@@ -51,6 +53,7 @@ def test_lora_trains_alone_and_equals_its_merged_weights():
     close(stack(X), reference.stack(merged, X, CFG))
 
 
+@pytest.mark.slow
 def test_surgery_that_cannot_take_effect_says_so():
     block = jf_nnx.Block(CFG, rngs=nnx.Rngs(0))
     block.ffn_norm = nnx.BatchNorm(16, rngs=nnx.Rngs(0))
@@ -139,6 +142,7 @@ def test_a_users_dicts_with_our_names_are_left_alone():
     assert not any(specs["value"]["kernel"]) and all(jax.tree.leaves(training.weight_decay_mask(tree)))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 def test_own_modules_run_under_fsdp_with_tensor_parallelism():
     block, rngs, x = jf_nnx.Block(CFG, rngs=nnx.Rngs(0)), nnx.Rngs(1), normal(2, 5, 16)

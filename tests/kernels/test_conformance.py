@@ -92,19 +92,17 @@ def conforms(backend, qkv, **options):
 
 @everywhere
 @pytest.mark.parametrize(
-    "names",
-    [slow(c) if n in (1, 2) else c for n in (0, 1, 2, 6) for c in itertools.combinations(features(1, 1), n)],
-    ids="+".join,
+    "names", [(), *(slow((name,)) for name in features(1, 1)), tuple(features(1, 1))], ids="+".join
 )
-def test_masks_alone_and_in_pairs(backend, names):
+def test_no_mask_each_one_and_all(backend, names):
     conforms(backend, backend.qkv(12), **{name: features(12, 12)[name] for name in names})
 
 
-@needs_mosaic
-def test_mosaic_with_every_mask():
-    """Its one case in the default run, since the interpreter takes seconds for each."""
-    (backend,) = MOSAIC.values
-    conforms(backend, backend.qkv(12), **features(12, 12))
+@pytest.mark.slow
+@everywhere
+@pytest.mark.parametrize("names", list(itertools.combinations(features(1, 1), 2)), ids="+".join)
+def test_masks_in_pairs(backend, names):
+    conforms(backend, backend.qkv(12), **{name: features(12, 12)[name] for name in names})
 
 
 @tiled_first
@@ -150,7 +148,7 @@ def test_rows_that_see_nothing_are_zero(backend, causal):
     assert all(np.isfinite(x).all() and not x[1].any() for x in grads)
 
 
-@everywhere
+@portable_first
 def test_rubbish_in_padded_keys_reaches_nothing(backend):
     q, k, v = backend.qkv(8)
     k[:, 5:], v[:, 5:], v[:, 7] = np.nan, np.inf, np.nan
@@ -160,6 +158,7 @@ def test_rubbish_in_padded_keys_reaches_nothing(backend):
     assert not dk[:, 5:].any() and not dv[:, 5:].any()
 
 
+@pytest.mark.slow
 @everywhere
 @pytest.mark.parametrize("dtype", [jnp.float16, slow(jnp.bfloat16)])
 def test_half_precision_survives_large_scores(backend, dtype):
@@ -170,6 +169,7 @@ def test_half_precision_survives_large_scores(backend, dtype):
     close(out, reference.batched_attention(q, k, v, causal=True, valid=valid), 2e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", [DENSE, KERNELS[0]], ids=lambda b: b.name)
 def test_float64_and_extreme_bias(backend):
     with jax.enable_x64():
@@ -204,6 +204,7 @@ def test_a_learned_bias_under_vmap(shape, order):
     close(run(KERNELS[0]), run(DENSE))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["tiled", "cudnn"])
 @pytest.mark.parametrize("shape", [(12, 12), slow((2, 4, 12, 12))])
 def test_float32_bias_gets_its_gradient_beside_bfloat16(name, shape):
@@ -243,7 +244,7 @@ TRANSFORMS = {
 
 
 @tiled_first
-@pytest.mark.parametrize("transform", slow_except(TRANSFORMS, "jvp", "hvp", "vmap_of_grad", "checkpoint"))
+@pytest.mark.parametrize("transform", slow_except(TRANSFORMS, "jvp", "vmap_of_grad"))
 def test_transforms_agree_with_dense(backend, transform):
     length = 261 if backend.name == "tiled" else 7
     qkv, options = backend.qkv(length), {"causal": True, "valid": features(length, length)["valid"]}
@@ -254,6 +255,7 @@ def test_transforms_agree_with_dense(backend, transform):
     close(run(backend, *qkv), run(DENSE, *in_float32(qkv)), 3 * backend.tolerance)
 
 
+@pytest.mark.slow
 @everywhere
 def test_vmap_over_the_mask_alone(backend):
     qkv, valid = backend.qkv(12), np.random.default_rng(0).random((3, 2, 12)) > 0.4
@@ -294,7 +296,7 @@ def test_export_and_eval_shape(backend):
     close(with_gradients(exported.call, *qkv), with_gradients(f, *qkv), backend.tolerance)
 
 
-@everywhere
+@portable_first
 @pytest.mark.parametrize("kind", ["Explicit", slow("Auto"), slow("Manual"), slow("partly Manual")])
 def test_sharded_over_batch_and_heads(backend, kind):
     types = (jax.sharding.AxisType.Auto if kind == "Auto" else jax.sharding.AxisType.Explicit,) * 2

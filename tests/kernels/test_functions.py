@@ -48,6 +48,7 @@ def earlier(at):
     return (at.key <= at.query) & ((at.query - at.key < 20 + 10 * at.head) | (at.key < 3 + at.batch))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["dense", slow("tiled")])
 @pytest.mark.parametrize("transform", ["grad", slow("jvp"), slow("hvp")])
 def test_every_derivative_with_a_rule_a_score_and_the_logsumexp(backend, transform):
@@ -72,6 +73,7 @@ def test_every_derivative_with_a_rule_a_score_and_the_logsumexp(backend, transfo
     close(*(jax.jit(functools.partial(derivative, fn))(*args) for fn in (ours, theirs)), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", [slow("dense"), "tiled"])
 def test_vmap_over_a_scalar_that_the_score_closes_over(backend):
     q, k, v = qkv(130)
@@ -124,6 +126,7 @@ def test_splash_has_the_caps_gradient_and_leaves_the_logsumexps_to_another():
     assert any("not support gradients through the logsumexp" in x for x in choices)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("platform", ["cpu", "tpu"])
 def test_hidden_rows_are_zeros_and_hidden_tiles_are_never_visited(platform, monkeypatch):
     monkeypatch.setattr(tiles, "tile_size", lambda call, target, small=False: tiles.with_side(call, 64))
@@ -270,6 +273,7 @@ def test_the_gallery_against_masks_that_are_built_pair_by_pair(tmp_path, monkeyp
     close(names["with_sinks"](q, k, v, sinks), reference.batched_attention(q, *with_a_null_key, causal=True, bias=bias))
 
 
+@pytest.mark.slow
 @both_back_ends
 def test_hidden_pairs_that_differ_by_head_reach_no_gradient(backend):
     (q, k, v), counts = qkv(12), jnp.array([3, 6, 9, 4])

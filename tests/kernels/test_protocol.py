@@ -101,6 +101,7 @@ def test_the_loops_that_an_accelerator_gets(name, names, queries):
     close(grads, expected_gradients(call, options, d_out))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("names", ["causal", "window", "segments"])
 def test_those_loops_skip_hidden_tiles(names):
     """A tile that was computed and then masked would spread the NaN, since 0 · NaN is NaN."""
@@ -111,6 +112,7 @@ def test_those_loops_skip_hidden_tiles(names):
     assert np.isfinite(out[:, :32]).all() and np.isnan(out[:, -1]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fused", ["cudnn", "splash"])
 def test_a_fused_prompt_and_then_more_tokens_equal_one_pass(fused):
     cfg = SMALL.replace(head_dim=8, positions="rope", window=9, num_layers=1, dtype=np.float16, backend="tiled")

@@ -233,6 +233,7 @@ def test_cpu_tuning_reaches_cpu_programs_only(platform):
     assert tuned == [platform == "cpu"] * 3
 
 
+@pytest.mark.slow
 def test_one_export_for_every_platform_and_any_batch():
     cfg = jf.Config(d_model=16, num_heads=2, causal=True)
     params, x = make(jf.init_block, cfg), normal(3, 130, 16)

@@ -40,6 +40,7 @@ def test_second_derivatives_take_linear_memory(order):
     assert scratch(product, 16384) < 4.2 * scratch(product, 4096)
 
 
+@pytest.mark.slow
 def test_the_program_does_not_grow_with_length_or_scanned_depth():
     assert len(lower(gradient, 32768).as_text().splitlines()) < 1.1 * len(lower(gradient, 2048).as_text().splitlines())
 

@@ -27,6 +27,7 @@ def test_an_odd_number_of_frames_padded_on_either_side_equals_the_clip_alone(fra
     close(jf.embed(frames, PADDED, ENCODER, mask=jf.Mask(REAL_FRAMES)), expected)
 
 
+@pytest.mark.slow
 def test_the_same_mask_serves_the_decoder(frames):
     params, tokens = jf.modify(make(jf.init_transformer, CFG), "encoder.embedding", lambda _: frames), token_ids(3)
 

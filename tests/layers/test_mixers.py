@@ -138,6 +138,7 @@ def test_a_stack_of_one_mixer_generates(mixer):
     np.testing.assert_array_equal(np.argmax(logits, axis=-1)[:, 2:-1], new)
 
 
+@pytest.mark.slow
 def test_decays_start_as_in_the_papers():
     cfg = SMALL.replace(head_dim=1)
     part = jax.device_get(jf.init_mamba2(jax.random.key(0), cfg, heads=2000))

@@ -80,6 +80,7 @@ def test_a_single_row_through_a_large_linear():
     close(jf.linear(params, x), reference.linear(params, x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("positions", ["rope", "alibi"])
 def test_timestamps_as_positions_with_six_heads(positions):
     cfg = SMALL.replace(num_heads=6, head_dim=4, positions=positions, causal=False, qk_norm=True, rope_base=500)

@@ -49,6 +49,7 @@ def test_the_form_that_an_accelerator_gets(reach, monkeypatch):
     assert found.tolist() == [bucket(distance, 32, reach, True) for distance in distances.tolist()]
 
 
+@pytest.mark.slow
 def test_the_cost_follows_the_input():
     q, table = normal(8, 4, 4), normal(32, 4)
     gradient = jax.grad(lambda table: jf.attention(q, q, q, score=jf.RelativeBias(table, 2**26)).sum())

@@ -63,6 +63,7 @@ def test_one_answer_padded_packed_and_decoded(changes):
     assert new.tolist() == whole[3:].argmax(-1).tolist()
 
 
+@pytest.mark.slow
 def test_given_positions_are_read_and_a_cache_refuses_them():
     params, x = model().stack, normal(5, 16)
     assert abs(jf.stack(params, x, CFG, positions=np.arange(5) * 2) - jf.stack(params, x, CFG)).max() > 0.01
@@ -106,6 +107,7 @@ def by_distance(q, k, v, *, bias, **options):
     return jf.attention(q, k, v, bias=jnp.cos(jnp.arange(keys - queries, keys)[:, None] - jnp.arange(keys)), **options)
 
 
+@pytest.mark.slow
 def test_a_backend_function_finds_true_distances_in_a_cache():
     cfg, tokens = CFG.replace(backend=by_distance), token_ids(2, 10)
     params, cache = make(jf.init_transformer, cfg), jf.init_cache(cfg, 2, 16)
@@ -119,6 +121,7 @@ def fade(rates, scores, at):
     return scores - rates[at.head] * jnp.log1p(at.query - at.key)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["dense", slow("tiled")])
 def test_a_padded_querys_position_reaches_no_gradient(backend):
     cfg, x = CFG.replace(backend=backend, num_layers=1), normal(6, 16)

@@ -114,6 +114,7 @@ def test_the_compiler_is_heard_when_it_rematerialises(warns_of_rematerialising):
             assert warns_of_rematerialising(lambda x: split_another_way(x), x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head", [slow("plain"), "with a transform"])
 def test_a_three_by_two_auto_mesh_rematerialises_nothing(warns_of_rematerialising, head):
     cfg = jf.Config(d_model=192, num_heads=4, vocab_size=13, causal=True)
@@ -138,6 +139,7 @@ def test_tensor_parallelism_takes_two_all_reduces_per_block(kind, layout):
     assert bool(collectives(text, "all-gather")) == (layout == "both")
 
 
+@pytest.mark.slow
 @either_kind
 @pytest.mark.parametrize(
     ("scan", "rows", "positions"), [slow(False, 4, "alibi"), (True, 4, "rope"), slow(False, 1, "learned")]

@@ -27,6 +27,7 @@ def loss(params, tokens, mask, cfg):
     return training.next_token_loss(logits, tokens, mask=jf.Mask(mask.valid, mask.segments))[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "features", "shape"),
     [
@@ -99,6 +100,7 @@ def test_vmap_a_second_derivative_a_trace_and_a_cache():
     assert [pieces(y) for y in found[0]] == [4, 4]
 
 
+@pytest.mark.slow
 def test_a_fused_kernel_gets_the_whole_length_of_some_heads():
     q, mask = normal(1, 32, 4, 8).astype(jnp.bfloat16), jf.Mask(segments=np.arange(32) // 12)
 

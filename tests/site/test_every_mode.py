@@ -1,37 +1,83 @@
 """Every part that goes through the site gives one answer per token, however it is run."""
 
 import functools
-import itertools
 
 import changed_parts
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 import todays_blocks
+import twins
 from harness import CFG, MODES, Case
-from helpers import example, make, slow_except
-from twins import TWINS
+from helpers import LoRA, example, make, normal, slow_except
+
+import jaxformer as jf
 
 WINDOWS = CFG.replace(layer_pattern=({"window": 3}, {"positions": "alibi"}))
-CORNERS = {"remembering": (changed_parts.init_remembering, CFG), "attending": (changed_parts.init_attending, WINDOWS)}
-BUILT_IN = {
-    "hybrid": (todays_blocks.init_hybrid, todays_blocks.HYBRID),
-    "latent": (todays_blocks.init_latent, todays_blocks.LATENT),
+TWO_LAYERS = CFG.replace(num_layers=2)
+
+
+def init_diffusion(key, cfg):
+    return jf.init_transformer(key, cfg).replace(stack=example("diffusion").init(key, cfg))
+
+
+def init_users_lora(key, cfg):
+    def adapted(base):
+        return LoRA(base, jnp.zeros((16, 4)), jnp.zeros((4, 8)))
+
+    return jf.modify(jf.init_transformer(key, cfg), "stack.blocks.*.attention.value", adapted)
+
+
+# What each case is made from, if it is not the example of that name with a twin in `TWINS`.
+OTHERS = {
+    "remembering": (changed_parts.init_remembering, changed_parts.twin, CFG),
+    "attending": (changed_parts.init_attending, changed_parts.twin, WINDOWS),
+    "hybrid": (todays_blocks.init_hybrid, todays_blocks.twin, todays_blocks.HYBRID),
+    "latent": (todays_blocks.init_latent, todays_blocks.twin, todays_blocks.LATENT),
+    "diffusion": (init_diffusion, twins.diffusion, TWO_LAYERS, lambda x: jnp.cos(jnp.nan_to_num(x))),
+    "stochastic_depth": (example("stochastic_depth").init, twins.stochastic_depth, TWO_LAYERS, lambda x: 0.5),
+    "logit_lens": (example("logit_lens").init, twins.logit_lens, TWO_LAYERS),
+    "users_lora": (init_users_lora, twins.users_lora, TWO_LAYERS),
 }
 
 
 @functools.cache
 def case(name):
-    if name in TWINS:
-        return Case(make(example(name).init, CFG), TWINS[name])
-    if name in BUILT_IN:
-        init, cfg = BUILT_IN[name]
-        return Case(make(init, cfg), todays_blocks.twin, cfg)
-    init, cfg = CORNERS[name]
-    return Case(make(init, cfg), changed_parts.twin, cfg)
+    init, twin, cfg, *cond = OTHERS.get(name) or (example(name).init, twins.TWINS[name], CFG)
+    return Case(make(init, cfg), twin, cfg, *cond)
 
 
-CASES = list(itertools.product([*CORNERS, *BUILT_IN, *TWINS], MODES))
+# A mode on a mesh is scanned with remat too, and "Explicit batch" also runs beams.
+MESHES = ["Explicit batch", "Auto length", "Explicit length", "Auto batch"]
+# The first two cases use every method of the site, and the next two every built-in mixer.
+CASES = [
+    (name, mode)
+    for name in ("remembering", "attending", "hybrid", "latent")
+    for mode in ("alone", "batched", "padded", "packed", "decoded", "in_beams", "scanned_with_remat", "saved", *MESHES)
+]
+# The examples of mixers. Each also runs `check` on itself, in tests/test_examples.py.
+CASES += [(name, mode) for name in twins.TWINS for mode in ("packed", "decoded", "saved", "Explicit batch")]
+CASES += [(name, MESHES[1 + index % 3]) for index, name in enumerate(twins.TWINS)]
+# Parts that mix no tokens, and a block that lacks a part.
+CASES += [
+    (name, mode)
+    for name in ("diffusion", "stochastic_depth", "logit_lens", "users_lora")
+    for mode in ("packed", "decoded", "saved", "twice_differentiated", "Explicit work")
+]
+CASES += [("diffusion", "Auto work"), ("stochastic_depth", "Auto work")]
 
 
 @pytest.mark.parametrize(("name", "mode"), slow_except(CASES, ("remembering", "decoded"), ("hybrid", "packed")))
 def test_against_a_twin(name, mode):
     MODES[mode](case(name))
+
+
+@pytest.mark.slow
+def test_stochastic_depth_sweeps_its_rate_under_vmap():
+    stack, x, key = case("stochastic_depth").params.stack, np.tile(normal(3, 16), (400, 1, 1)), jax.random.key(0)
+    _, seen = jax.vmap(
+        lambda rate: jf.trace(jf.stack, stack, x, TWO_LAYERS, key=key, cond=rate, capture=["resid_pre", "resid_mid"])
+    )(jnp.array([0.0, 0.8]))
+    dropped = (seen["resid_pre"] == seen["resid_mid"]).all(axis=(-1, -2)).mean(axis=-1)
+    np.testing.assert_allclose(dropped, [[0, 0], [0.4, 0.8]], atol=0.08)

@@ -62,6 +62,7 @@ def test_an_embedding_and_a_head_of_your_own():
     close(jf.transformer(own, features, SMALL), reference.stack(params.stack, features @ w, SMALL).mean(axis=0))
 
 
+@pytest.mark.slow
 def test_edits_steer_decoding_and_generation():
     params, tokens, push = make(jf.init_transformer, SMALL), token_ids(1, 3), 9 * normal(16, seed=1)
     edit = {"resid_mid": lambda h, layer: h + jnp.where(layer == 1, push, 0)}

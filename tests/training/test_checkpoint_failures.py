@@ -36,6 +36,7 @@ def run(original):
         yield shutil.copytree(original, Path(folder, "run"))
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_is_refused_or_harmless(run):
     messages = []
     for path in sorted(path for path in (run / "7").rglob("*") if path.is_file() and path.stat().st_size):

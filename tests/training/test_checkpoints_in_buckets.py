@@ -22,6 +22,7 @@ def plant(file):
     file.touch()
 
 
+@pytest.mark.slow
 def test_a_run_that_takes_over_sees_what_the_other_wrote_meanwhile(bucket, service, elsewhere):
     nearly_written, go_on = threading.Event(), threading.Event()
 

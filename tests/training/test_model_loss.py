@@ -62,6 +62,7 @@ def test_a_gpus_slices_give_the_same_loss_and_gradients(monkeypatch):
     close(gradients, whole(params), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_head_that_bans_whole_slices_of_classes():
     cfg = SMALL.replace(num_layers=1, vocab_size=3001)
     params = jf.modify(
@@ -182,6 +183,7 @@ def test_seen_targets_at_a_real_length_on_a_mesh():
         close(training.model_loss(jax.device_put(params, jax.P()), split, cfg, mask=mask), expected, 1e-4)
 
 
+@pytest.mark.slow
 def test_tracing_it_gives_the_balance_loss_and_its_gradient():
     cfg, tokens = SMALL.replace(num_layers=1, num_experts=4, active_experts=2, d_ff=8), token_ids(6)
     weights, capture = abs(normal(6)), ("router_logits", "chosen_experts")

@@ -45,6 +45,7 @@ def test_the_loss_refuses_pairs():
         training.next_token_loss(normal(3, 13), token_ids(3), mask=jf.Mask(pairs=np.tri(3, dtype=bool)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "optimizer",
     [optax.contrib.prodigy(), optax.contrib.dog(), optax.contrib.mechanize(optax.sgd(0.1)),

@@ -114,6 +114,7 @@ def test_a_folder_with_a_piece_of_another_model_is_refused(tmp_path, name):
     refused(target, jf.from_pretrained(source := publish(tmp_path / "in")), source, "holds a (model|PEFT adapter)")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["folder", "bucket"])
 def test_saving_again_and_saving_in_place_keep_the_pooling(tmp_path, bucket, where):
     params, cfg = jf.from_pretrained(source := publish_embedder(tmp_path / "in"))
