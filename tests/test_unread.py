@@ -137,3 +137,22 @@ def test_a_traced_base_and_the_gradient_of_sampling_say_what_to_do():
     with pytest.raises(TypeError, match=r"differentiate training\.model_loss"):
         jax.eval_shape(jax.grad(lambda params: generation(params).log_probs.sum()), params)
     assert jax.eval_shape(jax.grad(lambda params: params.head.bias[generation(params).tokens].sum()), params)
+
+
+def test_passing_the_config_on_applies_no_cap():
+    params = make(jf.init_transformer, SMALL)
+
+    def head(h, *, site):
+        with site.apart():
+            return jf.feed_forward(params.stack.blocks[0].ffn, h, site.cfg)
+
+    with pytest.raises(ValueError, match=r"nothing here reads cfg\.logit_cap"):
+        jf.transformer(params.replace(head=head), token_ids(3), SMALL.replace(logit_cap=2.0))
+
+
+def test_a_hybrid_runs_layer_by_layer_with_keywords_for_its_attention():
+    params, keywords = make(jf.init_stack, HYBRID), {"bias": normal(6, 6)}
+    y = X
+    for index, block in enumerate(params.blocks):
+        y = jf.block(block, y, HYBRID.for_layer(index), **keywords)
+    close(y, jf.stack(params, X, HYBRID, **keywords))

@@ -26,7 +26,8 @@ def field(*axes: str | None, static: bool = False, default: Any = dataclasses.MI
     """Declare a field of a `Part`: what its axes mean, or that it is a setting.
 
     `partition_specs` reads the axes. Tensor parallelism splits `"heads"`, `"kv_heads"`, `"ffn"` and `"experts"`. FSDP
-    splits `"embed"`, which is `d_model`. An axis that is `None` is never split.
+    splits `"embed"`, which is `d_model`. An axis that is `None` is never split. A class with an unknown name
+    raises `ValueError`.
 
     Args:
         *axes: For an array, the meaning of each axis. For a `Linear`, those of its input and its output. For a part
@@ -85,11 +86,26 @@ class Part(struct.PyTreeNode):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**{"repr": False} | options)
-        if cls.__module__.startswith("jaxformer.") and not cls.__name__.startswith("_") and dataclasses.fields(cls):
+        if not cls.__module__.startswith("jaxformer."):
+            _refuse_unknown_axes(cls)
+        elif not cls.__name__.startswith("_") and dataclasses.fields(cls):
             BUILT_IN[cls.__name__] = cls
 
     def __repr__(self) -> str:
         return as_shapes(self)
+
+
+def _refuse_unknown_axes(kind: type) -> None:
+    """A mistyped one would leave its array unsplit."""
+
+    def axes_in(owner: type) -> set[str | None]:
+        return {axis for each in dataclasses.fields(owner) for axis in each.metadata.get("axes", ())}
+
+    if unknown := axes_in(kind).difference([None], *map(axes_in, BUILT_IN.values())):
+        raise ValueError(
+            f"{kind.__name__} declares the unknown axis {unknown.pop()!r}. "
+            f"Use 'embed', 'heads', 'kv_heads', 'ffn' or 'experts', or None for an axis that is never split"
+        )
 
 
 def low_level(call: T) -> T:

@@ -5,6 +5,7 @@ A function compares equal to itself after a variable that it reads has changed, 
 
 import contextlib
 import dataclasses
+import dis
 import functools
 import numbers
 import sys
@@ -34,10 +35,19 @@ def is_library(module: str | None) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def names_in(code: types.CodeType) -> tuple[str, ...]:
-    """The global variables and the attributes that a function may read."""
-    inner = (name for item in code.co_consts if isinstance(item, types.CodeType) for name in names_in(item))
-    return tuple(dict.fromkeys([*code.co_names, *inner]))
+def _globals_in(code: types.CodeType) -> tuple[str, ...]:
+    """The global variables that a function may read."""
+    own = [step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
+    inner = [name for item in code.co_consts if isinstance(item, types.CodeType) for name in _globals_in(item)]
+    return tuple(dict.fromkeys(own + inner))
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_in(code: types.CodeType) -> tuple[str, ...]:
+    """The attributes and the keys that a function may read."""
+    strings = [item for item in code.co_consts if isinstance(item, str)]
+    inner = [name for item in code.co_consts if isinstance(item, types.CodeType) for name in _names_in(item)]
+    return tuple(dict.fromkeys([*code.co_names, *strings, *inner]))
 
 
 class Snapshot:
@@ -60,22 +70,29 @@ class Snapshot:
             return type(x), x
         if depth > _MOST_DEPTH or (not is_plain and isinstance(x, jax.Array | jax.core.Tracer)):
             return _by_identity(x)
-        place = (id(x), names) if isinstance(x, types.ModuleType) else id(x)
-        if place in self._seen:
-            return self._seen[place][0]
-        self._seen[place] = len(self._seen), x
-
         is_function = isinstance(x, types.FunctionType)
         if is_function and not is_library(x.__globals__.get("__name__")):
-            in_library, names = 0, names_in(x.__code__)
+            in_library, names = 0, _names_in(x.__code__)
         elif is_function or (not is_plain and _is_librarys_object(x)):
             in_library += 1
         if in_library > _LIBRARY_DEPTH:
             return _by_identity(x)
+
+        # What is followed in a module, or in a library's object, depends on who reads it.
+        place = (id(x), names) if in_library or isinstance(x, types.ModuleType) else id(x)
+        if place in self._seen:
+            return self._seen[place][0]
+        self._seen[place] = len(self._seen), x
+
         label, children = _take_apart(x, names)
         kinds = tuple(map(type, children))
         if _SCALARS.issuperset(kinds):  # Such as a table with an entry for each token, which must be quick.
             return label, kinds, children
+        if in_library and isinstance(x, dict):  # What the function names is a setting, however deep it lies.
+            return label, [
+                self._of(child, depth + 1, 0 if key in names else in_library, names)
+                for key, child in zip(label, children, strict=True)
+            ]
         return label, [self._of(child, depth + 1, in_library, names) for child in children]
 
 
@@ -92,7 +109,7 @@ def _take_apart(x: Any, names: tuple[str, ...]) -> tuple[Any, tuple[Any, ...]]:
     """What tells `x` from others of its kind, and what it holds."""
     if isinstance(x, types.FunctionType):
         held = x.__defaults__, x.__kwdefaults__, vars(x) or None, *_values(x.__closure__ or ())
-        read = () if is_library(x.__globals__.get("__name__")) else map(x.__globals__.get, names)
+        read = () if is_library(x.__globals__.get("__name__")) else map(x.__globals__.get, _globals_in(x.__code__))
         return x.__code__, (*held, *read)
     if isinstance(x, type):
         members = [item for kind in x.__mro__ if not is_library(kind.__module__) for item in vars(kind).items()]

@@ -21,13 +21,31 @@ class Static:
         return hash(type(self.value))
 
 
+@jax.tree_util.register_static
+class _StaticFunction(Static):
+    """It can still be called, so a part that holds one works on its own, as it may be taken from a training state."""
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        return self.value(*args, **keywords)
+
+    @property
+    def __wrapped__(self) -> Any:
+        return self.value  # For `inspect.signature`.
+
+
 def is_array_type(kind: type) -> bool:
     return hasattr(kind, "shape") and hasattr(kind, "dtype")
 
 
 def hide(tree: Any) -> Any:
     """`tree` with only its arrays as leaves."""
-    return jax.tree.map(lambda x: x if is_array_type(type(x)) else Static(x), tree)
+
+    def hidden(x: Any) -> Any:
+        if is_array_type(type(x)):
+            return x
+        return _StaticFunction(x) if callable(x) else Static(x)
+
+    return jax.tree.map(hidden, tree)
 
 
 def hide_all_but_numbers(tree: Any) -> Any:

@@ -96,9 +96,14 @@ class _Watched(Config):
         object.__setattr__(self, "_reads", reads)
 
     def __getattribute__(self, name: str) -> Any:
+        if name in ("replace", "_compared"):  # These pass over every field, and apply none.
+            return getattr(self._plain, name)
         if name in _SETTINGS:
             self._reads.note(self._plain, name)
         return super().__getattribute__(name)
+
+    def __repr__(self) -> str:
+        return repr(self._plain)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return Config.replace, (self._plain,)

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxformer._core import checks, unstable
+from jaxformer._core import checks, static_leaves, unstable
 from jaxformer.kernels import split_sequence
 from jaxformer.kernels.backends import cudnn, dense, mosaic, splash, tiled
 from jaxformer.kernels.protocol import Call, Kernel, Target
@@ -215,6 +215,6 @@ def which_backend(fn: Callable[..., Any], *args: Any, platform: str | None = Non
     if platform is not None:
         platform = "cuda" if platform == "gpu" else platform
         checks.one_of("platform", platform, ("cpu", "cuda", "rocm", "tpu"))
-    traced = jax.jit(lambda *args: fn(*args, **kwargs)).trace(*args)
+    traced = jax.jit(lambda args: fn(*static_leaves.show(args), **kwargs)).trace(static_leaves.hide(args))
     text = traced.lower(lowering_platforms=platform and (platform,)).as_text(debug_info=True)  # type: ignore[arg-type]
     return sorted({f"{name}: {reason}" for name, reason in re.findall(r"attention\[(\w+); ([^\]]*)\]", text)})

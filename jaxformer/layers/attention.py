@@ -215,8 +215,8 @@ def _summed_over_heads(out: Linear | Any, z: Array, site: Site) -> Array:
     """Concat(head₁ … headₙ) W_O, as the sum of each head's share."""
     if not is_linear(out):
         raise ValueError(
-            "trace can capture or edit 'result' only if attention.out is a Linear, whose kernel it splits by heads. "
-            f"Here attention.out is a {type(out).__name__}, so use 'z' instead"
+            "trace can capture or edit 'result' only if attention.out is jaxformer's own Linear, whose kernel it "
+            f"splits by heads. Here attention.out is a {type(out).__name__}, so use 'z' instead"
         )
     kernel = layouts.gathered(out.kernel, z).astype(z.dtype).reshape(*z.shape[-2:], -1)
     results = jnp.einsum("...hd,hdm->...hm", z, kernel, preferred_element_type=at_least_float32(z.dtype))

@@ -14,6 +14,7 @@ from jaxformer._core import checks, cpu_tuning, layouts, parts, unstable
 from jaxformer._core.dtypes import widened
 from jaxformer._core.parts import Part, field
 from jaxformer.inputs.config import Config
+from jaxformer.site import foreign
 from jaxformer.site.site import Site
 
 
@@ -38,8 +39,12 @@ class Linear(Part):
 
 
 def is_linear(node: Any) -> bool:
-    """Whether `node` is a `Linear`, or a part of ours that stands in for one. Each has a `kernel` and a `bias`."""
-    return isinstance(node, Linear) or getattr(type(node), "_stands_in_for", None) == "Linear"
+    """Whether `node` is a `Linear`, or a part of ours that stands in for one. Each has a `kernel` and a `bias`.
+
+    A subclass with a `__call__` of its own is not, since those two do not say what it computes.
+    """
+    has_kernel = isinstance(node, Linear) or getattr(type(node), "_stands_in_for", None) == "Linear"
+    return has_kernel and parts.is_built_in(node)
 
 
 @functools.partial(jax.jit, static_argnames=("d_in", "d_out", "use_bias", "dtype"))
@@ -108,7 +113,7 @@ def linear(params: Linear | Any, x: Float[ArrayLike, "*batch d_in"]) -> Float[Ar
     if not callable(params) or type(params) is Linear:
         return affine(params, x)
     x = checks.floats("x", x, "d_in")
-    return params(x).astype(x.dtype)
+    return foreign.as_part(params, "params")(x).astype(x.dtype)
 
 
 @functools.partial(jax.jit, static_argnames=("is_decoding", "is_tied"))

@@ -132,7 +132,7 @@ def merge_lora(params: T, *, dtype: DTypeLike | None = None) -> T:
         return Linear(lora.kernel if dtype is None else lora.kernel.astype(dtype), lora.bias)
 
     dtype = None if dtype is None else checks.float_dtype("dtype", dtype)
-    result = _map(merged, params, lambda node: isinstance(node, LoRA))
+    result = _map(merged, params, lambda node: isinstance(node, LoRA) and is_linear(node))
     has_narrow_base = any(is_narrow(dtype_of_base(lora)) for lora in parts.instances_in(params, LoRA))
     if has_narrow_base and (dtype is None or not is_narrow(dtype)):
         # A kernel is rounded to the dtype of its input, which comes from the embedding.
@@ -223,7 +223,7 @@ def dequantize(params: T) -> T:
         kernels = {name: x.kernel for name in KERNELS if isinstance(x := getattr(part, name), Quantized)}
         return _beside_kernels(part, dequantize).replace(**kernels)
 
-    return _map(in_floats, params, lambda node: isinstance(node, Quantized | Experts))
+    return _map(in_floats, params, lambda node: isinstance(node, Quantized | Experts) and _has_kernels(node))
 
 
 def _has_kernels(node: Any) -> bool:

@@ -207,7 +207,7 @@ def _head_of(params: Any) -> Any:
     if head is None:
         raise ValueError("params.head is None, so this model has no logits: use encode for its hidden states")
     slots.refuse_mix_up(head, HeadParams, "params.head")
-    return HeadParams(kernel=head.kernel, bias=head.bias) if is_linear(head) and parts.is_built_in(head) else head
+    return HeadParams(kernel=head.kernel, bias=head.bias) if is_linear(head) else head
 
 
 def _run_in_head_slot(head: Any, params: Any, x: Array, scope: Scope) -> Array:

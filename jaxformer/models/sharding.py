@@ -8,7 +8,7 @@ import jax
 from jax import Array
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jaxformer._core import checks
+from jaxformer._core import checks, static_leaves
 from jaxformer._core.axes import Meanings, map_with_axes, may_be_packed
 from jaxformer.inputs.config import Config, axis_sizes, every_kind_of_layer
 
@@ -167,7 +167,7 @@ def init_sharded(
     words, kind = jax.device_get(jax.random.key_data(key)), jax.random.key_impl(key)
 
     def make(words: Array) -> Any:
-        return init(jax.random.wrap_key_data(words, impl=kind), cfg)
+        return static_leaves.hide_all_but_numbers(init(jax.random.wrap_key_data(words, impl=kind), cfg))
 
     with jax.set_mesh(auto):
         specs = partition_specs(jax.eval_shape(make, words), cfg, mesh, fsdp=fsdp, tensor=tensor)
@@ -177,4 +177,4 @@ def init_sharded(
         pieces = [shard.data for shard in x.addressable_shards]
         return jax.make_array_from_single_device_arrays(x.shape, NamedSharding(mesh, spec), pieces)
 
-    return jax.tree.map(rebrand, params, specs)
+    return static_leaves.show(jax.tree.map(rebrand, params, specs))

@@ -81,6 +81,8 @@ class Call:
         """Once `params` have run, raise for a keyword, or a setting of these layers, that nothing has read."""
         if parts.any_users_part_asks_for_site(params):
             self.reads.names.update(["cond", "positions"])
+        if not layers and "recurrence" in self.reads.names:  # One layer of a hybrid, whose others may attend.
+            self.reads.names.update(["positions", "bias", "mask.pairs", "mask.rule", "mask.bidirectional"])
         of_mask = [name for name in ("pairs", "rule", "bidirectional") if getattr(self.mask, name) is not None]
         given = [name for name, value in self.keywords.items() if value is not None]
         self.reads.refuse_keywords([*given, *(f"mask.{name}" for name in of_mask), *["context"] * bool(self.context)])

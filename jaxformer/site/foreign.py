@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
@@ -20,7 +21,8 @@ class _PerToken(struct.PyTreeNode):
             return self.module(vector)
 
         of_all: Callable[[Array], Array] = of_one_token
-        for _ in h.shape[:-1]:
+        are_ids = jnp.issubdtype(h.dtype, jnp.integer)
+        for _ in h.shape if are_ids else h.shape[:-1]:
             of_all = jax.vmap(of_all)
         return of_all(h)
 
@@ -30,7 +32,7 @@ def per_token(module: Any) -> Any:
 
     Args:
         module: A function, or a callable pytree, from `[features]` to `[new_features]`. Its arrays are parameters of
-            the model.
+            the model. As an embedding of integer ids, it takes one id.
 
     Returns:
         A part that applies `module` to each token. It holds it in the field `module`.
@@ -68,9 +70,10 @@ def as_part(part: Any, path: str) -> Any:
 def unchanging(part: Any) -> Iterator[None]:
     """Round a call of `part`, which is a copy. What it changed in itself would be lost with that copy."""
     before = dict(jax.tree.leaves_with_path(part))
+    made_anew = {path for path, value in jax.tree.leaves_with_path(part) if before[path] is not value}  # By flattening.
     yield
     for path, value in jax.tree.leaves_with_path(part):
-        if before.get(path) is not value:
+        if before.get(path) is not value and path not in made_anew:
             raise ValueError(
                 f"the {type(part).__name__} changed its {'.'.join(path_names(path))} while it ran, and that change "
                 f"would be lost. A part must be pure: put it in eval mode, or apply it outside the model. "

@@ -78,7 +78,7 @@ class Scope:
         )
         if has_tokens and h.shape[:-1] != self.call.shape:
             raise ValueError(
-                f"{scope.who} mixes tokens, so its input must be [*batch, length, features] "
+                f"{scope.who} runs on this call's tokens, so its input must be [*batch, length, features] "
                 f"with [*batch, length] = {self.call.shape}, got {h.shape}"
             )
         return scope

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import ArrayLike, Float, Integer
 
-from jaxformer._core import checks, gpu_tuning, layouts
+from jaxformer._core import checks, gpu_tuning, layouts, parts
 from jaxformer._core.dtypes import at_least_float32, widened
 from jaxformer.inputs import entry, masks
 from jaxformer.inputs.config import Config, period
@@ -229,10 +229,10 @@ def model_loss(
         context_mask=context_mask,
     )  # fmt: skip
     check_tokens(params, tokens, cfg, keywords)
-    if not (isinstance(params.head, HeadParams) or is_linear(params.head)):
+    if not (is_linear(params.head) or (isinstance(params.head, HeadParams) and parts.is_built_in(params.head))):
         raise TypeError(
-            f"model_loss needs params.head to be a HeadParams or a Linear, but it is a {type(params.head).__name__}. "
-            f"Use next_token_loss on the logits of transformer instead"
+            f"model_loss needs params.head to be jaxformer's own HeadParams or Linear, "
+            f"but it is a {type(params.head).__name__}. Use next_token_loss on the logits of transformer instead"
         )
     terms = _term("z_loss", z_loss, math.inf), _term("label_smoothing", label_smoothing, 1.0)
     return _model_loss(params, tokens, cfg, keywords, weights, *terms, per_token=checks.flag("per_token", per_token))

@@ -27,6 +27,8 @@ def ways_to_read_an_amount():
     """For each way, a part that adds the amount, and what sets it."""
     amount, table, array, options = 0, {}, np.zeros(1), argparse.Namespace()
 
+    nested = argparse.Namespace(model=types.SimpleNamespace(ffn=argparse.Namespace(gate=argparse.Namespace())))
+
     def set_variable(value):
         nonlocal amount
         amount = value
@@ -42,6 +44,10 @@ def ways_to_read_an_amount():
         "dict": (lambda h: h + table["amount"], lambda value: table.update(amount=value)),
         "array": (lambda h: h + float(array[0]), array.fill),
         "object": (lambda h: h + options.amount, lambda value: setattr(options, "amount", value)),
+        "nested": (
+            lambda h: h + nested.model.ffn.gate.amount,
+            lambda value: setattr(nested.model.ffn.gate, "amount", value),
+        ),
         "class": (Adding(), lambda value: setattr(Adding, "amount", value)),
         "method": (Adding(), lambda value: setattr(Adding, "__call__", lambda self, h: h + value)),
     }
@@ -53,6 +59,19 @@ def test_a_part_sees_a_new_value(way):
     for amount in (1, 4, 1):
         set_amount(amount)
         assert np.asarray(jf.block(part, ZEROS, SMALL))[0, 0] == amount
+
+
+def test_a_global_with_the_name_of_an_attribute_is_not_read(monkeypatch):
+    traces = []
+
+    def part(h, *, site):
+        traces.append(site.key)
+        return h
+
+    for seed in range(3):
+        monkeypatch.setitem(globals(), "key", seed)
+        jf.block(part, ZEROS, SMALL)
+    assert len(traces) == 1
 
 
 def test_code_that_has_not_changed_is_traced_once_for_each_call_that_differs():

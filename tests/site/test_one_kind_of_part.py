@@ -265,3 +265,72 @@ def test_a_profile_names_each_part():
     program = jax.make_jaxpr(lambda: jf.block(BLOCK, X, SMALL))().eqns[-1].params["jaxpr"]
     names = {str(step.source_info.name_stack) for step in program.eqns}
     assert {"block/attention/query", "block/ffn/down", "block/ffn_norm"} <= names
+
+
+@pytest.mark.torch
+def test_equinox_layers_in_linear_and_as_the_embedding():
+    import equinox as eqx
+
+    layer, x = eqx.nn.Linear(16, 16, use_bias=False, key=KEY), normal(2, 16, 16)
+    close(jf.linear(layer, x), x @ np.asarray(layer.weight).T)
+    cfg, table, tokens = SMALL.replace(positions="none"), eqx.nn.Embedding(13, 16, key=KEY), token_ids(2, 5)
+    params = make(jf.init_transformer, cfg).replace(embedding=table)
+    close(jf.embed(params.embedding, tokens, cfg), np.asarray(table.weight)[tokens])
+
+
+def test_a_bare_function_in_a_training_state_on_a_mesh_and_in_which_backend():
+    def init(key, cfg):
+        return jf.init_block(key, cfg).replace(ffn=jnp.tanh)
+
+    params, x = jf.init_sharded(init, KEY, SMALL, mesh_of((2, 2)), fsdp="data"), normal(3, 16)
+    assert params.ffn is jnp.tanh
+    block = make(jf.init_block, SMALL).replace(ffn=jnp.tanh)
+    close(training.init_state(block, optax.sgd(0.1), KEY).params.ffn(x), np.tanh(x))
+    assert len(jf.which_backend(jf.block, block, x, SMALL)) == 1
+
+
+def test_a_subclass_with_its_own_call_is_not_taken_for_its_kernel():
+    class Doubled(jf.Linear):
+        def __call__(self, h):
+            return 2 * super().__call__(h)
+
+    class Sharper(jf.HeadParams):
+        def __call__(self, h, *, site):
+            return 3 * super().__call__(h, site=site)
+
+    params, tokens = make(jf.init_transformer, SMALL), token_ids(2, 5)
+    for head in (Doubled(params.head.kernel), Sharper(kernel=params.head.kernel)):
+        with pytest.raises(TypeError, match="Use next_token_loss"):
+            training.model_loss(params.replace(head=head), tokens, SMALL)
+    block = jf.modify(params.stack.blocks[0], "attention.out", lambda out: Doubled(out.kernel, out.bias))
+    for changed in (jf.quantize(block), jf.merge_lora(jf.add_lora(KEY, block, "attention", rank=2))):
+        assert type(changed.attention.out) is Doubled
+    with pytest.raises(ValueError, match="use 'z' instead"):
+        jf.trace(jf.block, block, normal(3, 16), SMALL, capture="result")
+
+
+def test_a_part_whose_flattening_makes_new_arrays_is_pure():
+    @jax.tree_util.register_pytree_node_class
+    class Transposed:
+        def __init__(self, kernel):
+            self.kernel = kernel
+
+        def tree_flatten(self):
+            return (self.kernel.T,), None
+
+        @classmethod
+        def tree_unflatten(cls, _, leaves):
+            return cls(leaves[0].T)
+
+        def __call__(self, h):
+            return h @ self.kernel
+
+    kernel, x = normal(16, 16), normal(3, 16)
+    close(jf.block(Transposed(kernel), x, SMALL), x @ kernel)
+
+
+def test_a_mistyped_axis_is_refused():
+    with pytest.raises(ValueError, match="unknown axis 'embd'"):
+
+        class Mistyped(jf.Part):
+            up: jf.Linear = jf.field("embd", "ffn")

@@ -166,7 +166,7 @@ def in_heads(h):
     ("fn", "message"),
     [
         (lambda h, site: site.apply(h, h), "site.apply takes a part"),
-        (lambda h, site: site.apply(make(jf.init_block, SMALL), h[:2]), "mixes tokens"),
+        (lambda h, site: site.apply(make(jf.init_block, SMALL), h[:2]), "runs on this call"),
         (lambda h, site: site.get_state("a", site.set_state("a", h)), "after it has set it"),
         (lambda h, site: site.project(h, h), "takes an AttentionParams"),
         (lambda h, site: site.attend(in_heads(h), None, None), "give share="),
