@@ -17,10 +17,11 @@ import pytest
 # processes that the tests start get the user's own flags (see `compile_fully` and `python` in tests/helpers.py).
 _QUICK = (
     "--xla_cpu_parallel_codegen_split_count=1 --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes"
-    " --xla_cpu_opt_preset=CPU_OPT_PRESET_FAST_COMPILE"
 )
-if metadata.version("jaxlib").startswith("0.10."):
+if metadata.version("jaxlib").startswith("0.10."):  # With both of these flags, it compiles some gradients wrongly.
     _QUICK += " --xla_cpu_use_fusion_emitters=false"
+else:
+    _QUICK += " --xla_cpu_opt_preset=CPU_OPT_PRESET_FAST_COMPILE"
 if "USER_XLA_FLAGS" not in os.environ:
     os.environ["USER_XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "")
     if not any(dist.name.startswith(("jax-cuda", "jax_cuda", "libtpu")) for dist in metadata.distributions()):

@@ -114,8 +114,9 @@ SCANNED = LOOPED.replace(scan_layers=True, positions="learned", max_len=9, tie_e
 
 def results_of_blocks():
     found = dropout_and_samples(jf.init_transformer, LOOPED, "looped ")
-    found |= dropout_and_samples(jf.init_transformer, SCANNED, "scanned ")
-    found["scanned logits"] = logits_of(jf.init_transformer(jax.random.key(0), SCANNED), SCANNED)
+    scanned = SCANNED.replace(rope_scaling=None)  # Its files hold a setting that nothing reads, which a call refuses.
+    found |= dropout_and_samples(jf.init_transformer, scanned, "scanned ")
+    found["scanned logits"] = logits_of(jf.init_transformer(jax.random.key(0), scanned), scanned)
     params, x = jf.init_block(jax.random.key(3), LOOPED), jax.random.normal(jax.random.key(4), (2, 140, 8))
     found["block dropout"] = jf.block(params, x, LOOPED, key=jax.random.key(5))[:, -4:]
     found["nnx dropout"] = jf_nnx.Transformer(LOOPED, rngs=nnx.Rngs(6))(TOKENS)

@@ -15,6 +15,7 @@ from helpers import close, make, mesh_of, pieces, strict, token_ids
 from jax import P
 
 import jaxformer as jf
+from jaxformer.interop.hub.generation import PublishedRules
 
 slow = pytest.mark.slow
 
@@ -190,7 +191,7 @@ def test_process_in_beams_sees_one_beam_of_each_row():
 
 def two_turns(params, prompts, valid):
     options = {"max_new_tokens": 4, "mask": jf.Mask(valid, bidirectional=valid), "repetition_penalty": 1.5}
-    options["process"] = jf.decoding.published.PublishedRules(no_repeat_ngram=2, forced_last=(3,), eos_ids=(3,))
+    options["process"] = PublishedRules(no_repeat_ngram=2, forced_last=(3,), eos_ids=(3,))
     first = jf.generate(params, prompts, CFG, stop=[[1, 2]], return_details=True, **options)
     return first, jf.beam_search(params, prompts, CFG, beams=2, cache=first.cache, early_stopping=True, **options)
 

@@ -73,7 +73,7 @@ def test_rows_that_overflow_or_have_ended_keep_their_state():
     _, before = jf.decode(params, tokens, SMALL, jf.init_cache(SMALL, 2, 4, params=params), mask=jf.Mask(valid))
     logits, overflowed = jax.jit(jf.decode)(params, tokens, SMALL, before)
     assert np.isnan(logits[0]).all() and np.isfinite(logits[1]).all()
-    _, ended = prompts.take_step(params, tokens[:, 0], SMALL, before, {}, None, is_real=np.array([False, True]))
+    _, ended = prompts.take_step(params, tokens[:, 0], SMALL, before, {}, is_real=np.array([False, True]))
     for after in (overflowed, ended):
         chex.assert_trees_all_equal(*jax.tree.map(lambda x: x[0], (after, before)))
         assert all((new[1] != old[1]).any() for new, old in zip(*map(jax.tree.leaves, (after, before)), strict=True))

@@ -131,7 +131,7 @@ def test_caches_hold_states_and_latents_whatever_their_length():
 @pytest.mark.slow
 @pytest.mark.parametrize("mixer", MIXERS)
 def test_a_stack_of_one_mixer_generates(mixer):
-    cfg = SMALL.replace(mixer=mixer, scan_layers=True)
+    cfg = SMALL.replace(mixer=mixer, num_kv_heads=None, scan_layers=True)
     params, prompt = make(jf.init_transformer, cfg), token_ids(2, 3)
     new = np.asarray(jf.generate(params, prompt, cfg, max_new_tokens=5))
     logits = jf.transformer(params, np.concatenate([prompt, new], axis=1), cfg)
@@ -154,7 +154,7 @@ def test_decays_start_as_in_the_papers():
 def test_each_learns_from_scratch_in_bfloat16(mixer):
     """To name the token before the current one, which only mixing can do."""
     cfg = SMALL.replace(mixer=mixer, num_layers=1, d_model=32, dtype=jnp.bfloat16, param_dtype=jnp.bfloat16)
-    cfg = cfg.replace(norm_placement="pre", norm="rms", positions="rope")
+    cfg = cfg.replace(num_kv_heads=None, norm_placement="pre", norm="rms", positions="rope")
 
     def loss(params, tokens, key):
         logits = jf.transformer(params, tokens, cfg)[:, 1:].astype(jnp.float32)
