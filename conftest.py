@@ -65,6 +65,13 @@ def set_up_libraries():
     hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(config, items):
+    import exhaustive
+
+    exhaustive.mark(items, are_all_tests=config.args_source == config.ArgsSource.TESTPATHS)
+
+
 def pytest_collection_finish():
     gc.freeze()  # No collection need walk the imported modules.
 

@@ -1,0 +1,55 @@
+"""Cases that repeat a costly test for one more family, seed, size or combination. CI leaves them out, to save time.
+
+Each entry is a test's name, with a pattern for the ids of those cases. A test must keep a case that CI runs.
+"""
+
+import collections
+import re
+
+REPEATS = {
+    # Families whose kinds of part are all in another one.
+    "test_published_families": r"^(?!(Qwen3_5|DeepseekV3|Gemma4|GptOss|Lfm2|T5|Whisper|Llama|GPT2LMHead|ViT|Bert)$)",
+    "test_whole_packed_and_decoded_both_looped_and_scanned": r"Qwen3_5For|Qwen3Next|Glm4|LM1$",
+    "test_published_models": r"bert-base|roberta",
+    "test_published_models_under_their_own_settings": r"bart-large",
+    # Seeds, mixers and bits.
+    "test_the_default_run_learns_to_copy": r"seed=[1-4]",
+    "test_other_mixers_learn_to_copy": r"latent|mamba2",
+    "test_on_a_mesh_as_on_one_device": r"experts-(batch|whole)|experts-length.*Auto|sharing-length|sharing-whole.*Auto",
+    "test_no_float_copy_of_all_the_kernels_in_generating_or_training": r"8",
+    "test_experts_and_an_encoder_in_every_way_of_decoding": r"8",
+    "test_a_wrapper_in_every_slot_of_an_encoder_decoder_changes_nothing": r"False",
+    "test_state_is_made_sharded_and_falls_as_one_over_devices": r"2-False",
+    # Kernels. A learned score function takes every step that a fixed one does.
+    "test_hidden_pairs_reach_no_derivative": r"False|second grad-True-tiled",
+    "test_masks": r"False",
+    "test_every_leaf_of_a_model_on_16384_tokens": r"splash-float16",
+    "test_tiles_and_grouped_heads_are_as_exact_as_dense": r"-float16",
+    "test_masks_in_pairs": r"mosaic",
+    "test_no_mask_each_one_and_all": r"^[a-z]+-mosaic",
+    "test_masks_across_many_tiles": r"mosaic",
+    "test_awkward_lengths": r"(63|100|257|513)-mosaic",
+    "test_queries_are_the_last_positions": r"(270-530|300-9)-mosaic",
+    "test_transforms_agree_with_dense": r"(grad_of_grad|grad_of_jvp|hessian|jacfwd|jacrev|vmap_q|scan)-mosaic",
+    "test_strict_settings": r"mosaic",
+    # The GPU's compiler.
+    "test_each_dtype_and_width_both_ways": r"^bfloat16-(32|96)|^float16-(64|96|128)|float32-(32|64|128)",
+    "test_the_copy_task_trains_and_decodes": r"^float16",
+    "test_lora_over_quantized_weights_trains_and_decodes": r"8",
+    "test_scanned_layers_with_a_learned_score_on_eight_cards": r"auto",
+}
+
+
+def mark(items, *, are_all_tests):
+    """Give those cases the mark `exhaustive`. With all the tests at hand, check that the table still fits them."""
+    verdicts = collections.defaultdict(set)
+    for item in items:
+        name, _, case = item.name.removesuffix("]").partition("[")
+        if name in REPEATS:
+            is_repeat = bool(re.search(REPEATS[name], case))
+            verdicts[name].add(is_repeat)
+            if is_repeat:
+                item.add_marker("exhaustive")
+    if are_all_tests:
+        stale = [name for name in REPEATS if verdicts[name] != {True, False}]
+        assert not stale, f"in tests/exhaustive.py, these match no case or every case: {stale}"
