@@ -8,7 +8,7 @@ import optax
 import pytest
 import reference
 from flax import serialization, struct
-from helpers import SCHEMES, SMALL, LoRA, close, make, normal, python, run_jitted, slow, token_ids
+from helpers import SCHEMES, SMALL, LoRA, close, make, normal, python, run_jitted, token_ids
 
 import jaxformer as jf
 
@@ -93,7 +93,7 @@ def test_looped_scanned_and_rematerialised_stacks_agree():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("given", "set_to"), [slow(jnp.bfloat16, None), (np.float32, jnp.bfloat16)])
+@pytest.mark.parametrize(("given", "set_to"), [(jnp.bfloat16, None), (np.float32, jnp.bfloat16)])
 def test_mixed_precision_through_rope_and_scan(given, set_to):
     cfg = SMALL.replace(positions="rope", dtype=set_to)
     params, x = make(jf.init_stack, cfg), normal(5, 16, dtype=given)

@@ -40,7 +40,7 @@ def row_by_row(params, tokens, cfg, mask):
 
 @pytest.mark.parametrize("window", [None, slow(3)])
 @pytest.mark.parametrize("backend", ["dense", slow("tiled")])
-@pytest.mark.parametrize("positions", slow_except(SCHEMES, "learned", "rope"))
+@pytest.mark.parametrize("positions", slow_except(SCHEMES, "learned"))
 @given(rows=st.tuples(layouts, layouts), seed=seeds)
 def test_one_answer_per_token(positions, backend, window, rows, seed):
     cfg = SMALL.replace(positions=positions, backend=backend, causal=positions != "alibi", window=window, max_len=5)
@@ -105,7 +105,7 @@ def test_derivatives_equal_numpys_differences_under_strict_settings(backend, lay
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("positions", slow_except(SCHEMES, "rope"))
+@pytest.mark.parametrize("positions", SCHEMES)
 def test_a_whole_model_under_strict_settings(positions):
     cfg = SMALL.replace(
         positions=positions, dtype=jnp.bfloat16, num_layers=1, dropout=0.1, attention_dropout=0.1, qk_norm=True
@@ -126,7 +126,7 @@ def test_a_whole_model_under_strict_settings(positions):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["dense", slow("tiled")])
+@pytest.mark.parametrize("backend", ["dense", "tiled"])
 def test_vmap_over_parameters_shard_map_and_a_serialised_export(backend):
     cfg = SMALL.replace(backend=backend, positions="rope", scan_layers=True)
     models, tokens = [make(jf.init_transformer, cfg, seed) for seed in range(2)], token_ids(2, 5)
@@ -143,7 +143,7 @@ def test_vmap_over_parameters_shard_map_and_a_serialised_export(backend):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", [slow("dense"), "tiled"])
+@pytest.mark.parametrize("backend", ["dense", "tiled"])
 def test_a_bias_made_from_padded_rubbish_reaches_no_gradient(backend):
     cfg, valid = SMALL.replace(backend=backend), np.arange(6) < np.array([[4], [6]])
 
@@ -161,7 +161,7 @@ def test_a_bias_made_from_padded_rubbish_reaches_no_gradient(backend):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", [slow("dense"), "tiled"])
+@pytest.mark.parametrize("backend", ["dense", "tiled"])
 def test_a_vmap_of_size_zero(backend):
     cfg, x = SMALL.replace(backend=backend, positions="rope"), normal(0, 2, 5, 16)
     params, mask = make(jf.init_stack, cfg), jf.Mask(np.ones((0, 2, 5), bool))

@@ -164,7 +164,7 @@ def test_each_frozen_sampling_option_had_an_effect(stored):
     assert len({stored.expected[f"sampled with {name}"].tobytes() for name in SAMPLINGS}) == len(SAMPLINGS)
 
 
-@each_stored(quick=["blocks", "whole_models", "tuned_hybrid"])
+@each_stored(quick=["blocks", "whole_models"])
 def test_a_saved_model(stored):
     row = stored.row
     with safetensors.safe_open(stored.folder / f"{row.model}.safetensors", "np") as file:

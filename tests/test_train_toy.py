@@ -28,6 +28,7 @@ def check_that_it_copies(out, printed, length, device):
     assert jf.generate(params, [*symbols, 16], cfg, max_new_tokens=length).tolist() == symbols
 
 
+@pytest.mark.slow
 def test_a_run_on_two_symbols_learns_to_copy(tmp_path, capsys):
     train_toy.main(["--length", "2", "--out", str(tmp_path)])
     check_that_it_copies(tmp_path, capsys.readouterr().out, 2, jax.devices()[0].device_kind)

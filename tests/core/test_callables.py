@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import reference
 from flax import nnx, serialization
-from helpers import SMALL, close, make, normal, slow, token_ids
+from helpers import SMALL, close, make, normal, token_ids
 from jax.tree_util import Partial
 
 import jaxformer as jf
@@ -165,7 +165,7 @@ def living_programs():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("run", [generated_by_a_partial, slow(generated), slow(streamed)])
+@pytest.mark.parametrize("run", [generated_by_a_partial, generated, streamed])
 def test_the_programs_of_new_lambdas_do_not_pile_up(run, monkeypatch):
     monkeypatch.setattr(programs, "MOST_WITH_USERS_CODE", 2 if run is streamed else 1)
     counts = []

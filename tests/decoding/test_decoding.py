@@ -14,7 +14,7 @@ from helpers import SCHEMES, SMALL, LoRA, close, make, normal, python, slow_exce
 import jaxformer as jf
 
 KEY = jax.random.key(0)
-QUICK_CASES = [("learned", 3), ("rope", None), ("alibi", 3)]
+QUICK_CASES = [("rope", None)]
 
 
 def layout(params, cfg):
@@ -149,6 +149,7 @@ for rows, donated in ((1, 3), (2, 3), (2, ())):
     assert copies == [False, False, True]  # Without donation there has to be one.
 
 
+@pytest.mark.slow
 def test_each_row_stops_at_any_eos_id():
     params, prompts = make(jf.init_transformer, SMALL, seed=3), token_ids(6, 3)
     settings = {"max_new_tokens": 12, "key": KEY, "temperature": 2.0}

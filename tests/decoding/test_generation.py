@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from helpers import SMALL, close, compile_fully, make, mesh_of, normal, pieces, slow, strict, token_ids
+from helpers import SMALL, close, compile_fully, make, mesh_of, normal, pieces, strict, token_ids
 from jax.sharding import PartitionSpec as P
 
 import jaxformer as jf
@@ -101,10 +101,10 @@ def sparse(at):
     "changes",
     [
         {},
-        slow({"scan_layers": True, "layer_pattern": ({}, {"window": 2}), "positions": "sinusoidal"}),
-        slow({"layer_pattern": ({}, {"window": None}), "backend": "tiled"}),
-        slow({"backend": functools.partial(jf.attention, backend="dense")}),
-        slow({"positions": "alibi"}),
+        {"scan_layers": True, "layer_pattern": ({}, {"window": 2}), "positions": "sinusoidal"},
+        {"layer_pattern": ({}, {"window": None}), "backend": "tiled"},
+        {"backend": functools.partial(jf.attention, backend="dense")},
+        {"positions": "alibi"},
     ],
     ids=["looped", "scanned", "mixed", "own", "alibi"],
 )
@@ -135,7 +135,7 @@ def test_generate_rolls_by_itself():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scanned", [slow(False), True])
+@pytest.mark.parametrize("scanned", [False, True])
 def test_a_large_cache_is_read_only_as_far_as_it_is_filled(scanned):
     params, tokens = make(jf.init_transformer, cfg := CFG.replace(scan_layers=scanned)), token_ids(1, 258)
     _, cache = jf.decode(params, tokens[:, :255], cfg, jf.init_cache(cfg, 1, 2100))
@@ -170,9 +170,8 @@ def test_wide_beams_find_what_trying_everything_finds():
     assert (tokens[27:] == -1).all() and (scores[27:] == -np.inf).all()
 
 
-@pytest.mark.parametrize(
-    "changes", [{}, slow({"scan_layers": True, "window": 3}), slow({"positions": "alibi"})], ids=str
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("changes", [{}, {"scan_layers": True, "window": 3}, {"positions": "alibi"}], ids=str)
 def test_each_row_of_beams_is_as_alone_and_scores_equal_a_rescoring(changes):
     params = make(jf.init_transformer, cfg := CFG.replace(**changes))
     blocks = jf.unstack_layers(params.stack.blocks) if cfg.scan_layers else params.stack.blocks

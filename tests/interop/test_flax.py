@@ -41,6 +41,7 @@ def test_plain_params_go_in_and_come_out(name):
     chex.assert_trees_all_equal(module.to_params(variables), params)
 
 
+@pytest.mark.slow
 @modules
 def test_nnx_nested_and_trained(name, scan):
     cfg, (x, y) = SMALL.replace(dropout=0.1, scan_layers=scan), target(name)

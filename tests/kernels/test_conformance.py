@@ -160,7 +160,7 @@ def test_rubbish_in_padded_keys_reaches_nothing(backend):
 
 @pytest.mark.slow
 @everywhere
-@pytest.mark.parametrize("dtype", [jnp.float16, slow(jnp.bfloat16)])
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
 def test_half_precision_survives_large_scores(backend, dtype):
     q, k, v = (normal(1, 10, 2, 64, seed=i) for i in range(3))
     q, k, v, valid = (q + 100).astype(dtype), (k + 100).astype(dtype), v.astype(dtype), np.arange(10)[None] < 7
@@ -206,7 +206,7 @@ def test_a_learned_bias_under_vmap(shape, order):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["tiled", "cudnn"])
-@pytest.mark.parametrize("shape", [(12, 12), slow((2, 4, 12, 12))])
+@pytest.mark.parametrize("shape", [(12, 12), (2, 4, 12, 12)])
 def test_float32_bias_gets_its_gradient_beside_bfloat16(name, shape):
     qkv = Backend(name, jnp.bfloat16).qkv(12)
     (_, (ours,)), (_, (dense,)) = (

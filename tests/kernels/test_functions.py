@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from helpers import ROOT, close, compile_fully, make, normal, run_jitted, slow, strict
+from helpers import ROOT, close, compile_fully, make, normal, run_jitted, strict
 from jax.tree_util import Partial
 
 import jaxformer as jf
@@ -49,8 +49,8 @@ def earlier(at):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["dense", slow("tiled")])
-@pytest.mark.parametrize("transform", ["grad", slow("jvp"), slow("hvp")])
+@pytest.mark.parametrize("backend", ["dense", "tiled"])
+@pytest.mark.parametrize("transform", ["grad", "jvp", "hvp"])
 def test_every_derivative_with_a_rule_a_score_and_the_logsumexp(backend, transform):
     distance, key = np.arange(129)[:, None] - np.arange(129), np.arange(129)
     near, first = distance < np.array([20, 30, 40, 50])[:, None, None], key < np.array([3, 4])[:, None, None, None]
@@ -74,7 +74,7 @@ def test_every_derivative_with_a_rule_a_score_and_the_logsumexp(backend, transfo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", [slow("dense"), "tiled"])
+@pytest.mark.parametrize("backend", ["dense", "tiled"])
 def test_vmap_over_a_scalar_that_the_score_closes_over(backend):
     q, k, v = qkv(130)
 

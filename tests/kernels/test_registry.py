@@ -259,7 +259,8 @@ def test_precision_set_inside_a_jit_reaches_the_kernel():
     assert "HIGHEST" in lowered(lambda q: jf.attention(q, q, q, backend="tiled"), "cuda", Q)
 
 
-@pytest.mark.parametrize("positions", [slow("rope"), "alibi"])
+@pytest.mark.slow
+@pytest.mark.parametrize("positions", ["rope", "alibi"])
 def test_a_users_function_is_a_back_end(positions):
     calls = []
 

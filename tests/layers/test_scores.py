@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import struct
-from helpers import SMALL, close, make, normal, slow, token_ids
+from helpers import SMALL, close, make, normal, token_ids
 from jax.tree_util import Partial
 
 import jaxformer as jf
@@ -122,7 +122,7 @@ def fade(rates, scores, at):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["dense", slow("tiled")])
+@pytest.mark.parametrize("backend", ["dense", "tiled"])
 def test_a_padded_querys_position_reaches_no_gradient(backend):
     cfg, x = CFG.replace(backend=backend, num_layers=1), normal(6, 16)
     params = make(jf.init_stack, cfg).replace(score=Partial(fade, jnp.ones(4)))

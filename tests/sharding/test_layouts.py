@@ -115,7 +115,7 @@ def test_the_compiler_is_heard_when_it_rematerialises(warns_of_rematerialising):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("head", [slow("plain"), "with a transform"])
+@pytest.mark.parametrize("head", ["plain", "with a transform"])
 def test_a_three_by_two_auto_mesh_rematerialises_nothing(warns_of_rematerialising, head):
     cfg = jf.Config(d_model=192, num_heads=4, vocab_size=13, causal=True)
     params = make(jf.init_transformer, cfg)
@@ -141,9 +141,7 @@ def test_tensor_parallelism_takes_two_all_reduces_per_block(kind, layout):
 
 @pytest.mark.slow
 @either_kind
-@pytest.mark.parametrize(
-    ("scan", "rows", "positions"), [slow(False, 4, "alibi"), (True, 4, "rope"), slow(False, 1, "learned")]
-)
+@pytest.mark.parametrize(("scan", "rows", "positions"), [(False, 4, "alibi"), (True, 4, "rope"), (False, 1, "learned")])
 def test_generation_on_a_mesh(kind, scan, rows, positions):
     cfg = CFG.replace(scan_layers=scan, positions=positions, backend="auto")
     params, prompt, valid = make(jf.init_transformer, cfg), token_ids(rows, 5), np.arange(5) >= np.arange(rows)[:, None]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cudnn_stand_in import cudnn_or_stand_in
-from helpers import SMALL, close, compile_fully, make, mesh_of, normal, pieces, slow, token_ids
+from helpers import SMALL, close, compile_fully, make, mesh_of, normal, pieces, token_ids
 from jax.sharding import PartitionSpec as P
 
 import jaxformer as jf
@@ -32,11 +32,11 @@ def loss(params, tokens, mask, cfg):
     ("changes", "features", "shape"),
     [
         ({}, "packed", (1, 4, 1)),
-        slow({"backend": "dense"}, "packed padded rule score", (2, 2, 2)),
-        slow({"positions": "alibi", "window": 5, "attention_dropout": 0.2}, "padded rule score", (2, 2, 2)),
-        slow({"positions": "learned", "causal": False, "scan_layers": True, "remat": True}, "pairs", (1, 4, 1)),
-        slow({"positions": "sinusoidal", "causal": False, "window": 3, "score_cap": 1.0}, "padded", (2, 4, 1)),
-        slow({"positions": "none", "backend": "splash"}, "packed", (1, 2, 1)),
+        ({"backend": "dense"}, "packed padded rule score", (2, 2, 2)),
+        ({"positions": "alibi", "window": 5, "attention_dropout": 0.2}, "padded rule score", (2, 2, 2)),
+        ({"positions": "learned", "causal": False, "scan_layers": True, "remat": True}, "pairs", (1, 4, 1)),
+        ({"positions": "sinusoidal", "causal": False, "window": 3, "score_cap": 1.0}, "padded", (2, 4, 1)),
+        ({"positions": "none", "backend": "splash"}, "packed", (1, 2, 1)),
     ],
     ids=str,
 )

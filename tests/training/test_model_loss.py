@@ -5,7 +5,7 @@ import pytest
 import reference
 import scipy.special
 from gpu_forms import gpu_forms
-from helpers import SMALL, close, compile_fully, make, mesh_of, normal, slow, token_ids
+from helpers import SMALL, close, compile_fully, make, mesh_of, normal, token_ids
 
 import jaxformer as jf
 from jaxformer import training
@@ -120,21 +120,26 @@ QUERY, KEY = np.indices((9, 9))
 PREFIX = (KEY <= QUERY) | (KEY < 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "targets"),
     [
         ({"mask": jf.Mask(rule=lambda at: (at.key <= at.query) | (at.key < 4))}, [4, 5, 6, 7, 8]),
-        slow({"mask": jf.Mask(rule=lambda at: at.key <= at.query)}, [1, 2, 3, 4, 5, 6, 7, 8]),
-        slow({"mask": jf.Mask(np.arange(9) > 1, pairs=PREFIX | (QUERY < 2))}, [4, 5, 6, 7, 8]),
-        slow({"bias": np.where(PREFIX, 0.5, -1e4).astype("f")}, [4, 5, 6, 7, 8]),
-        slow({"bias": np.where(PREFIX | ((QUERY == 4) & (KEY == 7)), 0, -np.inf).astype("f")}, [4, 8]),
-        slow({"bias": np.where((KEY <= QUERY) & (QUERY != 5), 0, -1e4).astype("f")}, [1, 2, 3, 4, 5]),
-        slow({"mask": jf.Mask(segments=np.arange(9) // 5, rule=lambda at: at.key <= jnp.maximum(at.query, 1))},
-             [2, 3, 4, 7, 8]),
-        slow({"mask": jf.Mask(rule=lambda at: at.key <= at.query + ((at.head == 3) & (at.query == 6)))},
-             [1, 2, 3, 4, 5, 6, 8]),
+        ({"mask": jf.Mask(rule=lambda at: at.key <= at.query)}, [1, 2, 3, 4, 5, 6, 7, 8]),
+        ({"mask": jf.Mask(np.arange(9) > 1, pairs=PREFIX | (QUERY < 2))}, [4, 5, 6, 7, 8]),
+        ({"bias": np.where(PREFIX, 0.5, -1e4).astype("f")}, [4, 5, 6, 7, 8]),
+        ({"bias": np.where(PREFIX | ((QUERY == 4) & (KEY == 7)), 0, -np.inf).astype("f")}, [4, 8]),
+        ({"bias": np.where((KEY <= QUERY) & (QUERY != 5), 0, -1e4).astype("f")}, [1, 2, 3, 4, 5]),
+        (
+            {"mask": jf.Mask(segments=np.arange(9) // 5, rule=lambda at: at.key <= jnp.maximum(at.query, 1))},
+            [2, 3, 4, 7, 8],
+        ),
+        (
+            {"mask": jf.Mask(rule=lambda at: at.key <= at.query + ((at.head == 3) & (at.query == 6)))},
+            [1, 2, 3, 4, 5, 6, 8],
+        ),
     ],
-)  # fmt: skip
+)
 def test_targets_that_can_be_seen_are_left_out(options, targets, monkeypatch):
     """The reference is by experiment: an honest target's prediction stays as it is when the later tokens change."""
     monkeypatch.setattr(loss, "_QUERIES_AT_ONCE", 4)
