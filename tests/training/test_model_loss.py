@@ -124,9 +124,18 @@ PREFIX = (KEY <= QUERY) | (KEY < 4)
 @pytest.mark.parametrize(
     ("options", "targets"),
     [
-        ({"mask": jf.Mask(rule=lambda at: (at.key <= at.query) | (at.key < 4))}, [4, 5, 6, 7, 8]),
-        ({"mask": jf.Mask(rule=lambda at: at.key <= at.query)}, [1, 2, 3, 4, 5, 6, 7, 8]),
-        ({"mask": jf.Mask(np.arange(9) > 1, pairs=PREFIX | (QUERY < 2))}, [4, 5, 6, 7, 8]),
+        (
+            {"mask": jf.Mask(rule=lambda at: (at.key <= at.query) | (at.key < 4))},
+            [4, 5, 6, 7, 8],
+        ),
+        (
+            {"mask": jf.Mask(rule=lambda at: at.key <= at.query)},
+            [1, 2, 3, 4, 5, 6, 7, 8],
+        ),
+        (
+            {"mask": jf.Mask(np.arange(9) > 1, pairs=PREFIX | (QUERY < 2))},
+            [4, 5, 6, 7, 8],
+        ),
         ({"bias": np.where(PREFIX, 0.5, -1e4).astype("f")}, [4, 5, 6, 7, 8]),
         ({"bias": np.where(PREFIX | ((QUERY == 4) & (KEY == 7)), 0, -np.inf).astype("f")}, [4, 8]),
         ({"bias": np.where((KEY <= QUERY) & (QUERY != 5), 0, -1e4).astype("f")}, [1, 2, 3, 4, 5]),
