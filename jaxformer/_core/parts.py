@@ -26,8 +26,8 @@ def field(*axes: str | None, static: bool = False, default: Any = dataclasses.MI
     """Declare a field of a `Part`: what its axes mean, or that it is a setting.
 
     `partition_specs` reads the axes. Tensor parallelism splits `"heads"`, `"kv_heads"`, `"ffn"` and `"experts"`. FSDP
-    splits `"embed"`, which is `d_model`. An axis that is `None` is never split. A class with an unknown name
-    raises `ValueError`.
+    splits `"embed"`, which is `d_model`. An axis that is `None` is never split. A mistyped axis name raises
+    `ValueError` when the class is defined.
 
     Args:
         *axes: For an array, the meaning of each axis. For a `Linear`, those of its input and its output. For a part

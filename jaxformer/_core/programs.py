@@ -45,8 +45,8 @@ _with_users_code: collections.OrderedDict[Hashable, _Versions] = collections.Ord
 _lock = threading.RLock()
 
 
-def run(make: Callable[[], Any], key: Hashable, tree: Any, leaves: Sequence[Any], donated: Sequence[int]) -> Any:
-    """`make()(*leaves)` under a `jit` that is kept for this key and this treedef.
+def run(fn: Callable[..., Any], key: Hashable, tree: Any, leaves: Sequence[Any], donated: Sequence[int]) -> Any:
+    """`fn(*leaves)` under a `jit` that is kept for this key and this treedef.
 
     A dict compares the treedefs' hashes too. That matters: JAX takes two dataclasses with the same field names for
     equal structures, so that on 0.10 `jit` now and then runs the program of one for the other.
@@ -59,11 +59,11 @@ def run(make: Callable[[], Any], key: Hashable, tree: Any, leaves: Sequence[Any]
         known = _with_users_code.get(key)
     known = known or _Versions(list(_users_code_in(tree)), [])
     if not known.users_code:
-        return _keep_plain(key, jax.jit(make(), donate_argnums=donated))(*leaves)
+        return _keep_plain(key, jax.jit(fn, donate_argnums=donated))(*leaves)
     now = Snapshot(known.users_code)
     version = next((each for each in known.versions if now in (each.before, each.after)), None)
     if version is None:
-        version = _Version(make(), donated, now)
+        version = _Version(fn, donated, now)
         _keep(key, known, version)
     result = version.jitted(*leaves)
     if version.traces:  # Code that counts its own calls has changed what it reads, and is the same code still.

@@ -70,9 +70,9 @@ def compiled(
             if has_params and not all(map(static_leaves.is_array_type, set(map(type, leaves)))):
                 leaves, tree = jax.tree.flatten(((static_leaves.hide(args[0]), *args[1:]), keywords))
             request = requested()
-            program = functools.partial(_program, fn, tree, settings, request.capture, request.edit)
+            program = _program(fn, tree, settings, request.capture, request.edit)
             if request.edit:  # Edits may close over anything, so their programs are not kept.
-                result, captured, faults = jax.jit(program())(*leaves)
+                result, captured, faults = jax.jit(program)(*leaves)
             else:
                 # A treedef hashes without its static data, and a config that leaves `causal` unstated equals another.
                 configs = [(hash(arg), arg.causal) for arg in args if isinstance(arg, Config)]
