@@ -63,9 +63,8 @@ CASES += [(name, MESHES[1 + index % 3]) for index, name in enumerate(twins.TWINS
 CASES += [
     (name, mode)
     for name in ("diffusion", "stochastic_depth", "logit_lens", "users_lora")
-    for mode in ("packed", "decoded", "saved", "twice_differentiated", "Explicit work")
+    for mode in ("packed", "decoded", "saved", "twice_differentiated", "Explicit work", "Auto work")
 ]
-CASES += [("diffusion", "Auto work"), ("stochastic_depth", "Auto work")]
 
 
 @pytest.mark.parametrize(("name", "mode"), slow_except(CASES, ("remembering", "decoded"), ("hybrid", "packed")))
