@@ -34,8 +34,8 @@ class RunningMean(struct.PyTreeNode):
         sees = (sequence[..., :, None] == sequence[..., None, :]) & (slots[:, None] >= slots)
         sums = (sees[..., None] * x[..., None, :, :]).sum(axis=-2)
         before = site.get_state("sum", jnp.zeros((*h.shape[:-2], x.shape[-1])))
-        site.set_state("sum", before + x.sum(axis=-2))
-        sums += before[..., None, :]
+        sums += jnp.where(sequence[..., None] == 0, before[..., None, :], 0)  # Only until a sequence starts.
+        site.set_state("sum", sums[..., -1, :])
         return sums[..., :-1] / jnp.maximum(sums[..., -1:], 1)
 
     def twin(self, h):

@@ -58,6 +58,7 @@ def layout(*rows):
 
 PADDED = layout("00000000", "...00000", "000.....", ".0..00.0")
 PACKED = layout("00012222", ".00.1.22", "01234555", "........")  # Some sequences are shorter than a part looks back.
+EPISODES = layout("000000011111", "00.011..2222", "012333334445", ".00000.1.1.1")
 
 
 def inputs(sequences):
@@ -65,7 +66,8 @@ def inputs(sequences):
 
 
 def packing(sequences):
-    return jf.Mask(valid=sequences >= 0, segments=np.where(sequences >= 0, sequences, 1))
+    """Only two ids, which come back."""
+    return jf.Mask(valid=sequences >= 0, segments=sequences % 2)
 
 
 def alone(case):
@@ -83,11 +85,9 @@ def batched(case):
 
 
 def padded(case):
-    """A window counts slots, as the guide says, so a model that has one gets no padding in the middle."""
-    rows = PADDED[:3] if any(case.cfg.for_layer(index).window for index in range(case.cfg.num_layers)) else PADDED
-    x = inputs(rows)
-    y = jf.stack(case.params.stack, x, case.cfg, mask=jf.Mask(rows >= 0), cond=cond_of(case.cond, x))
-    close(y, case.expected(x, rows), TOLERANCE)
+    x = inputs(PADDED)
+    y = jf.stack(case.params.stack, x, case.cfg, mask=jf.Mask(PADDED >= 0), cond=cond_of(case.cond, x))
+    close(y, case.expected(x, PADDED), TOLERANCE)
 
 
 def packed(case):
@@ -108,6 +108,21 @@ def decoded(case):
         y, cache = jf.decode_stack(stack, x[:, chunk], case.cfg, cache, **keywords)
         outputs.append(y)
     close(np.concatenate(outputs, axis=1), case.expected(x, PADDED), TOLERANCE)
+
+
+def with_resets(case, put=lambda x: x):
+    """Three segments, in which episodes end anywhere. Each starts from the cache that the one before has left."""
+    x, stack, outputs = inputs(EPISODES), case.params.stack, []
+    latest = np.maximum.accumulate(EPISODES, axis=1)
+    reset = np.diff(latest, axis=1, prepend=0) > 0
+    reset[1, 6:9] = True, False, False  # At padding, after a segment's last token.
+    cache = jf.init_cache(case.cfg, 4, 7, params=stack, rolling=True, cond=cond_of(case.cond, x[:, :1]))
+    for chunk in (slice(0, 4), slice(4, 8), slice(8, 12)):
+        keywords = {"mask": jf.Mask(EPISODES[:, chunk] >= 0), "cond": cond_of(case.cond, x[:, chunk])}
+        y, cache = jf.decode_stack(stack, put(x[:, chunk]), case.cfg, cache, reset=reset[:, chunk], **keywords)
+        outputs.append(y)
+    close(np.concatenate(outputs, axis=1), case.expected(x, EPISODES), TOLERANCE)
+    assert cache.length.tolist() == [5, 4, 1, 3]
 
 
 def _beams(case, params, cfg, put=lambda x: x):
@@ -212,10 +227,8 @@ def sharing_the_work(kind, case):
         assert max(map(pieces, jax.tree.leaves(found))) == 4
 
 
-MODES = {
-    mode.__name__: mode
-    for mode in (alone, batched, padded, packed, decoded, in_beams, scanned_with_remat, twice_differentiated, saved)
-}
+_PLAIN = alone, batched, padded, packed, decoded, with_resets, in_beams, scanned_with_remat, twice_differentiated, saved
+MODES = {mode.__name__: mode for mode in _PLAIN}
 for _kind in (AxisType.Explicit, AxisType.Auto):
     MODES[f"{_kind.name} work"] = functools.partial(sharing_the_work, _kind)
     for _axis, _split in (("batch", jax.P("data")), ("length", jax.P(None, "data"))):

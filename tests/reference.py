@@ -76,7 +76,10 @@ def weights(q, k, causal=False, window=None, valid=None, segments=None, pairs=No
     i, j = np.arange(keys - queries, keys)[:, None], np.arange(keys)
     allowed = np.ones((heads, queries, keys), bool)
     allowed &= (j <= i) if causal else True
-    allowed &= True if window is None else abs(i - j) < window
+    real = np.arange(keys) if valid is None else np.flatnonzero(valid)
+    if window is not None:  # Padding between real tokens takes no place.
+        gaps = np.setdiff1d(np.arange(real.min(initial=keys), real.max(initial=0)), real)
+        allowed &= abs((i - np.searchsorted(gaps, i, "right")) - (j - np.searchsorted(gaps, j, "right"))) < window
     allowed &= True if valid is None else np.asarray(valid, bool)
     allowed &= True if segments is None else np.asarray(segments)[i] == np.asarray(segments)[j]
     allowed &= True if pairs is None else np.asarray(pairs)

@@ -16,6 +16,7 @@ MOST_LAYERS = 10_000
 MOST_WIDTH = 2**20  # d_model, heads, head_dim, and heads · head_dim
 MOST_UNITS = 2**26  # d_ff, the rows of a table, and the sides of a linear map
 MOST_TOKENS = 2**26  # A cache's slots, and new tokens
+MOST_ROUNDING = 0.001  # Of a position. RoPE's quickest pair of channels is then off by as many radians.
 
 
 def positive_int(name: str, value: Any, most: float = math.inf) -> int:
@@ -145,13 +146,14 @@ def positions(value: Any, valid: Any = None) -> None:
         size = np.abs(given.astype(np.float64))
         lost = size >= 2**31
         if given.dtype == np.float64:
-            lost |= (size > 2**24) & (given.astype(np.float32) != given)
+            lost |= np.abs(given.astype(np.float32) - given) > MOST_ROUNDING
     try:
-        lost = lost & (real != 0)
+        has_axes = real.ndim and given.shape[-1:] != real.shape[-1:]
+        lost = lost & ((real[..., None] if has_axes else real) != 0)
     except ValueError:  # The shape checks give the better message.
         return
     if lost.any():
         raise ValueError(
-            f"positions must be integers under 2³¹, or floats small enough for float32 to resolve a step of 1; got "
+            f"positions must be integers under 2³¹, or floats that float32 holds to within {MOST_ROUNDING}; got "
             f"{np.broadcast_to(given, lost.shape)[lost][0]}. Count from a recent origin, or enable x64"
         )

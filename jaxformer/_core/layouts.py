@@ -150,17 +150,23 @@ def for_plain_jax(plain_part: Any, h: Array) -> tuple[Any, Array]:
     """
     if not mesh_of(plain_part, h).explicit_axes:
         return plain_part, h
-    tokens = spec(h)[:-1]
-
-    def fit(x: Any) -> Any:
-        if not isinstance(x, Array):
-            return x
-        return place(x, [None if set(names(part)) & set(names(tokens)) else part for part in spec(x)], h)
 
     def is_inner_part(node: Any) -> bool:  # Its turn comes when it is applied.
         return isinstance(node, Part) and node is not plain_part
 
-    return jax.tree.map(fit, plain_part, is_leaf=is_inner_part), place(h, tokens)
+    return beside_tokens(plain_part, h, is_inner_part), whole_rows(h)
+
+
+def beside_tokens(weights: Any, h: Array, is_left_alone: Callable[[Any], bool] | None = None) -> Any:
+    """`weights`, gathered along the mesh axes that the tokens `h` are split over."""
+    taken = set(names(spec(h)[:-1]))
+
+    def fit(x: Any) -> Any:
+        if not isinstance(x, Array):
+            return x
+        return place(x, [None if taken.intersection(names(part)) else part for part in spec(x)], h)
+
+    return jax.tree.map(fit, weights, is_leaf=is_left_alone)
 
 
 def per_device(

@@ -11,7 +11,7 @@ from jaxtyping import ArrayLike, Float, Integer
 from jaxformer._core import checks, folding, layouts
 from jaxformer.decoding import generate, prompts
 from jaxformer.decoding.generate import with_column
-from jaxformer.decoding.sampler import NO_TOKEN, Endings, Prompt, Sampler
+from jaxformer.decoding.sampler import NO_TOKEN, Endings, Sampler
 from jaxformer.inputs import entry
 from jaxformer.inputs.config import Config
 from jaxformer.inputs.entry import Keywords, checked
@@ -95,7 +95,7 @@ def beam_search(
     keywords = checked(mask=mask, cond=cond, context=context, context_mask=context_mask)
     count = prompts.check_request(params, prompt, cfg, keywords, checks.positive_int("max_new_tokens", max_new_tokens))
     beams = checks.positive_int("beams", beams, MOST_BEAMS)
-    cache = prompts.make_room(params, prompt, keywords, cache, count, keeps_last=False)
+    cache = prompts.make_room(params, prompt, keywords, cache, count, keeps_last=False, keeps_tokens=False)
     if not (isinstance(early_stopping, bool) or early_stopping == "never"):
         raise ValueError(f"early_stopping must be True, False or 'never', got {early_stopping!r}")
     rules = _Rules(
@@ -177,7 +177,8 @@ def _beam_search(
     *, beams: int, count: int, early_stopping: bool | str,
 ) -> tuple[Array, Array]:  # fmt: skip
     logits, cache, took_prompt = prompts.read_prompt(params, prompt, cfg, keywords, given, count)
-    axis, before = logits.ndim - 1, Prompt(prompts.real_tokens(prompt, keywords), cache.length)
+    before, is_known = prompts.history(prompt, keywords, given, rules.sampler)
+    axis, cache = logits.ndim - 1, cache.replace(tokens=None, bidirectional=None)
 
     def for_each_beam(x: Array) -> Array:
         return jnp.broadcast_to(jnp.expand_dims(x, axis), (*x.shape[:axis], beams, *x.shape[axis:]))
@@ -201,7 +202,7 @@ def _beam_search(
     blank = jnp.broadcast_to(jnp.full_like(nothing, NO_TOKEN, jnp.int32)[..., None], (*nothing.shape, count))
     first = jnp.where(layouts.like(jnp.arange(beams) == 0, nothing), jnp.zeros_like(nothing), nothing)
     cache = _map_stores(for_each_beam, cache)
-    state = _State(jnp.int32(0), _Beams(blank, first), _Beams(blank, nothing), took_prompt, cache)
+    state = _State(jnp.int32(0), _Beams(blank, first), _Beams(blank, nothing), took_prompt & is_known, cache)
     state = layouts.carry_for(advance, extend(state, for_each_beam(logits)))
     tokens, scores = lax.while_loop(lambda state: state.may_improve.any(), advance, state).finished
     tokens = jnp.where(tokens == NO_TOKEN, rules.endings.filler, tokens)

@@ -16,10 +16,11 @@ from jaxformer.inputs.masks import Mask
 from jaxformer.inputs.unread import Reads
 from jaxformer.layers.attention import AttentionParams
 from jaxformer.models.block import BlockParams
+from jaxformer.models.embedding import EmbeddingParams, our_embedding
 from jaxformer.models.stack import StackParams
 from jaxformer.models.stacked_layers import read_layers, unstack_layers
 from jaxformer.models.transformer import TransformerParams, with_context_mask_by_tokens
-from jaxformer.site.cache import Cache, context_layers, dtype_of_keys
+from jaxformer.site.cache import Cache, context_layers, dtype_of_keys, is_dtype_chosen, wider
 from jaxformer.site.call import Context
 from jaxformer.site.scope import Scope
 from jaxformer.site.site import keys_and_values_of_context
@@ -60,7 +61,18 @@ def cache_context(
     keywords = checked(cond=cond, context=context, context_mask=mask)
     if cond is not None and not parts.any_users_part_asks_for_site(params):
         Reads().refuse_keywords(["cond"])
-    return cache.replace(context=remembered(params, cfg, keywords, cache, dtype_of_keys(cache, cfg)))
+    return cache.replace(
+        context=remembered(params, cfg, keywords, cache, dtype_of_context(params, cfg, cache, context))
+    )
+
+
+def dtype_of_context(params: Any, cfg: Config, cache: Cache, context: Any) -> Any:
+    """That of the cache's keys, once `decode` has widened them for the activations that it is likely to get."""
+    dtype, embedding = dtype_of_keys(cache, cfg), our_embedding(getattr(params, "embedding", None))
+    like = embedding.tokens if isinstance(embedding, EmbeddingParams) else context
+    if is_dtype_chosen(cache, cfg) or not hasattr(like, "dtype"):
+        return dtype
+    return wider(dtype, jax.dtypes.canonicalize_dtype(like.dtype))
 
 
 def remembered(params: Any, cfg: Config, keywords: Keywords, cache: Cache, dtype: Any) -> dict[str, Any]:

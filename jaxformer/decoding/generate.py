@@ -45,11 +45,14 @@ class State(NamedTuple):
 
 def begin(
     params: TransformerParams, prompt: Any, cfg: Config, request: Request, cache: Cache | None,
-    *, count: int, with_log_probs: bool = False,
+    *, count: int, keeps_cache: bool, with_log_probs: bool = False,
 ) -> State:  # fmt: skip
     """The state after the prompt, with the first new token in it."""
     keywords, sampler, _ = request
-    logits, cache, took_prompt = prompts.read_prompt(params, prompt, cfg, keywords, cache, count)
+    earlier, is_known = prompts.history(prompt, keywords, cache, sampler) if sampler.reads_prompt else (None, True)
+    logits, cache, took_prompt = prompts.read_prompt(
+        params, prompt, cfg, keywords, cache, count, keeps_tokens=keeps_cache
+    )
     zeros = jnp.zeros_like(logits[..., 0], jnp.int32)
     for_each_step = jnp.broadcast_to(zeros[..., None], (*zeros.shape, count))
     state = State(
@@ -57,9 +60,9 @@ def begin(
         token=zeros + NO_TOKEN,
         tokens=for_each_step + NO_TOKEN,
         lengths=zeros,
-        has_ended=~took_prompt,
+        has_ended=~(took_prompt & is_known),
         log_probs=for_each_step.astype(logits.dtype) if with_log_probs else None,
-        prompt=Prompt(prompts.real_tokens(prompt, keywords), cache.length) if sampler.reads_prompt else None,
+        prompt=earlier,
         cache=cache,
     )
     return _with_next_token(request, state, logits) if count else state
@@ -216,7 +219,8 @@ def generate(
             the row is filled with the first.
         cond: A conditioning input for parts of your own, as in `block`. It is the same at every step.
         repetition_penalty: A scalar above 0, where 1 is no penalty (Keskar et al., 2019). It applies to each token
-            that occurs in the prompt or the output so far. It divides a positive logit and multiplies a negative one.
+            that occurs in the cache, the prompt or the output so far. It divides a positive logit and multiplies a
+            negative one.
         min_p: Sample among the tokens that are at least p times as likely as the likeliest. It is a scalar in
             `[0, 1]`.
         process: A function `process(logits, tokens, step)` that returns new logits. `logits` is `[*batch, vocab]`.
@@ -228,8 +232,8 @@ def generate(
             tokens end with one of them. With no `eos_id`, the rest of the row is filled with the last id of the first
             sequence.
         cache: A KV cache to continue from. `prompt` is then only the tokens that the cache has not seen. The cache is
-            not modified. If it is too small, a larger copy is used, except under `jit`. `repetition_penalty` does not
-            see the tokens in it.
+            not modified. If it is too small, a larger copy is used, except under `jit`. `repetition_penalty` sees its
+            tokens too, so one from `init_cache` then needs `keep_tokens=True`.
         return_details: Whether to return the lengths, the log-probabilities and the cache too.
 
     Returns:
@@ -258,7 +262,9 @@ def generate(
     keywords = checked(mask=mask, key=key, cond=cond, context=context, context_mask=context_mask)
     count = prompts.check_request(params, prompt, cfg, keywords, max_new_tokens)
     with_details = checks.flag("return_details", return_details)
-    cache = prompts.make_room(params, prompt, keywords, cache, count, keeps_last=with_details)
+    cache = prompts.make_room(
+        params, prompt, keywords, cache, count, keeps_last=with_details, keeps_tokens=with_details
+    )
     if not requested().edit:  # An edit may count on the prompt's shape.
         prompt, keywords = prompts.padded(prompt, keywords)
     sampler = Sampler(repetition_penalty, process, temperature, top_k, top_p, min_p).checked(key)
@@ -270,7 +276,9 @@ def generate(
 def _generate(
     params: Any, prompt: Any, cfg: Config, request: Request, cache: Cache | None, *, count: int, with_details: bool
 ) -> Array | Generation:
-    state = begin(params, prompt, cfg, request, cache, count=count, with_log_probs=with_details)
+    state = begin(
+        params, prompt, cfg, request, cache, count=count, with_log_probs=with_details, keeps_cache=with_details
+    )
     if count:
         state = to_the_end(params, state, cfg, request, keeps_cache=with_details)
     if state.log_probs is None:
@@ -334,7 +342,7 @@ def stream(
     """
     keywords = checked(mask=mask, key=key, cond=cond, context=context, context_mask=context_mask)
     count = prompts.check_request(params, prompt, cfg, keywords, max_new_tokens)
-    cache = prompts.make_room(params, prompt, keywords, cache, count, keeps_last=False)
+    cache = prompts.make_room(params, prompt, keywords, cache, count, keeps_last=False, keeps_tokens=True)
     prompt, keywords = prompts.padded(prompt, keywords)
     sampler = Sampler(repetition_penalty, process, temperature, top_k, top_p, min_p).checked(key)
     request = Request(keywords, sampler, Endings.checked(params, eos_id, stop))
@@ -343,7 +351,7 @@ def stream(
 
 @entry.compiled(static=("count",))
 def _stream(params: Any, prompt: Any, cfg: Config, request: Request, cache: Any, *, count: int) -> State:
-    return begin(params, prompt, cfg, request, cache, count=count)
+    return begin(params, prompt, cfg, request, cache, count=count, keeps_cache=True)
 
 
 @entry.compiled(donates=1)
@@ -380,8 +388,8 @@ class Stream(Generator[Array, None, None]):
         if not self._has_given_token:
             return state.cache
         if rows := learned_length(self._params):
-            is_real = Mask(state.is_real[..., None])
-            check_room(state.cache, (*state.token.shape, 1), is_real, "the learned position table", rows)
+            keywords = {"mask": Mask(state.is_real[..., None])}
+            check_room(state.cache, (*state.token.shape, 1), keywords, "the learned position table", rows)
         return self._advance_in_place(state).cache
 
 

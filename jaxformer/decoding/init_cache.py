@@ -31,6 +31,7 @@ def init_cache(
     rolling: bool = False,
     params: TransformerParams | StackParams | None = None,
     cond: Any = None,
+    keep_tokens: bool = False,
 ) -> Cache:
     """Make an empty KV cache for `decode` or `decode_stack`.
 
@@ -39,15 +40,18 @@ def init_cache(
         batch_shape: The batch axes of the inputs, as a tuple or one integer.
         max_len: The most tokens that each row can take, up to 2²⁶. It limits only the layers that store every token,
             and not recurrent or rolling layers.
-        dtype: The dtype of the keys and values. The default is `cfg.dtype`, or `cfg.param_dtype` if that is `None`.
-            Recurrent state is kept in at least float32.
+        dtype: The dtype of the keys and values. The default is `cfg.dtype`. If that is `None`, the cache starts in
+            `cfg.param_dtype`, and widens at the first call whose activations are wider. Recurrent state is kept in at
+            least float32.
         rolling: Whether a layer with a sliding window stores only the tokens in its window. If every attention layer
-            rolls, each gets room for a whole window, and a row can go on past `max_len`. A layer that uses ALiBi or
-            shares its keys never rolls.
+            rolls, each gets room for a whole window, and a row can go on past `max_len`. A layer that shares its keys
+            never rolls.
         params: The model, or its stack. Pass it if a part of your own keeps state, or attends with other sizes than
             the config's. A dry run on one token then finds what each part stores. Only the shapes of the parameters
             are read. Without `params`, the cache fits the blocks that `init_block` makes from `cfg`.
         cond: The conditioning input for that dry run, if a part reads `site.cond`. Give it as for a call on one token.
+        keep_tokens: Whether to keep the ids of each row's first `max_len` tokens too. `generate` needs them to continue
+            with a `repetition_penalty` or an n-gram ban.
 
     Returns:
         A `Cache` of zeros, in which every row has length 0.
@@ -64,6 +68,7 @@ def init_cache(
     """
     checks.instance("cfg", cfg, Config)
     batch = tuple(batch_shape) if isinstance(batch_shape, Sequence) else (batch_shape,)
+    is_chosen = dtype is not None
     dtype = checks.float_dtype("dtype", next(x for x in (dtype, cfg.dtype, cfg.param_dtype) if x is not None))
     max_len, rolling = checks.positive_int("max_len", max_len, checks.MOST_TOKENS), checks.flag("rolling", rolling)
     if params is not None:
@@ -72,9 +77,11 @@ def init_cache(
         groups, outside = _groups_for_init_stack(cfg.replace(backend="auto"), batch, dtype), None
     else:
         raise ValueError("init_cache got cond= without params=. It reads cond only to run params on one token")
-    if rolling and caches.can_roll_for_ever(cfg, groups):
-        max_len = checks.MOST_TOKENS
-    return caches.empty(cfg, batch, max_len, dtype, rolling, groups, outside)
+    # Only this choice cannot be told from the default, and only here could the activations be wider.
+    rounds = is_chosen and cfg.dtype is None and dtype == cfg.param_dtype != jnp.result_type(float)
+    room = caches.MOST_LENGTH if rolling and caches.can_roll_for_ever(cfg, groups) else max_len
+    cache = caches.empty(cfg, batch, room, dtype, groups, outside, rolling=rolling, rounds=rounds)
+    return caches.with_ids(cache, max_len) if checks.flag("keep_tokens", keep_tokens) else cache
 
 
 def smallest_cache(params: Any, cfg: Config, batch: tuple[int, ...], max_len: int, dtype: Any, keywords: Any) -> Cache:
@@ -82,7 +89,8 @@ def smallest_cache(params: Any, cfg: Config, batch: tuple[int, ...], max_len: in
     max_len = checks.positive_int("max_len", max_len, checks.MOST_TOKENS)
     # A user's function as the back end would need a rolling cache's keys put in order at every step.
     rolling = not any(callable(layer.backend) for layer in period(cfg))
-    return caches.empty(cfg, batch, max_len, dtype, rolling, *_groups_for(params, cfg, batch, dtype, keywords))
+    groups, outside = _groups_for(params, cfg, batch, dtype, keywords)
+    return caches.empty(cfg, batch, max_len, dtype, groups, outside, rolling=rolling, may_grow=True)
 
 
 def _groups_for(params: Any, cfg: Config, batch: tuple[int, ...], dtype: Any, keywords: Keywords) -> tuple[Any, Any]:

@@ -9,9 +9,9 @@ from jax import Array, lax
 
 from jaxformer._core import checks, layouts, parts
 from jaxformer._core.dtypes import at_least_float32
-from jaxformer.decoding.context import remembered
+from jaxformer.decoding.context import dtype_of_context, remembered
 from jaxformer.decoding.init_cache import smallest_cache
-from jaxformer.decoding.sampler import NO_TOKEN
+from jaxformer.decoding.sampler import Prompt, Sampler
 from jaxformer.decoding.step import decode_hidden, learned_length, with_outside
 from jaxformer.inputs import entry, masks
 from jaxformer.inputs.config import Config
@@ -20,7 +20,7 @@ from jaxformer.inputs.masks import Mask
 from jaxformer.models.embedding import EmbeddingParams, read_tokens, run_embedding
 from jaxformer.models.heads import TaskHead, run_head
 from jaxformer.models.transformer import TransformerParams, check_tokens
-from jaxformer.site.cache import Cache, count_real, dtype_of_keys, with_room
+from jaxformer.site.cache import NO_TOKEN, Cache, count_real, with_ids, with_room
 from jaxformer.site.scope import Scope
 
 
@@ -38,7 +38,14 @@ def check_request(params: Any, prompt: Any, cfg: Config, keywords: Keywords, cou
 
 
 def make_room(
-    params: TransformerParams, prompt: Any, keywords: Keywords, cache: Cache | None, count: int, *, keeps_last: bool
+    params: TransformerParams,
+    prompt: Any,
+    keywords: Keywords,
+    cache: Cache | None,
+    count: int,
+    *,
+    keeps_last: bool,
+    keeps_tokens: bool,
 ) -> Cache | None:
     """The user's cache, with room for the prompt and `count` new tokens. Raises if the learned positions run out.
 
@@ -61,7 +68,7 @@ def make_room(
             f"{'a prompt' if cache is None else 'a cache and a prompt'} of {longest} tokens and "
             f"max_new_tokens={count} pass the end of the learned position table, which has max_len={rows} rows"
         )
-    return None if cache is None else with_room(cache, longest + count)
+    return None if cache is None else with_room(cache, longest + count, keeps_tokens=keeps_tokens)
 
 
 def padded(prompt: Any, keywords: Keywords) -> tuple[Any, Keywords]:
@@ -89,6 +96,7 @@ def padded(prompt: Any, keywords: Keywords) -> tuple[Any, Keywords]:
 
 def read_prompt(
     params: TransformerParams, prompt: Any, cfg: Config, keywords: Keywords, given: Cache | None, count: int,
+    *, keeps_tokens: bool = False,
 ) -> tuple[Array, Cache, Array]:  # fmt: skip
     """The logits [*batch, vocab] of the first new token, the cache with the prompt in it, and the rows that took one.
 
@@ -101,8 +109,9 @@ def read_prompt(
         dtype = _dtype_of_stream(params.embedding, prompt, cfg, for_prompt)
         for_dry_run = {name: keywords[name] for name in ("cond", "context") if name in keywords}
         before = smallest_cache(params, cfg, tuple(batch), length + count, dtype, for_dry_run)
+        before = with_ids(before, length + count) if keeps_tokens else before
     else:
-        before, dtype = given, dtype_of_keys(given, cfg)
+        before, dtype = given, dtype_of_context(params, cfg, given, keywords.get("context"))
     if "context" in keywords:
         before = before.replace(context=remembered(params, cfg, keywords, before, dtype))
     elif "context_mask" in keywords:
@@ -117,10 +126,26 @@ def read_prompt(
     return logits[..., 0, :].astype(at_least_float32(x.dtype)), with_outside(cache, scope), took_prompt
 
 
-def real_tokens(prompt: Any, keywords: Keywords) -> Array:
-    """The prompt, with -1 for its padding."""
-    prompt = read_tokens(prompt, "prompt").astype(jnp.int32)
-    return masks.fill_padding(prompt, masks.read(keywords.get("mask"), prompt.shape).valid, NO_TOKEN)
+def history(prompt: Any, keywords: Keywords, given: Cache | None, sampler: Sampler) -> tuple[Prompt, Array]:
+    """The tokens in the `given` cache and in the prompt, and the rows that have all the ids that `sampler` needs."""
+    ids = layouts.whole_rows(read_tokens(prompt, "prompt").astype(jnp.int32))
+    valid = masks.read(keywords.get("mask"), ids.shape).valid
+    ids = masks.fill_padding(ids, valid, NO_TOKEN)
+    length = masks.zero_padding(jnp.ones_like(ids), valid).sum(axis=-1, dtype=jnp.int32)
+    is_known = jnp.ones_like(length, bool)
+    if given is not None:
+        length += layouts.like(given.length, length)
+    if given is not None and sampler.reads_earlier_ids:
+        if given.tokens is not None:
+            ids = jnp.concatenate([layouts.like(given.tokens, ids), ids], axis=-1)
+        is_known = (ids != NO_TOKEN).sum(axis=-1, dtype=jnp.int32) >= length
+        entry.fail_if(
+            ~is_known.all(),
+            "repetition_penalty and bans of token sequences need the ids of all the tokens in the cache, and this one "
+            "has not kept them. Make it with init_cache(..., keep_tokens=True) and a max_len that covers them, or "
+            "take it from generate",
+        )
+    return Prompt(lax.sort((ids != NO_TOKEN, ids), num_keys=1)[1], length), is_known
 
 
 def _dtype_of_stream(embedding: Any, prompt: Array, cfg: Config, keywords: Keywords) -> Any:

@@ -12,8 +12,8 @@ from jax import Array, lax
 from jaxformer._core import callables, checks, layouts
 from jaxformer.inputs.entry import as_array
 from jaxformer.models.embedding import EmbeddingParams
+from jaxformer.site.cache import NO_TOKEN
 
-NO_TOKEN = -1
 MOST_STOPS = 1024  # Sequences, and ids in each.
 
 
@@ -85,7 +85,7 @@ def _checked_sequences(stop: Any) -> list[list[int]]:
 class Prompt(NamedTuple):
     """What came before the new tokens."""
 
-    ids: Array  # [*batch, n], with -1 for padding.
+    ids: Array  # [*batch, n], with -1 before them.
     length: Array  # [*batch]: how many real tokens, with those that were in the cache already.
 
 
@@ -128,6 +128,10 @@ class Sampler(struct.PyTreeNode):
     @property
     def reads_prompt(self) -> bool:
         return self.repetition_penalty is not None or hasattr(self.process, "after_prompt")
+
+    @property
+    def reads_earlier_ids(self) -> bool:
+        return self.repetition_penalty is not None or getattr(self.process, "reads_earlier_ids", False)
 
     def adjust(self, logits: Array, prompt: Prompt | None, tokens: Array, step: Array) -> Array:
         """The logits after the penalty (Keskar et al., 2019) and the user's function. `tokens` are the new ones."""

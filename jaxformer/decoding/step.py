@@ -1,15 +1,15 @@
 """Running new tokens against a cache."""
 
-import dataclasses
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import ArrayLike, Float, Integer
 
-from jaxformer._core import checks, parts
+from jaxformer._core import checks, layouts, parts
 from jaxformer.decoding.context import check_cond
-from jaxformer.inputs import entry
+from jaxformer.inputs import entry, masks
 from jaxformer.inputs.config import Config, period, read_input
 from jaxformer.inputs.entry import Keywords, as_array
 from jaxformer.inputs.masks import Mask, poison
@@ -20,29 +20,31 @@ from jaxformer.models.stacked_layers import read_layers
 from jaxformer.models.transformer import TransformerParams, check_tokens
 from jaxformer.site.cache import (
     Cache,
-    Entries,
     check_fit,
     check_room,
-    keep_positions,
-    place,
     stores_of,
+    wide_enough,
+    with_marks,
     with_stores,
+    without_stale_slots,
 )
 from jaxformer.site.call import Context
+from jaxformer.site.dropout import split_key
+from jaxformer.site.entries import Entries, place, with_records
 from jaxformer.site.scope import Scope
 
 
 def _check_inputs(params: Any, x: Any, cfg: Config, cache: Cache, keywords: Keywords) -> None:
     checks.instance("params", params, StackParams)
-    check_room(cache, np.shape(x)[:-1], keywords.get("mask"), "the cache")
+    check_room(cache, np.shape(x)[:-1], keywords, "the cache")
 
 
 def _check_tokens(params: Any, tokens: Any, cfg: Config, cache: Cache, keywords: Keywords) -> None:
     check_tokens(params, tokens, cfg, keywords)
-    shape, mask = np.shape(as_array(tokens)), keywords.get("mask")
-    check_room(cache, shape, mask, "the cache")
+    shape = np.shape(as_array(tokens))
+    check_room(cache, shape, keywords, "the cache")
     if rows := learned_length(params):
-        check_room(cache, shape, mask, "the learned position table", rows)
+        check_room(cache, shape, keywords, "the learned position table", rows)
 
 
 @entry.traceable
@@ -56,6 +58,8 @@ def decode_stack(
     mask: Mask | None = None,
     positions: ArrayLike | None = None,
     cond: Any = None,
+    reset: ArrayLike | None = None,
+    key: Array | None = None,
 ) -> tuple[Float[Array, "*batch length d_model"], Cache]:
     """Run a stack on new inputs that follow those in a KV cache.
 
@@ -70,6 +74,8 @@ def decode_stack(
         positions: The positions of the new inputs, `[*batch, length]`. By default, each row counts on from its length
             in the cache.
         cond: A conditioning input for parts of your own, as in `block`.
+        reset: Booleans, `[*batch, length]`. The row starts again before each marked input, as in `decode`.
+        key: A random key, which switches on dropout.
 
     Returns:
         The outputs, `[*batch, length, d_model]`, and a new cache that includes the new inputs.
@@ -79,7 +85,7 @@ def decode_stack(
             unchanged. Also if the stack is not causal, the cache does not fit `cfg` or the batch shape, or the mask has
             `segments` or `pairs`.
     """
-    keywords = entry.given(mask=mask, positions=positions, cond=cond)
+    keywords = entry.given(mask=mask, positions=positions, cond=cond, reset=reset, key=key)
     y, cache, scope = decode_hidden(params, x, cfg, cache, keywords, entry.taps())
     return y, with_outside(cache, scope)
 
@@ -94,6 +100,8 @@ def decode(
     *,
     mask: Mask | None = None,
     cond: Any = None,
+    reset: ArrayLike | None = None,
+    key: Array | None = None,
 ) -> tuple[Float[Array, "*batch length vocab"], Cache]:
     """Run a model on new tokens that follow those in a KV cache.
 
@@ -108,6 +116,10 @@ def decode(
         mask: Its `valid`, `[*batch, length]`, marks the real tokens among the new ones. Padding takes no space in the
             cache. Its `rule` and `bidirectional` also apply. A bidirectional run must be passed in one call.
         cond: A conditioning input for parts of your own, as in `block`.
+        reset: Booleans, `[*batch, length]`. The row starts again before each marked token, as if `Cache.reset` had
+            emptied it there. Use it to train on a segment in which an agent's episodes end. The new cache holds only
+            each row's last sequence, and only each sequence by itself must fit.
+        key: A random key, which switches on dropout. Parts of your own get their `site.key` from it.
 
     Returns:
         The logits, `[*batch, length, vocab]`, and a new cache that includes the new tokens.
@@ -129,7 +141,7 @@ def decode(
         >>> logits.shape, cache.length.tolist()
         ((1, 3, 10), [3])
     """
-    keywords = entry.given(mask=mask, cond=cond)
+    keywords = entry.given(mask=mask, cond=cond, reset=reset, key=key)
     x, cache, scope = decode_hidden(params, tokens, cfg, cache, keywords, entry.taps())
     logits = run_head(params, x, scope)
     return logits, with_outside(cache, scope)
@@ -163,15 +175,29 @@ def decode_hidden(
     checks.instance("params.stack", stack, StackParams)
     if not is_dry_run:
         check_fit(cache, read_layers(stack.blocks, cfg).groups, cfg, keywords.get("mask"), tokens.shape[:-1])
-    placement, overflows = place(cache, tokens, keywords.get("mask"), into_empty)
+    mask, reset = masks.read(keywords.get("mask"), tokens.shape), _read_reset(keywords.get("reset"), tokens.shape)
+    if reset is not None and tokens.shape[-1] == 1:  # No token needs what the row held, so attention needs no copy.
+        cache, reset = cache.reset(jnp.broadcast_to(reset[..., 0], cache.length.shape)), None
+    if reset is not None:  # To the parts, the new tokens are packed sequences.
+        segments = jnp.cumsum(reset, axis=-1, dtype=jnp.int32)
+        keywords = keywords | {"mask": keywords.get("mask", Mask()).replace(segments=segments)}
+    if mask.bidirectional is not None:
+        cache = with_marks(cache)
+    if isinstance(params, StackParams):
+        cache = wide_enough(cache, cfg, inputs.dtype)
+
+    placement, is_refused = place(cache, tokens, mask, reset, into_empty)
     entries = Entries(cache.outside or {}, placement, is_dry_run=is_dry_run, is_of_a_layer=False)
     if isinstance(params, StackParams):
         x, scope = inputs, Scope.open(cfg, tokens.shape, keywords, taps, entries)
     else:
-        x, scope = run_embedding(params.embedding, tokens, cfg, keywords, taps, entries)
+        embedding_key, stack_key = split_key(keywords.get("key"), 2)
+        x, scope = run_embedding(params.embedding, tokens, cfg, keywords | {"key": embedding_key}, taps, entries)
+        cache, scope = wide_enough(cache, cfg, x.dtype), scope.with_key(stack_key)
 
-    cache, stored_positions = keep_positions(cache, scope.call.positions, placement.targets)
-    entries.placement = dataclasses.replace(placement, stored_positions=stored_positions)
+    cache, entries.placement = with_records(
+        cache, placement, scope.call.tokens, mask.bidirectional, scope.call.positions
+    )
     if cache.context is not None:
         context = Context(cache.context["states"].astype(x.dtype), Mask(cache.context["valid"]))
         check_cond(stack, cfg, cache, context, keywords.get("cond"))
@@ -180,7 +206,17 @@ def decode_hidden(
     cache = cache.replace(layers=stores) if is_dry_run else with_stores(cache, stores)
     if not is_dry_run:
         scope.call.refuse_unread(params, period(cfg))
-    return scope.call.clear(poison(y, overflows)), cache.replace(length=placement.after[..., 0]), scope
+    cache = cache.replace(length=placement.after[..., 0])
+    y = scope.call.poison_faulty_rows(scope.call.clear(poison(y, is_refused)))
+    return y, cache if reset is None else without_stale_slots(cache), scope
+
+
+def _read_reset(reset: Any, shape: tuple[int, ...]) -> Array | None:
+    if reset is None:
+        return None
+    if (reset := jnp.asarray(reset)).dtype != bool:
+        raise TypeError(f"reset must be boolean, with True where a new sequence starts; got dtype {reset.dtype}")
+    return layouts.whole_rows(checks.per_token("reset", reset, shape))
 
 
 def with_outside(cache: Cache, scope: Scope) -> Cache:

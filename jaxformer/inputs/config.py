@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxformer._core import checks
+from jaxformer.inputs.positions import checked_axes
 from jaxformer.inputs.rope_scaling import Scaling
 
 BACKENDS = ("auto", "dense", "tiled", "cudnn", "mosaic", "splash")
@@ -28,6 +29,7 @@ _CHOICES = {
 _OF_THE_WHOLE_MODEL = (
     "d_model", "num_layers", "vocab_size", "max_len", "tie_embeddings", "embedding_dropout", "head_activation", "dtype",
     "param_dtype", "scan_layers", "remat", "layer_pattern", "encoder", "embedding_scale", "logit_scale", "logit_cap",
+    "rope_axes",
 )  # fmt: skip
 
 
@@ -93,12 +95,15 @@ class Config:
             or `ProportionalScaling`. The default is `None`.
         rope_fraction: The fraction of each head's channels that RoPE rotates, counted from the first channel. It must
             give an even number of channels. The default is 1.
+        rope_axes: For RoPE over several axes, as in images, video and point clouds: the number of consecutive channels
+            that each axis rotates, such as `(16, 24, 24)`. They are even, and add up to the channels that RoPE rotates.
+            `positions=` is then `[*batch, length, axes]`, and only RoPE and `site.positions` read it. Without
+            `positions=`, every axis counts tokens. The default, `None`, means one axis.
         causal: Whether a query is kept from seeing later keys. The default, `None`, acts as `False` and compares equal
             to it. But `transformer` and `unembed` give logits over a vocabulary only if you state `True` or `False`,
             because a model that sees later tokens can read the next token instead of predicting it.
         window: The size of the sliding window. A query sees only keys that are fewer than `window` tokens away, on both
-            sides unless `causal` is set. Padding counts towards that distance, except in a KV cache. The default,
-            `None`, means no window.
+            sides unless `causal` is set. Padding does not count. The default, `None`, means no window.
         dropout: The dropout rate on the embeddings and on each sublayer's output. The default is 0. Every kind of
             dropout runs only in a call that is given a `key`.
         attention_dropout: The dropout rate on the attention weights. The default is 0.
@@ -207,6 +212,7 @@ class Config:
     logit_cap: float | None = None
     mixer: str = "attention"
     residual_scale: float | None = None
+    rope_axes: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         def settle(check: Callable[[str, Any], Any], *names: str, optional: bool = False) -> None:
@@ -237,6 +243,7 @@ class Config:
         settle(above_zero, "attention_scale", "score_cap", "embedding_scale", "logit_scale", "logit_cap", optional=True)
         settle(above_zero, "residual_scale", optional=True)
         settle(above_zero, "rope_fraction")
+        settle(checked_axes, "rope_axes", optional=True)
         settle(checks.flag, "cross_attention")
         settle(up_to(checks.MOST_WIDTH), "num_experts", "active_experts", optional=True)
         settle(lambda name, value: checks.number(name, value, least=1.0), "rope_base")
@@ -284,6 +291,12 @@ class Config:
             name = "head_dim" if self.rope_fraction == 1 else "rope_fraction · head_dim"
             raise ValueError(
                 f"RoPE rotates pairs of channels, so {name} must be even and above 0; got {self.rope_size}"
+            )
+        rotates_heads = self.positions == "rope" and self.mixer == "attention"  # Latent attention has its own width.
+        if rotates_heads and self.rope_axes and sum(self.rope_axes) != self.rope_size:
+            raise ValueError(
+                f"rope_axes must add up to the {self.rope_size} channels that RoPE rotates in each head, got "
+                f"{self.rope_axes}. To leave the last channels unrotated, set rope_fraction"
             )
         if self.num_experts is not None and not 1 <= (self.active_experts or 0) <= self.num_experts:
             raise ValueError(

@@ -1,7 +1,6 @@
 """Masks, and what follows from them."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -28,16 +27,18 @@ class Mask(struct.PyTreeNode):
     a field between the rows of a batch, leave out its batch axes or give them size 1.
 
     In cross-attention, `mask` describes the tokens of `x`, and `context_mask` describes those of `context`. For packed
-    input, give `segments` in both. Tokens with equal ids then attend to each other. In a block, the `pairs` and `rule`
-    of `mask` apply to self-attention, and those of `context_mask` apply to cross-attention.
+    input, give `segments` in both. Tokens with equal ids then attend to each other, so each id may have only one run in
+    the context. In a block, the `pairs` and `rule` of `mask` apply to self-attention, and those of `context_mask` apply
+    to cross-attention.
 
-    Decoding with a KV cache does not accept `segments` or `pairs`.
+    Decoding with a KV cache does not accept `segments` or `pairs`. To start a new sequence there, give `reset=`.
 
     Attributes:
         valid: The real tokens, `[*batch, S]`, as booleans or a tokenizer's 0/1 integers. The others are padding, which
-            may be on either side.
-        segments: The sequence that each token belongs to in a packed row, `[*batch, S]`, as integers. Each sequence
-            must be one contiguous run with a unique id. These are not BERT's token types, which go in `token_types`.
+            may be anywhere.
+        segments: The sequence that each token belongs to in a packed row, `[*batch, S]`, as integers. Each run of
+            equal ids is one sequence, and padding does not break a run. These are not BERT's token types, which go in
+            `token_types`.
         pairs: The keys that each query may see, as booleans `[T, S]` or `[*batch, heads or 1, T, S]`.
         rule: A function `rule(at)` that returns booleans, and says the same as `pairs` without storing a `[T, S]`
             array. It must work element by element. Four arrays of `at` broadcast against each other: `at.batch`
@@ -98,28 +99,21 @@ def check_concrete(name: str, mask: Any) -> None:
 
 def _check_segments(name: str, mask: Mask) -> None:
     """Raise if two runs of real tokens would be taken for one sequence."""
-    ids = checks.concrete(mask.segments)
-    if ids is None or not ids.ndim or not ids.size or ids.dtype.kind not in "iu":
+    ids, real = checks.concrete(mask.segments), checks.concrete(True if mask.valid is None else mask.valid)
+    if ids is None or real is None or not ids.ndim or not ids.size or ids.dtype.kind not in "iu":
         return
-    real = checks.concrete(True if mask.valid is None else mask.valid)
-    if real is None:
+    if np.array_equal(ids.astype(jax.dtypes.canonicalize_dtype(ids.dtype)), ids):
         return
     try:
         ids, real = (x.reshape(-1, x.shape[-1]) for x in np.broadcast_arrays(ids, real != 0))
     except ValueError:  # The shape checks give the better message.
         return
     for row, is_real in zip(ids, real, strict=True):
-        row = row[is_real]
-        runs = np.concatenate([row[:1], row[1:][row[1:] != row[:-1]]])
-        if len(np.unique(runs.astype(jax.dtypes.canonicalize_dtype(runs.dtype)))) < len(runs):
-            fault = (
-                "an id comes back after a different one"
-                if len(np.unique(runs)) < len(runs)
-                else "two agree in 32 bits, which is all that JAX keeps without x64"
-            )
+        distinct = np.unique(row[is_real])
+        if len(np.unique(distinct.astype(np.int32))) < len(distinct):
             raise ValueError(
-                f"{name}.segments must give each packed sequence one contiguous run with a unique id. The runs in one "
-                f"row start with the ids {runs[:8].tolist()}, and {fault}. Number the sequences 0, 1, 2, …"
+                f"two ids in a row of {name}.segments agree in 32 bits, which is all that JAX keeps without x64. "
+                f"Number the sequences 0, 1, 2, …"
             )
 
 
@@ -178,18 +172,61 @@ def _slots(x: Array) -> Array:
     return jnp.zeros_like(x, jnp.int32) + layouts.like(jnp.arange(x.shape[-1], dtype=jnp.int32), x)
 
 
-def _by_segment(segments: Array, values: Array, fn: Callable[[Array, Array], Array]) -> Array:
-    """Sort tokens by segment, apply `fn(values, index of each segment's first token)`, and undo the sort."""
-    zeros = 0 * values + jnp.zeros_like(segments, jnp.int32)  # Broadcasts each to the other's shape and sharding.
-    ids, slots, values = lax.sort((segments + zeros.astype(segments.dtype), _slots(zeros), values + zeros))
-    is_first = ids != jnp.concatenate([ids[..., :1], ids[..., :-1]], axis=-1)
-    first = lax.cummax(jnp.where(is_first, _slots(ids), 0), axis=ids.ndim - 1)
-    return lax.sort((slots, fn(values, first)))[1]
+def _latest(is_chosen: Array) -> Array:
+    """The slot of the last chosen token up to each token, or -1."""
+    return lax.cummax(jnp.where(is_chosen, _slots(is_chosen), -1), axis=is_chosen.ndim - 1)
 
 
-def segment_starts(segments: Array) -> Array:
-    """Segments renamed to the slot where each starts: ids that rise along the row let whole tiles be skipped."""
-    return _by_segment(segments, _slots(segments), lambda slots, first: jnp.take_along_axis(slots, first, axis=-1))
+def previous_real(valid: Array) -> Array:
+    """The slot of the last real token before each token, or -1."""
+    latest = _latest(valid)
+    return jnp.concatenate([jnp.full_like(latest[..., :1], -1), latest[..., :-1]], axis=-1)
+
+
+def next_real(valid: Array) -> Array:
+    """The slot of the first real token after each token, or the length."""
+    return valid.shape[-1] - 1 - previous_real(valid[..., ::-1])[..., ::-1]
+
+
+def at_slots(x: Array, slots: Array) -> Array:
+    """The entries of `x` [*batch, length] in each row's `slots`. One outside the row gets the nearest."""
+    x, slots = x + jnp.zeros_like(slots, x.dtype), slots + jnp.zeros_like(x, slots.dtype)  # One shape and one sharding
+    return layouts.take_by_row(x, slots.clip(0, x.shape[-1] - 1))
+
+
+def starts_run(mask: Mask) -> Array:
+    """True at the first real token of each packed sequence."""
+    if mask.valid is None:
+        before = jnp.concatenate([mask.segments[..., :1], mask.segments[..., :-1]], axis=-1)
+        return (mask.segments != before) | (_slots(before) == 0)
+    before = previous_real(mask.valid)
+    return mask.valid & ((before < 0) | (mask.segments != at_slots(mask.segments, before)))
+
+
+def run_numbers(mask: Mask) -> Array:
+    """A number for each packed sequence. They rise along the row, which lets whole tiles be skipped.
+
+    Padding joins the run on either side that has its id. Otherwise it gets an odd number, which no real token has.
+    """
+    runs = 2 * jnp.cumsum(starts_run(mask), axis=-1, dtype=jnp.int32)
+    if mask.valid is None:
+        return runs
+    joins_earlier = (runs > 0) & (mask.segments == at_slots(mask.segments, _latest(mask.valid)))
+    joins_later = mask.segments == at_slots(mask.segments, next_real(mask.valid))
+    return runs + jnp.where(joins_earlier, 0, jnp.where(joins_later, 2, 1)).astype(jnp.int32)
+
+
+def first_with_same_id(ids: Array) -> Array:
+    """For each token, the first slot in its row that has its id."""
+    ids, slots = lax.sort((ids, _slots(ids)))
+    first = at_slots(slots, _latest(starts_run(Mask(segments=ids))))
+    return lax.sort((slots, first))[1]
+
+
+def gaps_so_far(valid: Array) -> Array:
+    """How much padding that lies between two real tokens has come up to each token."""
+    is_gap = ~valid & (_latest(valid) >= 0) & (next_real(valid) < valid.shape[-1])
+    return jnp.cumsum(is_gap, axis=-1, dtype=jnp.int32)
 
 
 def last_seen(mask: Mask, slots: Array, end: Array | int) -> Array:
@@ -210,21 +247,32 @@ def count_positions(mask: Mask, shape: tuple[int, ...]) -> Array:
     if mask.valid is None and mask.segments is None:
         return lax.broadcasted_iota(jnp.int32, one_row, len(one_row) - 1)
     real = jnp.ones(one_row, jnp.int32) if mask.valid is None else mask.valid.astype(jnp.int32)
-
-    def earlier(real: Array) -> Array:
-        return jnp.cumsum(real, axis=-1, dtype=jnp.int32) - real
-
+    earlier = jnp.cumsum(real, axis=-1, dtype=jnp.int32) - real
     if mask.segments is None:
-        return earlier(real)
-    return _by_segment(
-        mask.segments, real, lambda real, first: earlier(real) - jnp.take_along_axis(earlier(real), first, axis=-1)
-    )
+        return earlier
+    return earlier - lax.cummax(jnp.where(starts_run(mask), earlier, 0), axis=earlier.ndim - 1)
 
 
 def poison(x: Array, rows: Array) -> Array:
-    """x [*batch, length, features] with NaN in the batch rows that were given a bad value."""
-    good = layouts.like(~rows[..., None, None], x).astype(x.dtype)
+    """x [*batch, …] with NaN in the batch `rows` that were given a bad value."""
+    good = layouts.like(~rows.reshape(rows.shape + (1,) * (x.ndim - rows.ndim)), x).astype(x.dtype)
     return x * (good / good)  # A NaN constant would trip debug_nans on good input.
+
+
+def poison_if_faulty(x: Array, mask: Mask | None, batch_axes: int) -> Array:
+    """x [*batch, …] with NaN in each row that `check_concrete` would refuse, for a mask as the user gave it."""
+    for flags in () if mask is None else (mask.valid, mask.bidirectional):
+        if flags is not None and (flags := jnp.asarray(flags)).dtype != bool:
+            rows = ((flags != 0) & (flags != 1)).any(axis=-1)
+            x = poison(x, rows.reshape((1,) * (batch_axes - rows.ndim) + rows.shape))
+    return x
+
+
+def has_split_sequence(mask: Mask) -> Array:
+    """[*batch]: whether two runs of real tokens have one id."""
+    starts = starts_run(mask)
+    is_other, ids = lax.sort((~starts, mask.segments + jnp.zeros_like(starts, mask.segments.dtype)), num_keys=2)
+    return (~is_other[..., 1:] & (ids[..., 1:] == ids[..., :-1])).any(axis=-1)
 
 
 def hides_earlier_tokens(bias: Array, mask: Mask, x: Array) -> Array:
@@ -237,5 +285,6 @@ def hides_earlier_tokens(bias: Array, mask: Mask, x: Array) -> Array:
     if mask.valid is not None:
         conditions.append(mask.valid[..., :, None] & mask.valid[..., None, :])
     if mask.segments is not None:
-        conditions.append(mask.segments[..., :, None] == mask.segments[..., None, :])
+        runs = run_numbers(mask)
+        conditions.append(runs[..., :, None] == runs[..., None, :])
     return functools.reduce(jnp.logical_and, (layouts.place(each, rows, x) for each in conditions)).any(axis=(-2, -1))

@@ -1,6 +1,7 @@
 """Sinusoidal encodings, rotary embeddings and ALiBi's slopes."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,6 +16,9 @@ from jaxformer._core.dtypes import at_least_float32
 from jaxformer.inputs import masks
 from jaxformer.inputs.masks import Mask
 from jaxformer.inputs.rope_scaling import Scaling
+
+MOST_AXES = 64
+Rotation = tuple[tuple[Array, Array], ...]  # RoPE's sines and cosines, for each run of channels.
 
 
 def _real(positions: Any) -> Array:
@@ -41,6 +45,27 @@ def read_positions(positions: Any, mask: Mask, shape: tuple[int, ...]) -> Array:
     if positions.dtype.itemsize < 4 or jnp.issubdtype(positions.dtype, jnp.unsignedinteger):  # Distances have a sign.
         positions = positions.astype(jnp.float32 if jnp.issubdtype(positions.dtype, jnp.floating) else jnp.int32)
     return positions if mask.valid is None else jnp.where(mask.valid, positions, 0)
+
+
+def by_axis(positions: Any, shape: tuple[int, ...], count: int) -> list[Array]:
+    """`positions` [*batch, length, count] as one array for each axis. Rows may share them."""
+    positions = _real(positions)
+    if positions.shape[-2:] != (shape[-1], count) or positions.ndim not in (2, len(shape) + 1):
+        raise ValueError(
+            f"with RoPE over {count} axes, positions must have shape [*batch, length, axes] = {(*shape, count)} "
+            f"or [length, axes], got {positions.shape}"
+        )
+    return [checks.per_token("positions", x, shape) for x in jnp.unstack(layouts.whole_rows(positions), axis=-1)]
+
+
+def checked_axes(name: str, axes: Any) -> tuple[int, ...]:
+    if not isinstance(axes, Sequence) or not axes:
+        raise TypeError(f"{name} must be a tuple of channels for each axis, such as (16, 24); got {axes!r}")
+    checks.positive_int(f"the length of {name}", len(axes), MOST_AXES)
+    widths = tuple(checks.positive_int(f"each of {name}", width) for width in axes)
+    if any(width % 2 for width in widths):
+        raise ValueError(f"RoPE rotates pairs of channels, so each of {name} must be even; got {widths}")
+    return widths
 
 
 _FAR = 2**17  # From here on, float32's rounding of p · rate would pass a hundredth of a radian.
@@ -72,6 +97,13 @@ def waves(positions: Array, dim: int, base: float, dtype: Any, scaling: Scaling 
     return amplitude * jnp.sin(angles), amplitude * jnp.cos(angles)
 
 
+def waves_by_axis(
+    coordinates: Array, widths: Sequence[int], base: float, dtype: Any, scaling: Scaling | None = None
+) -> Rotation:
+    """`waves` for each axis of `coordinates` [*batch, length, axes], over that axis's number of channels."""
+    return tuple(waves(coordinates[..., axis], width, base, dtype, scaling) for axis, width in enumerate(widths))
+
+
 def sinusoidal_encoding(
     positions: Real[ArrayLike, "*shape"], dim: int, *, base: float = 10_000.0, dtype: DTypeLike | None = None
 ) -> Float[Array, "*shape dim"]:
@@ -99,7 +131,7 @@ def sinusoidal_encoding(
 
     Raises:
         ValueError: If x64 is off and a position does not fit in 32 bits. That is any position of size 2³¹ or more, or a
-            float64 above 2²⁴ that float32 would round.
+            float64 that float32 would round by more than 0.001.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -126,6 +158,7 @@ def rope(
     *,
     base: float = 10_000.0,
     interleaved: bool = False,
+    axes: Sequence[int] | None = None,
 ) -> Float[Array, "*batch length heads head_dim"]:
     r"""Apply rotary position embeddings (RoPE) to queries or keys.
 
@@ -142,16 +175,20 @@ def rope(
 
     Args:
         x: The queries or the keys, `[*batch, length, heads, head_dim]`.
-        positions: Each token's position, `[*batch, length]` or `[length]`, as integers or floats.
+        positions: Each token's position, `[*batch, length]` or `[length]`, as integers or floats. With `axes`, it has
+            one more axis at the end, with a coordinate for each.
         base: The base of the frequencies. It must be at least 1.
         interleaved: How the channels are paired. By default, pair `i` is channels `i` and `i + head_dim / 2`. If this
             is `True`, it is channels `2i` and `2i + 1`.
+        axes: For images, video and point clouds, the number of channels that each coordinate rotates. They are even,
+            and add up to `head_dim`. Each run of consecutive channels is rotated as if it were a whole head.
 
     Returns:
         The rotated array, with the shape and dtype of `x`.
 
     Raises:
-        ValueError: If `head_dim` is odd, or `positions` does not have one entry for each token.
+        ValueError: If `head_dim` is odd or is not the sum of `axes`, or `positions` does not have one entry for each
+            token.
         ValueError: If a position does not fit in 32 bits, as described in `sinusoidal_encoding`.
 
     Examples:
@@ -163,22 +200,34 @@ def rope(
         [0.54, 0.0, 0.84, 0.0]
     """
     checks.positions(positions)
-    return _rope(x, positions, _read_base(base), interleaved)
+    return _rope(x, positions, _read_base(base), interleaved, None if axes is None else checked_axes("axes", axes))
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _rope(x: Any, positions: Any, base: float, interleaved: bool) -> Array:
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _rope(x: Any, positions: Any, base: float, interleaved: bool, axes: tuple[int, ...] | None) -> Array:
     x = checks.floats("x", x, "length", "heads", "head_dim")
     if x.shape[-1] % 2:
         raise ValueError(f"RoPE rotates pairs of channels, so head_dim must be even; got {x.shape[-1]}")
-    positions = checks.per_token("positions", _real(positions), x.shape[:-2])
-    return rotate(x, *waves(positions, x.shape[-1], base, x.dtype), interleaved=interleaved)
+    if axes is None:
+        coordinates = checks.per_token("positions", _real(positions), x.shape[:-2])[..., None]
+    elif sum(axes) == x.shape[-1]:
+        coordinates = jnp.stack(by_axis(positions, x.shape[:-2], len(axes)), axis=-1)
+    else:
+        raise ValueError(f"axes must add up to head_dim = {x.shape[-1]}, got {axes}")
+    return rotate(x, waves_by_axis(coordinates, axes or x.shape[-1:], base, x.dtype), interleaved=interleaved)
 
 
-def rotate(x: Array, sin: Array, cos: Array, *, interleaved: bool = False) -> Array:
-    """Rotate the first channels of `x`, one pair for each entry of `sin` and `cos`. The rest stay as they are."""
-    if (size := 2 * sin.shape[-1]) < x.shape[-1]:
-        return jnp.concatenate([rotate(x[..., :size], sin, cos), x[..., size:]], axis=-1)
+def rotate(x: Array, rotation: Rotation, *, interleaved: bool = False) -> Array:
+    """Rotate the first runs of channels of `x`. The rest stay as they are."""
+    runs, start = [], 0
+    for sin, cos in rotation:
+        end = start + 2 * sin.shape[-1]
+        runs.append(_rotate_run(x[..., start:end], sin, cos, interleaved))
+        start = end
+    return jnp.concatenate(runs if start == x.shape[-1] else [*runs, x[..., start:]], axis=-1)
+
+
+def _rotate_run(x: Array, sin: Array, cos: Array, interleaved: bool) -> Array:
     h = x.astype(sin.dtype)
     a, b = (h[..., 0::2], h[..., 1::2]) if interleaved else jnp.split(h, 2, axis=-1)
     sin, cos = (layouts.like(wave[..., None, :], a) for wave in (sin, cos))

@@ -16,6 +16,7 @@ OF_LAYERS = {
     "num_kv_heads": "attention with heads of keys, and not latent attention",
     "rope_fraction": "attention with positions='rope', and not latent attention",
     "rope_scaling": "attention with positions='rope'",
+    "rope_axes": "attention with positions='rope'",
     "window": "self-attention",
     "causal": "attention. Recurrent mixers are always causal, so write causal=True",
     "score_cap": "attention",

@@ -60,8 +60,8 @@ def attention(
         k: The keys, `[*batch, S, kv_heads, head_dim]`, in the dtype of `q`. `kv_heads` must divide `heads`.
         v: The values, `[*batch, S, kv_heads, value_dim]`, in the dtype of `q`.
         causal: Whether to hide from each query the keys that come after it. `None` is `False`, as in `Config`.
-        window: The size of a sliding window. A query sees only keys that are fewer than this many places away along
-            the length axis. Padding counts towards that distance.
+        window: The size of a sliding window. A query sees only keys that are fewer than this many tokens away.
+            Padding between real tokens does not count.
         mask: A `Mask`. Its `valid`, `segments` and `bidirectional` describe the keys, so each is `[*batch, S]`.
         bias: Added to the scores, `[T, S]` or `[*batch, heads or 1, T, S]`.
         scale: The factor on the products of queries and keys. The default is `1 / sqrt(head_dim)`. It may be a number,
@@ -137,7 +137,7 @@ def _attention(
         if jnp.ndim(gain):
             raise ValueError(f"scale must be a scalar, got shape {jnp.shape(gain)}")
         q = (widened(q) * jnp.asarray(gain).astype(at_least_float32(q.dtype))).astype(q.dtype)
-    mask = masks.read(mask, k.shape[:-2])
+    q, mask = masks.poison_if_faulty(q, mask, len(batch)), masks.read(mask, k.shape[:-2])
     scale = width**-0.5 if scale is None else scale
     shape = (*batch, heads, queries, k.shape[-3])
     scoring = make_scoring(shape, mask, bias, causal=causal, window=window, scale=scale, dropout=dropout)

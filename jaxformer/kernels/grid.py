@@ -17,6 +17,8 @@ from jaxformer.kernels.protocol import Call, Target
 from jaxformer.kernels.tiles import Tile, pad_axis, round_up
 
 Arrays = tuple[Array, ...]
+# These can hide most tiles. One large tile outweighs the wait for its condition.
+_HIDING_TILES = {"packing", "cache", "mask rules", "split sequences", "bidirectional runs", "a window over padding"}
 
 
 class Pass(Protocol):
@@ -97,8 +99,7 @@ class Grid:
         """One loop over the tiles that causality and the window leave, listed beforehand."""
         rows, columns = np.nonzero(tiles.possibly_needed(self.call, self.size))
         schedule = jnp.asarray(np.stack([rows, columns, np.diff(rows, prepend=-1) != 0], axis=1), jnp.int32)
-        # These can hide most tiles. One large tile outweighs the wait for its condition.
-        may_skip = self.call.features() & {"packing", "cache", "mask rules", "split sequences", "bidirectional runs"}
+        may_skip = self.call.features() & _HIDING_TILES
         need = self.needed() if len(rows) > 1 and may_skip else None
 
         def step(number: Any, carry: tuple[Any, Arrays, Arrays]) -> tuple[Any, Arrays, Arrays]:
@@ -188,9 +189,15 @@ class _SweepByNeed:
 def on_best_grid(one_pass: Callable[[Grid], Any], call: Call, target: Target) -> Any:
     """`one_pass` over large tiles, or on a CPU over small ones where those skip enough to be quicker."""
     size, scoring = tiles.tile_size(call, target), call.scoring
-    large = Grid(call, size, fixed_loops=target.platform != "cpu")
+    if target.platform != "cpu":
+
+        def on_schedule(call: Call) -> Any:
+            return one_pass(Grid(call, size, fixed_loops=True))
+
+        return tiles.by_slots_if_possible(on_schedule, on_schedule, call)
+    large = Grid(call, size)
     is_worth_it = scoring.is_sparse and min(size.queries, size.keys) > 2 * cpu_tuning.SMALL_TILE_SIDE
-    if target.platform != "cpu" or not is_worth_it or not isinstance(size.batch, int):
+    if not is_worth_it or not isinstance(size.batch, int):
         return one_pass(large)
     size = tiles.tile_size(call, target, small=True)
     small = Grid(call, size, lanes=1 if target.devices > 1 else cpu_tuning.SMALL_TILES_SCORES // math.prod(size))

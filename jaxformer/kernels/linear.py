@@ -47,7 +47,7 @@ def recur(tokens: Tokens, valid: Array | None, state: Array) -> tuple[Array, Arr
     if length == 1:
         token = _in_chunks(_cleaned(tokens, valid, state.dtype), 1)
         state, out = _one_token(state, jax.tree.map(lambda x: x[0], token))
-        return out.reshape(tokens.v.shape).astype(tokens.v.dtype), state
+        return _reshaped(out, tokens.v.shape).astype(tokens.v.dtype), state
     if isinstance(length, int) and length <= CHUNK:
         chunk, count = 1 << (length - 1).bit_length(), 1
     else:
@@ -58,17 +58,22 @@ def recur(tokens: Tokens, valid: Array | None, state: Array) -> tuple[Array, Arr
         def take(x: Array) -> Array:
             # XLA adds a gather's gradient in place. Scanning over the arrays would copy each, and pad it, both ways.
             at = x.at[:, start + jnp.arange(span, dtype=jnp.int32)]
-            return at.get(mode="fill", fill_value=0, wrap_negative_indices=False)
+            return at.get(mode="fill", fill_value=0, wrap_negative_indices=False, out_sharding=layouts.sharding((), x))
 
         taken = _cleaned(jax.tree.map(take, tokens), jax.tree.map(take, valid), state.dtype)
         state, out = _chunks_in_turn(state, _in_chunks(taken, count))
-        out = jnp.moveaxis(out, (0, 4), (1, 2)).reshape(taken.v.shape)
+        out = _reshaped(jnp.moveaxis(out, (0, 4), (1, 2)), taken.v.shape)
         return state, out.astype(tokens.v.dtype)
 
     starts = span * jnp.arange((length + span - 1) // span, dtype=jnp.int32)
     state, out = lax.scan(jax.checkpoint(step, prevent_cse=False), layouts.varying(state, tokens, valid), starts)
-    out = jnp.moveaxis(out, 0, 1).reshape(rows, starts.shape[0] * span, *tokens.v.shape[2:])
+    out = _reshaped(jnp.moveaxis(out, 0, 1), (rows, starts.shape[0] * span, *tokens.v.shape[2:]))
     return lax.slice_in_dim(out, 0, length, axis=1), state
+
+
+def _reshaped(x: Array, shape: tuple[int, ...]) -> Array:
+    """For a device's own share. Under a user's `vmap` over a split batch, JAX must be told that it is whole."""
+    return jnp.reshape(x, shape, out_sharding=layouts.sharding((), x))
 
 
 def _cleaned(tokens: Tokens, valid: Array | None, dtype: Any) -> Tokens:
@@ -82,7 +87,7 @@ def _in_chunks(tokens: Tokens, count: int) -> Tokens:
 
     def rearranged(x: Array) -> Array:
         width = x.shape[3] if x.ndim == 4 else 1
-        x = x.reshape(rows, count, length // count, groups, x.shape[2] // groups, width)
+        x = _reshaped(x, (rows, count, length // count, groups, x.shape[2] // groups, width))
         return jnp.moveaxis(x, (1, 2), (0, 4))
 
     return jax.tree.map(rearranged, tokens)
@@ -245,7 +250,7 @@ def empty_state(k: Any, v: Any) -> Array:
 @jax.jit
 def run(q: Any, k: Any, v: Any, log_decay: Any, beta: Any, mask: Mask | None, state: Any) -> tuple[Array, Array]:
     q, k, v = _checked_vectors(q, k, v)
-    mask = masks.read(mask, v.shape[:-2])
+    v, mask = masks.poison_if_faulty(v, mask, v.ndim - 3), masks.read(mask, v.shape[:-2])
     if not mask.attention_only and any(field is not None for field in (mask.pairs, mask.rule, mask.bidirectional)):
         raise ValueError(
             "linear attention sums all earlier tokens into one state, so it cannot follow mask.pairs or mask.rule, "
@@ -279,14 +284,14 @@ def _on_device(tokens: Tokens, state: Array, valid: Array | None) -> tuple[Array
     *batch, _, heads, value_dim = (shape := tokens.v.shape)
     rows, (groups, key_dim) = math.prod(batch), tokens.k.shape[-2:]
     tokens, valid = jax.tree.map(lambda x: x.reshape(rows, *x.shape[len(batch) :]), (tokens, valid))
-    state = state.swapaxes(-2, -3).reshape(rows, groups, heads // groups, key_dim, value_dim)
+    state = _reshaped(state.swapaxes(-2, -3), (rows, groups, heads // groups, key_dim, value_dim))
     out, state = recur(tokens, valid, state)
-    return out.reshape(shape), state.reshape(*batch, heads, key_dim, value_dim).swapaxes(-2, -3)
+    return out.reshape(shape), _reshaped(state, (*batch, heads, key_dim, value_dim)).swapaxes(-2, -3)
 
 
 def _restarts(mask: Mask, shape: tuple[int, ...]) -> Array:
-    """True at the first token of each packed sequence but a row's first. At padding it means nothing."""
-    return (masks.count_positions(mask, shape) == 0) & (masks.count_positions(Mask(mask.valid), shape) > 0)
+    """True at the first token of each packed sequence but a row's first."""
+    return masks.starts_run(mask) & (masks.count_positions(Mask(mask.valid), shape) > 0)
 
 
 def _checked_vectors(q: Any, k: Any, v: Any) -> tuple[Array, Array, Array]:

@@ -43,6 +43,8 @@ class Scoring(struct.PyTreeNode):
     valid: Array | None = _array("padding")
     query_segment: Array | None = _array("packing")
     key_segment: Array | None = _array("packing")
+    query_place: Array | None = _array("a window over padding")  # Slots, less the padding between real tokens.
+    key_place: Array | None = _array("a window over padding")
     last_seen: Array | None = _array("bidirectional runs")  # The slot up to which causality lets each query see.
     pairs: Array | None = _array("pairs")
     bias: Array | None = _array("bias")
@@ -85,13 +87,21 @@ class Scoring(struct.PyTreeNode):
     def causal_limit(self) -> Array:
         return self.query_slot if self.last_seen is None else self.last_seen
 
+    @property
+    def places(self) -> tuple[Array, Array]:
+        """Those of the queries and of the keys, between which a window measures."""
+        if self.query_place is None or self.key_place is None:
+            return self.query_slot, self.key_slot
+        return self.query_place, self.key_place
+
     def allowed(self) -> Array | None:
         """Whether each query may see each key; None if all may."""
         rules = [rule for rule in (self.valid, self.query_valid, self.pairs) if rule is not None]
         if self.causal:
             rules.append(self.key_slot <= self.causal_limit)
         if self.window is not None:
-            rules.append(jnp.abs(self.query_slot - self.key_slot) < min(self.window, 2**31 - 1))
+            query_place, key_place = self.places
+            rules.append(jnp.abs(query_place - key_place) < min(self.window, 2**31 - 1))
         if self.query_segment is not None and self.key_segment is not None:
             rules.append(self.query_segment == self.key_segment)
         if self.rule is not None:
@@ -218,7 +228,13 @@ def make_scoring(shape: tuple[int, ...], mask: Mask, bias: Any = None, **setting
     if mask.bidirectional is not None and scoring.causal:
         last_seen = masks.last_seen(mask, scoring.key_slot[..., 0, 0, :], keys)
         scoring = scoring.replace(last_seen=of_queries(last_seen[..., keys - queries :]))
+    if mask.valid is not None and scoring.window is not None:
+        gaps = masks.gaps_so_far(mask.valid)
+        of_last = jnp.pad(gaps, [(0, 0)] * len(batch) + [(queries, 0)])[..., keys:]
+        scoring = scoring.replace(
+            query_place=scoring.query_slot - of_queries(of_last), key_place=scoring.key_slot - of_keys(gaps)
+        )
     if mask.segments is None:
         return scoring
-    starts = masks.segment_starts(mask.segments)
-    return scoring.replace(query_segment=of_queries(starts[..., keys - queries :]), key_segment=of_keys(starts))
+    runs = masks.run_numbers(mask)
+    return scoring.replace(query_segment=of_queries(runs[..., keys - queries :]), key_segment=of_keys(runs))

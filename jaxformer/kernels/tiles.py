@@ -1,6 +1,7 @@
 """How scores [batch, heads, T, S] are cut into tiles, and which tiles can be skipped."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -122,12 +123,16 @@ def _key_span(x: Any, size: Tile) -> tuple[Any, Any]:
     return x.min(axis=-1), x.max(axis=-1)
 
 
-def _within_reach(query_slot: Any, causal_limit: Any, key_slot: Any, scoring: Scoring, size: Tile) -> Any:
-    """The tiles that causality and the window leave, from slots in NumPy or in JAX."""
-    (q_low, q_high), (k_low, k_high) = _query_span(query_slot, size), _key_span(key_slot, size)
-    window = min(scoring.window or math.inf, 2**31 - 1)
-    is_near = (q_low - k_high < window) & (k_low - q_high < window)
-    return is_near & (k_low <= _query_span(causal_limit, size)[1]) if scoring.causal else is_near
+def _within_window(query_place: Any, key_place: Any, window: int | None, size: Tile) -> Any:
+    """The tiles that a window leaves, from arrays of NumPy's or JAX's."""
+    (q_low, q_high), (k_low, k_high) = _query_span(query_place, size), _key_span(key_place, size)
+    reach = min(window or math.inf, 2**31 - 1)
+    return (q_low - k_high < reach) & (k_low - q_high < reach)
+
+
+def _not_later(causal_limit: Any, key_slot: Any, size: Tile) -> Any:
+    """The tiles that causality leaves."""
+    return _key_span(key_slot, size)[0] <= _query_span(causal_limit, size)[1]
 
 
 def needed(scoring: Scoring, size: Tile) -> Array:
@@ -135,7 +140,9 @@ def needed(scoring: Scoring, size: Tile) -> Array:
 
     Decided at run time from each tile's least and greatest slot and segment, its padding and the rule.
     """
-    need = _within_reach(scoring.query_slot, scoring.causal_limit, scoring.key_slot, scoring, size)
+    need = _within_window(*scoring.places, scoring.window, size)
+    if scoring.causal:
+        need &= _not_later(scoring.causal_limit, scoring.key_slot, size)
     if scoring.query_segment is not None and scoring.key_segment is not None:
         q_low, q_high = _query_span(scoring.query_segment, size)
         k_low, k_high = _key_span(scoring.key_segment, size)
@@ -152,6 +159,19 @@ def possibly_needed(call: Call, size: Tile) -> np.ndarray:
     _, _, queries, keys = whole(call)
     query_slot = np.arange(round_up(queries, size.queries)).clip(max=queries - 1).reshape(1, 1, -1, 1) + keys - queries
     key_slot = np.arange(round_up(keys, size.keys)).reshape(1, 1, 1, -1)
-    causal_limit = query_slot if call.scoring.last_seen is None else np.full_like(query_slot, keys - 1)
-    need = _within_reach(query_slot, causal_limit, key_slot, call.scoring, size)[0]
-    return need | call.scoring.cached | (call.scoring.split_over is not None)
+    scoring = call.scoring
+    need = _within_window(query_slot, key_slot, scoring.window if scoring.key_place is None else None, size)
+    if scoring.causal and scoring.last_seen is None:
+        need &= _not_later(query_slot, key_slot, size)
+    return need[0] | scoring.cached | (scoring.split_over is not None)
+
+
+def by_slots_if_possible(by_slots: Callable[[Call], Any], by_places: Callable[[Call], Any], call: Call) -> Any:
+    """For a pass that must know its window's tiles beforehand. They are known if no row has padding in its middle."""
+    scoring = call.scoring
+    if scoring.key_place is None:
+        return by_slots(call)
+    plain = call._replace(scoring=scoring.replace(query_place=None, key_place=None))
+    paths, plain_paths = ([path for path, _ in jax.tree.leaves_with_path(x)] for x in (scoring, plain.scoring))
+    plain = plain._replace(learned=tuple(plain_paths.index(paths[index]) for index in call.learned))
+    return lax.cond((scoring.key_place == scoring.key_slot).all(), lambda: by_slots(plain), lambda: by_places(call))

@@ -199,7 +199,7 @@ def multi_head_attention(
     scope = Scope.open(cfg, x.shape[:-1], keywords)
     call, bias = scope.call, keywords.get("bias")
     if call.context is None:
-        scope = scope.with_layer(relations=for_self_attention(x, call.mask, bias, call.positions, cfg))
+        scope = scope.for_layers(x, cfg, for_self_attention(x, call.mask, bias, call.positions, cfg))
     else:
         states, mask = call.context
         relations = for_cross_attention(x, call.mask, call.positions, states.shape[:-1], mask, bias, cfg)
@@ -208,7 +208,7 @@ def multi_head_attention(
     slot = Slot("attention", params, ("embed",), has_tokens=True, is_cross=call.context is not None)
     y = run_part(slot, x, scope)
     call.refuse_unread(params, [cfg] if cfg.num_layers == 1 and call.context is None else [])
-    return call.without_leaks(y)
+    return call.poison_faulty_rows(y)
 
 
 def _summed_over_heads(out: Linear | Any, z: Array, site: Site) -> Array:

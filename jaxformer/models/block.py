@@ -214,7 +214,8 @@ def block(
             `[length, length]` or `[*batch, heads, length, length]`, where `heads` and each batch axis may be 1.
         positions: Each token's position, `[*batch, length]` or `[length]`, as integers or floats. RoPE, ALiBi, score
             functions, the mask's `rule` and parts of your own read it. By default, a token's position is the number of
-            earlier real tokens in its sequence, so padding and packing do not shift it.
+            earlier real tokens in its sequence, so padding and packing do not shift it. With `cfg.rope_axes`, it has
+            one more axis at the end, with a coordinate for each.
         key: A JAX random key, which switches on dropout at the rates in `cfg`. Without a key there is no dropout.
         cond: Conditioning for parts of your own, such as a diffusion model's time step. It is any pytree of arrays. A
             part reads it as `site.cond`.
@@ -265,7 +266,7 @@ def block(
     y, _, captured = (jax.checkpoint(layer) if cfg.remat else layer)(static_leaves.hide(params), x, {})
     call.refuse_unread(params, [cfg] if cfg.num_layers == 1 else [])  # Otherwise another layer may read a setting.
     scope.layer.taps.captured |= with_layer_axis(captured)
-    return call.without_leaks(y)
+    return call.poison_faulty_rows(y)
 
 
 def run_layer(scope: Scope, params: Any, x: Array, sent: dict[str, Any]) -> tuple[Array, dict[str, Any], Captures]:
@@ -347,4 +348,5 @@ def residual(
         return clear(out if cfg.residual_scale is None else out * cfg.residual_scale)
 
     h = clear(stream)
-    return clear(norm(h + branch(h)) if cfg.norm_placement == "post" else h + branch(norm(h)))
+    y = norm(h + branch(h)) if cfg.norm_placement == "post" else h + branch(norm(h))
+    return scope.call.poison_faulty_rows(clear(y))

@@ -19,8 +19,8 @@ from jaxformer.inputs.taps import Taps
 from jaxformer.layers.linear import normal
 from jaxformer.layers.norms import Norm
 from jaxformer.site import foreign, slots
-from jaxformer.site.cache import Entries
 from jaxformer.site.dropout import embedding_rate
+from jaxformer.site.entries import Entries
 from jaxformer.site.scope import Scope
 from jaxformer.site.site import Site, run_part
 from jaxformer.site.slots import Slot
@@ -129,7 +129,8 @@ def check_ids(params: EmbeddingParams | Any, tokens: Any, cfg: Config, keywords:
     checks.indices("tokens", tokens, len(params.tokens), mask.valid, "token")
     if params.token_types is not None:
         checks.indices("token_types", token_types, len(params.token_types), mask.valid, "token type")
-    if params.positions is not None:
+    if params.positions is not None and "reset" not in keywords:
+        positions = None if cfg.rope_axes else positions
         shape = jnp.shape(as_array(tokens))
         if positions is None and shape and isinstance(shape[-1], int) and shape[-1] > len(params.positions):
             with jax.ensure_compile_time_eval():
@@ -191,7 +192,7 @@ def embed(
     x, scope = run_embedding(params, tokens, cfg, keywords, None)
     if not parts.any_users_part_asks_for_site(params):
         scope.call.reads.refuse_keywords(keywords)
-    return x
+    return scope.call.poison_faulty_rows(x)
 
 
 def read_tokens(tokens: Any, name: str = "tokens") -> Array:

@@ -156,7 +156,8 @@ def pool(h: Float[ArrayLike, "*batch length d_model"], pooling: str, *, mask: Ma
     if mask is not None and (mask.pairs is not None or mask.rule is not None):
         raise ValueError("pool reads only mask.valid, not pairs or a rule: pass Mask(valid=mask.valid)")
     h = checks.floats("h", h, "length", "d_model")
-    return _pool(h, pooling, masks.read(mask, h.shape[:-1]))
+    pooled = _pool(h, pooling, masks.read(mask, h.shape[:-1]))
+    return masks.poison_if_faulty(pooled, mask, h.ndim - 2)
 
 
 def _pool(h: Array, pooling: str, mask: Mask) -> Array:

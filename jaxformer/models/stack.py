@@ -20,8 +20,9 @@ from jaxformer.models import pieces
 from jaxformer.models.block import BlockParams, init_block, run_layer
 from jaxformer.models.scan import find_runs, scan_layers
 from jaxformer.models.stacked_layers import read_layers, stack_layers
-from jaxformer.site.cache import Entries, Placement, keeps_every_token, ring_size
+from jaxformer.site.cache import keeps_every_token, ring_size
 from jaxformer.site.dropout import fold_in
+from jaxformer.site.entries import Entries, Placement
 from jaxformer.site.relations import Relations, for_cached_attention, for_self_attention
 from jaxformer.site.scope import Scope
 from jaxformer.site.site import run_part
@@ -139,16 +140,17 @@ def init_stack(key: Array, cfg: Config) -> StackParams:
 def run_stack(params: StackParams, x: Array, scope: Scope) -> Array:
     """Each block in turn on a whole sequence, then the final norm."""
 
-    def of_rows(params: StackParams, rows: tuple[Array, Mask, Array]) -> Array:
-        x, mask, positions = rows
-        of_piece = (
-            scope.with_call(shape=x.shape[:-1], mask=mask, positions=positions).with_key(None).with_layer(sent={})
-        )
-        return run_layers(params, x, of_piece)[0]
+    def of_rows(params: StackParams, rows: tuple[Array, Mask, Array, Array]) -> Array:
+        x, mask, positions, coordinates = rows
+        of_piece = scope.with_call(shape=x.shape[:-1], mask=mask, positions=positions, coordinates=coordinates)
+        return run_layers(params, x, of_piece.with_key(None).with_layer(sent={}))[0]
 
+    call = scope.call
     if (rows := pieces.rows_per_piece(x.shape)) and _can_be_cut(params, x, scope):
-        return pieces.in_pieces(of_rows, params, (x, scope.call.mask, scope.call.positions), rows)
-    return scope.call.without_leaks(run_layers(params, x, scope)[0])
+        y = pieces.in_pieces(of_rows, params, (x, call.mask, call.positions, call.coordinates), rows)
+    else:
+        y = run_layers(params, x, scope)[0]
+    return call.poison_faulty_rows(y)
 
 
 def _can_be_cut(params: StackParams, x: Array, scope: Scope) -> bool:

@@ -3,6 +3,7 @@
 import functools
 import math
 import numbers
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,13 +11,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxformer._core import checks, cpu_tuning, parts
+from jaxformer._core import checks, cpu_tuning, layouts, parts
 from jaxformer._core.dtypes import at_least_float32, widened
 from jaxformer.inputs import masks, positions
 from jaxformer.kernels import dispatch
 from jaxformer.kernels.scoring import Scoring, of_keys, of_queries
 from jaxformer.site import slots
-from jaxformer.site.relations import Relations, rotation
+from jaxformer.site.relations import Relations, rotation, without_unread_bias
 from jaxformer.site.scope import Scope
 
 Apply = Callable[[Scope, Any, Array], Array]  # `site.apply`, for the site of this scope.
@@ -77,8 +78,9 @@ def _reader_of(arrays: dict[str, Any]) -> Callable[[str, int | None], Any]:
 
 
 def prepare(
-    scope: Scope, q: Any, k: Any, v: Any, *, score: Any, scale: Any, with_rope: bool, data: Any, share: str | None
-) -> tuple[Array, Source, Scoring]:
+    scope: Scope, q: Any, k: Any, v: Any,
+    *, score: Any, scale: Any, bias: Any, with_rope: bool, data: Any, share: str | None,
+) -> tuple[Array, Source, Scoring]:  # fmt: skip
     """The queries, the keys and values that they attend to, and all that lies between Q Kᵀ and the softmax."""
     if scope.is_cross and parts.is_built_in(scope.part) and not scope.has_read_context:
         raise TypeError(
@@ -100,7 +102,7 @@ def prepare(
         v = None if v is None else scope.tap("v", v, without_padding)
         source = kept(scope, k, v, data, share)
     _check_heads(q, source)
-    scoring = _scoring(scope, relations, q, source, score)
+    scoring = _biased(scope, _scoring(scope, relations, q, source, score), q, bias)
     q, scoring = _scaled(q, scoring, scope.layer.cfg.attention_scale if scale is None else scale)
     return q, source, scoring
 
@@ -113,11 +115,13 @@ def rotate(scope: Scope, x: Array, width: int) -> Array:
             f"but {scope.who} asks it to rotate {width} channels of an array of shape {x.shape}"
         )
     scope.call.reads.names.add("positions")
-    scope.call.reads.note(scope.layer.cfg, "rope_scaling")
-    waves = None if scope.layer.relations is None else scope.layer.relations.rotation
-    if waves is None or 2 * waves[0].shape[-1] != width:
-        waves = rotation(scope.call.positions, width, scope.layer.cfg, scope.layer.stream)
-    return positions.rotate(x, *waves)
+    cfg, relations = scope.layer.cfg, scope.layer.relations
+    if cfg.rope_axes and sum(cfg.rope_axes) != width:
+        raise ValueError(f"cfg.rope_axes={cfg.rope_axes} must add up to the {width} channels that {scope.who} rotates")
+    scope.call.reads.note(cfg, "rope_scaling", "rope_axes")
+    if relations is not None and relations.rotation is not None and (cfg.rope_axes or width == cfg.rope_size):
+        return positions.rotate(x, relations.rotation)
+    return positions.rotate(x, rotation(scope.call.coordinates, cfg.rope_axes or (width,), cfg, scope.layer.stream))
 
 
 def _note_what_is_read(scope: Scope, relations: Relations, score: Any, scale: Any) -> None:
@@ -215,6 +219,31 @@ def _scoring(scope: Scope, relations: Relations, q: Array, source: Source, score
     key_data = jax.tree.map(lambda x: jnp.moveaxis(x, -3, -1), source.all_data())
     scoring = relations.scoring.with_scores(named, relations.at(q.shape[:-3], heads), q.dtype, query_data, key_data)
     return scoring.replace(query_valid=None if scope.call.mask.valid is None else of_queries(scope.call.mask.valid))
+
+
+def _biased(scope: Scope, scoring: Scoring, q: Array, own: Any) -> Scoring:
+    """`scoring` with this call's own bias added, and those that parts above have passed down."""
+    terms = [] if own is None else [own]
+    for bias in scope.biases:
+        if bias.is_for_context == scope.is_cross:
+            terms.append(bias.value)
+            bias.was_read = True
+    if not terms:
+        return scoring
+    if scoring.cached:
+        raise ValueError(
+            f"{scope.who} attends with a bias=, which cannot be decoded, since it does not cover the tokens in the "
+            f"cache. Compute the bias in a score function instead, from positions or from site.attend's data="
+        )
+    *rows, length, heads, _ = layouts.spec(q)
+    shape = (*q.shape[:-3], q.shape[-2], q.shape[-3], scoring.key_slot.shape[-1])
+    terms = [masks.per_pair("bias", checks.floats("bias", term), shape) for term in terms]
+    if scoring.bias is not None:
+        terms.append(scoring.bias)
+    if len(terms) > 1:
+        terms = [term.astype(at_least_float32(q.dtype)) for term in terms]
+    total = functools.reduce(operator.add, (layouts.place(term, (*rows, heads, length), q) for term in terms))
+    return without_unread_bias(scoring.replace(bias=total), scope.call.mask.valid)
 
 
 def _scaled(q: Array, scoring: Scoring, scale: Any) -> tuple[Array, Scoring]:

@@ -1,36 +1,34 @@
-"""The cache: what it holds, where new tokens go in it, and what one layer's parts read and write there.
+"""The cache: what it holds, and how it is made, grown, emptied and rewound.
 
 A layer's stores are a dict, whose arrays all lead with the batch axes:
 
 - "k", "v" and "data" are those of its first call of `attend`, each [*batch, heads, slots, width]. Those of later
   calls are "k#2", "v#2" and so on.
 - A name that starts with "state" holds what one call of `previous`, `scan` or `set_state` left, at any shape.
-- "rolling" says that token i is in slot i modulo the number of slots. Its value is None.
+- Notes have the value None. "rolling" says that token i is in slot i modulo the number of slots. "rolls at 128" says
+  that it will be so once the cache has grown to that many. "rounds" says that the user chose the keys' dtype.
 - During a call, "context_k" and "context_v" are those of its cross-attention.
 
 Scanned layers of one kind are a group that shares one dict, whose arrays have a layer axis after the batch axes. Each
 looped layer is a group of its own. Other modules see a tuple of groups, through `stores_of` and `with_stores`.
 """
 
-import dataclasses
 import functools
 import itertools
-import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import serialization, struct
-from jax import Array, lax
+from jax import Array
 from jaxtyping import ArrayLike
 
-from jaxformer._core import checks, layouts, parts, unstable
-from jaxformer._core.dtypes import at_least_float32, widened
+from jaxformer._core import checks, layouts, parts
+from jaxformer._core.dtypes import at_least_float32
 from jaxformer._core.parts import as_shapes
-from jaxformer.inputs import masks
 from jaxformer.inputs.config import Config, period
 from jaxformer.inputs.masks import Mask
 from jaxformer.kernels.products import heads_first
@@ -38,12 +36,15 @@ from jaxformer.kernels.products import heads_first
 Stores = dict[str, Any]
 ROLLING = "rolling"
 SHARES = "shares"  # Left by a dry run in a layer that shares keys with another, and so cannot roll.
-_NOWHERE = 2**30  # As a target it is dropped, and as a key's slot causality hides it.
-_FEW_TOKENS = 8  # Attention for more goes by tiles, which skip empty slots by themselves.
+ROLLS_AT = "rolls at "
+ROUNDS = "rounds"
+NO_TOKEN = -1
+MOST_LENGTH = 2 * 10**9  # Of a row in which no layer keeps every token. With one more call, that still fits an int32.
 _LEAST_GROWN = 256
+_LEAST_IDS = 4096  # They cost little, and each growth compiles again.
 
 
-@parts.grown("remainders", "context", "outside")
+@parts.grown("remainders", "context", "outside", "tokens", "bidirectional")
 class Cache(struct.PyTreeNode):
     """The KV cache, which holds what a model needs to continue each row from its earlier tokens.
 
@@ -57,12 +58,16 @@ class Cache(struct.PyTreeNode):
             that are alike share one dict, whose arrays have a layer axis after the batch axes. If they are all alike,
             `layers` is that dict. A rolling layer's dict also has the key `"rolling"`, and stores token `i` at index
             `i` modulo its size.
-        length: The number of tokens that each row has taken, `[*batch]`.
-        positions: The position of each stored token, `[*batch, max_len]`, if the model uses ALiBi. Otherwise `None`.
+        length: The number of tokens that each row has taken, `[*batch]`. It is -1 after a `rewind` that failed under
+            `jit`.
+        positions: The position of each stored token, `[*batch, slots]`, if the model uses ALiBi. Otherwise `None`.
         remainders: What must be added to `positions` to make them exact, since float32 cannot hold every integer above
             2²⁴. It has the same shape as `positions`, or is `None`.
         context: The context and its keys and values, from `cache_context`, or `None`.
         outside: The state of an embedding, a final norm or a head of your own, or `None`.
+        tokens: The ids of each row's tokens, followed by -1, for `repetition_penalty` and n-gram bans. It is `None` in
+            a cache that `init_cache` made without `keep_tokens=True`.
+        bidirectional: Which stored tokens lie in bidirectional runs. It is `None` until a call has marked some.
     """
 
     layers: Any
@@ -71,14 +76,16 @@ class Cache(struct.PyTreeNode):
     remainders: Array | None = None
     context: Any = None
     outside: Any = None
+    tokens: Array | None = None
+    bidirectional: Array | None = None
 
     @property
     def max_len(self) -> int:
-        """The most tokens that a row can take, which is 2²⁶ if no layer stores every token."""
+        """The most tokens that a row can take, which is two billion if no layer stores every token."""
         for stores in _groups(self.layers):
             if keeps_every_token(stores):
                 return stores["k"].shape[-2]
-        return checks.MOST_TOKENS if self.positions is None else self.positions.shape[-1]
+        return MOST_LENGTH
 
     def reset(self, rows: ArrayLike) -> Self:
         """Empty some rows, so that they start again as in a new cache.
@@ -107,14 +114,15 @@ class Cache(struct.PyTreeNode):
         It works under `jit`, `scan` and `vmap`. The rows keep their context, if the cache has one.
 
         Args:
-            n: An integer, or one integer for each row, `[*batch]`. Under a JAX transform it cannot be checked, so it is
-                clipped to between 0 and the row's length.
+            n: An integer, or one integer for each row, `[*batch]`.
 
         Returns:
             A new cache, exactly as this one was before it took those tokens.
 
         Raises:
-            ValueError: If `n` is negative or more than a row's length. Also if a part keeps state, or a rolling layer
+            ValueError: If `n` is negative, is more than a row's length, or would cut a bidirectional run. Under a JAX
+                transform, that row's later outputs are NaN instead, until it is reset.
+            ValueError: If a part keeps state, or a rolling layer
                 has overwritten a token. Neither can be undone, so keep the earlier cache instead. Under a JAX
                 transform, any rolling layer is refused.
         """
@@ -122,7 +130,13 @@ class Cache(struct.PyTreeNode):
         if n.shape not in ((), jnp.shape(self.length)):
             raise ValueError(f"n must be a scalar or have the batch shape {jnp.shape(self.length)}, got {n.shape}")
         _check_rewind(self, known, checks.concrete(self.length))
-        return _shortened(self.replace(context=None), n).replace(context=self.context)
+        shorter = _shortened(self.replace(context=None), n).replace(context=self.context)
+        if (lengths := checks.concrete(shorter.length)) is not None and (lengths < 0).any():
+            raise ValueError(
+                "cannot rewind into a bidirectional run, because its earlier tokens have seen the later ones. "
+                "Rewind to the start of the run"
+            )
+        return shorter
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -135,7 +149,8 @@ class Cache(struct.PyTreeNode):
 
 @jax.jit
 def _emptied(cache: Cache, rows: Array) -> Cache:
-    return jax.tree.map(lambda x: by_row(rows, jnp.zeros_like(x), x), cache)
+    emptied = jax.tree.map(lambda x: by_row(rows, jnp.zeros_like(x), x), cache)
+    return emptied if cache.tokens is None else emptied.replace(tokens=_cleared(emptied.tokens, -1, emptied, NO_TOKEN))
 
 
 def _check_rewind(cache: Cache, n: np.ndarray | None, length: np.ndarray | None) -> None:
@@ -159,48 +174,117 @@ def _check_rewind(cache: Cache, n: np.ndarray | None, length: np.ndarray | None)
 
 @jax.jit
 def _shortened(cache: Cache, n: Array) -> Cache:
-    length = cache.length - jnp.clip(n.astype(jnp.int32), 0, cache.length)
-
-    def without_later_slots(x: Array, axis: int) -> Array:
-        """A hidden key still gets a weight of 0, so what was there must go: it may be NaN."""
-        slots = jnp.arange(x.shape[axis], dtype=jnp.int32).reshape(-1, *[1] * (-axis - 1))
-        ends = length.reshape(length.shape + (1,) * (x.ndim - length.ndim))
-        return jnp.where(layouts.like(slots, x) < layouts.like(ends, x), x, jnp.zeros((), x.dtype))
-
-    return _map_slots(without_later_slots, cache, also_rolling=True).replace(length=length)
+    length = cache.length - n.astype(jnp.int32)
+    is_possible = (n >= 0) & (length >= 0) & (length <= cache.length)
+    if (marks := cache.bidirectional) is not None:
+        either_side = jnp.stack([length - 1, length], axis=-1) % marks.shape[-1]
+        is_inside = (length > 0) & (length < cache.length)
+        is_possible &= ~(is_inside & layouts.take_by_row(marks, either_side).all(axis=-1))
+    return without_stale_slots(cache.replace(length=jnp.where(is_possible, length, -1)))
 
 
-def with_room(cache: Cache, needed: int) -> Cache:
+def without_stale_slots(cache: Cache) -> Cache:
+    """Clears the slots past each row's length. A hidden key still gets a weight of 0, and it may be NaN."""
+    layers = [_map_slots(lambda x: _cleared(x, -2, cache), stores) for stores in _groups(cache.layers)]
+    cache = _map_records(lambda x: _cleared(x, -1, cache), cache).replace(layers=_like_layers(layers, cache))
+    return cache if cache.tokens is None else cache.replace(tokens=_cleared(cache.tokens, -1, cache, NO_TOKEN))
+
+
+def _cleared(x: Array, axis: int, cache: Cache, blank: int = 0) -> Array:
+    slots = jnp.arange(x.shape[axis], dtype=jnp.int32).reshape(-1, *[1] * (-axis - 1))
+    ends = cache.length.reshape(cache.length.shape + (1,) * (x.ndim - cache.length.ndim))
+    return jnp.where(layouts.like(slots, x) < layouts.like(ends, x), x, jnp.full((), blank, x.dtype))
+
+
+def with_room(cache: Cache, needed: int, *, keeps_tokens: bool) -> Cache:
     """`cache`, grown if a row cannot take `needed` tokens. It grows to a power of two, so that few sizes occur."""
-    if needed <= cache.max_len:
-        return cache
-    needed = checks.positive_int("the cache's length", needed, checks.MOST_TOKENS)
-    room = max(_LEAST_GROWN, 2 ** (needed - 1).bit_length())
-    return _grown(cache.replace(context=None), room - cache.max_len).replace(context=cache.context)
+    context, cache = cache.context, cache.replace(context=None)
+    room = 2 ** (checks.positive_int("the cache's length", needed, MOST_LENGTH) - 1).bit_length()
+    if needed > cache.max_len:
+        checks.positive_int("the cache's length", needed, checks.MOST_TOKENS)
+        cache = _grown(cache, max(room, _LEAST_GROWN))
+    if keeps_tokens and needed <= checks.MOST_TOKENS and (cache.tokens is None or needed > cache.tokens.shape[-1]):
+        cache = cache.replace(tokens=_room_for_ids(cache.tokens, cache.length, max(room, _LEAST_IDS)))
+    return cache.replace(context=context)
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _grown(cache: Cache, slots: int) -> Cache:
-    def with_more_slots(x: Array, axis: int) -> Array:
-        widths = [(0, 0)] * x.ndim
-        widths[axis] = (0, slots)
-        return jnp.pad(x, widths)
-
-    return _map_slots(with_more_slots, cache, also_rolling=False)
-
-
-def _map_slots(fn: Callable[[Array, int], Array], cache: Cache, *, also_rolling: bool) -> Cache:
-    """`cache` with `fn(array, axis)` in place of each array that has an axis of slots."""
-
-    def in_layer(stores: Stores) -> Stores:
-        if ROLLING in stores and not also_rolling:
+def _grown(cache: Cache, room: int) -> Cache:
+    def grown(stores: Stores) -> Stores:
+        if not keeps_every_token(stores):
             return stores
-        by_slot = {name: entry for name, entry in stores.items() if not is_state(name)}
-        return stores | jax.tree.map(lambda x: fn(x, -2), by_slot)
+        note = next((name for name in stores if name.startswith(ROLLS_AT)), None)
+        slots = room if note is None else min(room, int(note.removeprefix(ROLLS_AT)))
+        stores = _map_slots(lambda x: _padded(x, -2, slots), stores)
+        return stores if slots == room else {ROLLING if name == note else name: x for name, x in stores.items()}
 
-    positions, remainders = jax.tree.map(lambda x: fn(x, -1), (cache.positions, cache.remainders))
-    layers = _like_layers([in_layer(stores) for stores in _groups(cache.layers)], cache)
-    return cache.replace(layers=layers, positions=positions, remainders=remainders)
+    cache = cache.replace(layers=_like_layers(list(map(grown, _groups(cache.layers))), cache))
+    return _map_records(lambda x: _padded(x, -1, _most_slots(_groups(cache.layers))), cache)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _room_for_ids(tokens: Array | None, length: Array, room: int) -> Array:
+    return _padded(_for_each_row(NO_TOKEN, length, 1) if tokens is None else tokens, -1, room, NO_TOKEN)
+
+
+def _padded(x: Array, axis: int, slots: int, blank: int = 0) -> Array:
+    widths = [(0, 0)] * x.ndim
+    widths[axis] = (0, slots - x.shape[axis])
+    return jnp.pad(x, widths, constant_values=jnp.full((), blank, x.dtype))
+
+
+def _for_each_row(blank: int, length: Array, slots: int, dtype: Any = jnp.int32) -> Array:
+    return jnp.broadcast_to(jnp.full_like(length, blank, dtype)[..., None], (*length.shape, slots))
+
+
+def with_ids(cache: Cache, room: int) -> Cache:
+    """An empty `cache` that will keep the ids of its first `room` tokens."""
+    return cache.replace(tokens=_for_each_row(NO_TOKEN, cache.length, room))
+
+
+def with_marks(cache: Cache) -> Cache:
+    """`cache`, with room to note which tokens are bidirectional."""
+    if cache.bidirectional is not None:
+        return cache
+    return cache.replace(bidirectional=_for_each_row(False, cache.length, _most_slots(_groups(cache.layers)), bool))
+
+
+def _most_slots(groups: Sequence[Stores]) -> int:
+    counts = [stores["k"].shape[-2] for stores in groups if "k" in stores]
+    return functools.reduce(jax.core.max_dim, counts, 1)
+
+
+def _map_slots(fn: Callable[[Array], Array], stores: Stores) -> Stores:
+    """`stores` with `fn(array)` in place of each array [..., slots, width]."""
+    return stores | jax.tree.map(fn, {name: entry for name, entry in stores.items() if not is_state(name)})
+
+
+def _map_records(fn: Callable[[Array], Array], cache: Cache) -> Cache:
+    """The same for the arrays [*batch, slots], which have the most slots of any layer, and roll if that layer does."""
+    names = ("positions", "remainders", "bidirectional")
+    return cache.replace(**jax.tree.map(fn, {name: getattr(cache, name) for name in names}))
+
+
+def wide_enough(cache: Cache, cfg: Config, dtype: Any) -> Cache:
+    """`cache` in a dtype that holds activations of `dtype` exactly, unless the user chose a narrower one."""
+
+    def widen(x: Array) -> Array:
+        return x.astype(wider(x.dtype, dtype)) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+    if is_dtype_chosen(cache, cfg):
+        return cache
+    return jax.tree.map(widen, cache.replace(context=None)).replace(context=cache.context)
+
+
+def wider(first: Any, second: Any) -> Any:
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.promote_types(first, second)
+
+
+def is_dtype_chosen(cache: Cache, cfg: Config) -> bool:
+    """Whether the config or the user set the keys' dtype. Otherwise `init_cache` has taken that of the weights."""
+    has_note = any(ROUNDS in stores for stores in _groups(cache.layers))
+    return has_note or cfg.dtype is not None or dtype_of_keys(cache, cfg) != cfg.param_dtype
 
 
 def is_state(name: str) -> bool:
@@ -270,13 +354,14 @@ def merged(layers: Sequence[Stores]) -> Stores:
 
 
 def _from_state(target: Cache, state: dict[str, Any]) -> Cache:
-    """Flax's msgpack. A stored layer that does not roll is read as it is, even if the target's layer rolls."""
+    """Flax's msgpack. A stored cache keeps its own notes, and the records that it has."""
     stored = {"0": state.get("layers", {})} if isinstance(target.layers, dict) else state.get("layers", {})
-    groups = [
-        {name: x for name, x in stores.items() if name != ROLLING or name in stored.get(str(index), {})}
-        for index, stores in enumerate(_groups(target.layers))
-    ]
-    return parts.from_state(target.replace(layers=_like_layers(groups, target)), state)
+    groups = []
+    for index, stores in enumerate(_groups(target.layers)):
+        notes = {name: None for name, x in stored.get(str(index), {}).items() if x is None}
+        groups.append({name: x for name, x in stores.items() if x is not None} | notes)
+    records = {name: state.get(name) for name in ("tokens", "bidirectional")}
+    return parts.from_state(target.replace(layers=_like_layers(groups, target), **records), state)
 
 
 serialization.register_serialization_state(Cache, parts.to_state, _from_state, override=True)
@@ -294,15 +379,16 @@ def _window(cfg: Config, layers: list[int], stores: Stores) -> int | None:
     """How many tokens these layers look back over, or None if they must keep them all."""
     kinds = period(cfg)
     configs = {kinds[index % len(kinds)] for index in layers}
-    if SHARES in stores or any(layer.window is None or layer.positions == "alibi" for layer in configs):
+    if SHARES in stores or any(layer.window is None for layer in configs):
         return None
     return max(layer.window or 0 for layer in configs)
 
 
 def empty(
-    cfg: Config, batch: tuple[int, ...], max_len: int, dtype: Any, rolling: bool, groups: list[Group], outside: Any
-) -> Cache:
-    """A cache of zeros. Only a window that is shorter than `max_len` rolls."""
+    cfg: Config, batch: tuple[int, ...], max_len: int, dtype: Any, groups: list[Group], outside: Any,
+    *, rolling: bool = False, may_grow: bool = False, rounds: bool = False,
+) -> Cache:  # fmt: skip
+    """A cache of zeros. Only a window that is shorter than `max_len` rolls, until the cache grows."""
 
     def zeros(name: str, x: Any, layer_axis: tuple[int, ...], slots: int) -> Array:
         shape = x.shape[len(batch) :]
@@ -314,13 +400,18 @@ def empty(
     def for_group(layers: list[int], shapes: Stores) -> Stores:
         window = _window(cfg, layers, shapes) if rolling and "k" in shapes else None
         slots, layer_axis = min(window or max_len, max_len), (len(layers),) if cfg.scan_layers else ()
-        stores: Stores = {ROLLING: None} if slots < max_len else {}
+        notes = {
+            ROLLING: slots < max_len,
+            f"{ROLLS_AT}{window}": may_grow and window is not None and slots == max_len,
+            ROUNDS: rounds and "k" in shapes,
+        }
+        stores: Stores = {note: None for note, holds in notes.items() if holds}
         for name in shapes.keys() - {SHARES}:
             stores[name] = jax.tree.map(lambda x, name=name: zeros(name, x, layer_axis, slots), shapes[name])
         return dict(sorted(stores.items()))
 
     def for_alibi() -> Array | None:
-        return jnp.zeros((*batch, max_len), at_least_float32(dtype)) if _has_alibi(cfg) else None
+        return jnp.zeros((*batch, _most_slots(stores)), at_least_float32(dtype)) if _has_alibi(cfg) else None
 
     stores = tuple(for_group(*group) for group in groups)
     return Cache(
@@ -333,12 +424,12 @@ def empty(
 
 
 def can_roll_for_ever(cfg: Config, groups: list[Group]) -> bool:
-    return not _has_alibi(cfg) and all(_window(cfg, *group) for group in groups if "k" in group[1])
+    return all(_window(cfg, *group) for group in groups if "k" in group[1])
 
 
 def for_dry_run(cfg: Config, batch: tuple[int, ...], dtype: Any) -> Cache:
     """One with room for one token, and no entries."""
-    return empty(cfg.replace(scan_layers=False), batch, 1, dtype, False, [([], {})] * cfg.num_layers, None)
+    return empty(cfg.replace(scan_layers=False), batch, 1, dtype, [([], {})] * cfg.num_layers, None)
 
 
 def context_layers(cache: Cache, by_layer: list[Any], kinds: list[list[int]] | None) -> Any:
@@ -365,11 +456,23 @@ def count_real(shape: tuple[int, ...], mask: Mask | None) -> np.ndarray | None:
     return np.broadcast_to(valid != 0, shape).sum(axis=-1) if fits else None
 
 
-def check_room(cache: Cache, shape: tuple[int, ...], mask: Mask | None, what: str, room: int | None = None) -> None:
+def check_room(cache: Cache, shape: tuple[int, ...], keywords: Any, what: str, room: int | None = None) -> None:
+    """Raise if a sequence is known to outgrow the cache, or else `room`, with the call's new tokens of `shape`."""
     checks.instance("cache", cache, Cache)
-    room, filled, new = room or cache.max_len, checks.concrete(cache.length), count_real(shape, mask)
-    if filled is not None and new is not None and filled.shape == new.shape and (filled + new > room).any():
-        row = np.argmax(filled + new)
+    room, filled = room or cache.max_len, checks.concrete(cache.length)
+    new, reset = count_real(shape, keywords.get("mask")), checks.concrete(keywords.get("reset", False))
+    if filled is None or new is None or reset is None or filled.shape != new.shape:
+        return
+    longest = filled + new
+    if reset.any() and reset.shape in (shape, shape[-1:]):
+        valid = getattr(keywords.get("mask"), "valid", None)
+        is_real = np.broadcast_to(True if valid is None else np.asarray(valid) != 0, shape)
+        ends = filled[..., None] + is_real.cumsum(axis=-1)
+        longest = (ends - np.maximum.accumulate(np.where(reset, ends - is_real, 0), axis=-1)).max(axis=-1)
+    elif reset.any():  # It is shared by some rows, or the shape checks will refuse it.
+        return
+    if (longest > room).any():
+        row = np.argmax(longest)
         raise ValueError(
             f"overflow: {what} holds max_len={room} tokens, "
             f"but a row has {filled.flat[row]} and {new.flat[row]} more were given"
@@ -389,7 +492,8 @@ def check_fit(cache: Cache, kinds: list[list[int]], cfg: Config, mask: Mask | No
         fits &= "k" not in stores or stores["k"].ndim == len(leading) + 3
         fits &= ROLLING in stores or slot_count(stores) in (None, cache.max_len)
     if _has_alibi(cfg):
-        fits &= all(getattr(x, "shape", None) == (*batch, cache.max_len) for x in (cache.positions, cache.remainders))
+        shape = (*batch, _most_slots(found))
+        fits &= all(getattr(x, "shape", None) == shape for x in (cache.positions, cache.remainders))
     if not fits:
         raise ValueError(
             f"cache does not fit cfg and the input's batch shape {batch}. "
@@ -398,278 +502,11 @@ def check_fit(cache: Cache, kinds: list[list[int]], cfg: Config, mask: Mask | No
     if mask is not None and (mask.segments is not None or mask.pairs is not None):
         raise ValueError(
             "decoding reads only mask.valid, mask.rule and mask.bidirectional. It cannot take mask.segments or "
-            "mask.pairs, because they do not describe the tokens in the cache"
+            "mask.pairs, because they do not describe the tokens in the cache. To start a new sequence, give reset="
         )
-
-
-class StoredPositions(NamedTuple):
-    """What ALiBi needs under a cache, which holds each position as a sum of two floats."""
-
-    queries: Array
-    query_remainders: Array
-    keys: Array
-    key_remainders: Array
-
-
-@dataclasses.dataclass(frozen=True)
-class Placement:
-    """The new tokens of one call. A token's number is that of the real tokens before it in its row."""
-
-    numbers: Array  # [*batch, T]
-    is_kept: Array  # Whether each is real, and its row has room.
-    before: Array  # [*batch, 1]: each row's tokens before these, and with them.
-    after: Array
-    into_empty: bool  # `before` is known to be 0.
-
-    targets: Array  # [*batch, T]: the slots that they are written to. Those past the end are dropped.
-    keys: int  # How many slots attention reads, from the first on.
-    filled: Array | None = None  # The most slots that any row has filled, where the others hold nothing.
-    first: Array | int = 0  # The number of the token in slot 0 of what attention reads.
-    key_slots: Array | None = None  # [*batch, keys], where they are not 0, 1, 2, …
-    stored_positions: StoredPositions | None = None
-
-    # A rolling store that takes several tokens would overwrite keys that the first of them still see. So attention
-    # reads a copy: the store's slots in the order `oldest_first`, with the new tokens written at `copy_targets`.
-    oldest_first: Array | None = None
-    copy_targets: Array | None = None
-
-    @classmethod
-    def in_order(cls, numbers: Array, is_real: Array, length: Array, room: int, into_empty: bool) -> Self:
-        """In stores that keep every token, in the slot of its number. A row that would overflow keeps none."""
-        count = is_real.sum(axis=-1, keepdims=True, dtype=jnp.int32)
-        before = length[..., None]
-        fits = before + count <= room
-        after, is_kept = before + count * fits.astype(jnp.int32), is_real & fits
-        new = numbers.shape[-1]
-        keys, filled = room, None
-        if into_empty and isinstance(new, int) and isinstance(room, int):
-            keys = min(new, room)
-        elif isinstance(new, int) and new <= _FEW_TOKENS:
-            filled = after.max(initial=0)
-        return cls(numbers, is_kept, before, after, into_empty, jnp.where(is_kept, numbers, _NOWHERE), keys, filled)
-
-    def in_ring(self, size: int, *, needs_order: bool) -> Self:
-        """The same tokens in stores that keep the last `size`, each in the slot of its number modulo `size`."""
-        new = self.numbers.shape[-1]
-        targets = jnp.where(self.is_kept & (self.numbers >= self.after - size), self.numbers % size, _NOWHERE)
-        ring = dataclasses.replace(self, targets=targets, filled=None)
-        if self.into_empty:
-            return dataclasses.replace(ring, keys=new, copy_targets=self.targets)
-        slots = jnp.arange(size, dtype=jnp.int32).reshape(*[1] * (targets.ndim - 1), size)
-        slots = layouts.place(slots, (), targets)
-        if new == 1 and not needs_order:
-            held = self.after - 1 - (self.after - 1 - slots) % size
-            key_slots = jnp.where(held < 0, _NOWHERE, held)
-            return dataclasses.replace(ring, keys=size, filled=self.after.max(initial=0), key_slots=key_slots)
-        first = jnp.maximum(self.before - size, 0)
-        in_copy = jnp.where(self.is_kept, self.numbers - first, _NOWHERE)
-        order = (first + slots) % size
-        return dataclasses.replace(ring, keys=size + new, first=first, oldest_first=order, copy_targets=in_copy)
-
-
-def place(cache: Cache, tokens: Array, mask: Mask | None, into_empty: bool) -> tuple[Placement, Array]:
-    """Where `tokens` [*batch, length] go, and which rows they would overflow."""
-    mask = masks.read(mask, tokens.shape)
-    numbers = layouts.like(cache.length[..., None] + masks.count_positions(mask, tokens.shape), tokens)
-    is_real = jnp.ones_like(numbers, bool)
-    if mask.valid is not None:
-        is_real &= mask.valid
-    placement = Placement.in_order(numbers, is_real, cache.length, cache.max_len, into_empty)
-    return placement, (is_real & ~placement.is_kept).any(axis=-1)
-
-
-def keep_positions(cache: Cache, positions: Array, targets: Array) -> tuple[Cache, StoredPositions | None]:
-    """For ALiBi: the cache with the new positions in it, and all the positions as it holds them."""
-
-    def stored(store: Any, values: Array) -> Any:
-        return scatter(store[..., None, :, None], targets, values[..., None, None])[..., 0, :, 0]
-
-    if cache.positions is None or cache.remainders is None:
-        return cache, None
-    positions = positions + jnp.zeros_like(targets, positions.dtype)
-    if jnp.issubdtype(positions.dtype, jnp.integer):
-        # Its top 24 bits always fit. Rounding them up could overflow, so they are cut instead.
-        spare_bits = jnp.maximum(jnp.iinfo(positions.dtype).bits - 24 - lax.clz(abs(positions)), 0)
-        remainders = positions & ((1 << spare_bits) - 1)
-    else:
-        remainders = positions - positions.astype(cache.positions.dtype).astype(positions.dtype)
-    rounded, remainders = (x.astype(cache.positions.dtype) for x in (positions - remainders, remainders))
-    of_keys = stored(cache.positions, rounded), stored(cache.remainders, remainders)
-    return cache.replace(positions=of_keys[0], remainders=of_keys[1]), StoredPositions(rounded, remainders, *of_keys)
-
-
-class Entries:
-    """One layer's stores during one call. Where scanned layers share them, `row` is this layer's place among those.
-
-    It is made and drained inside the function that is checkpointed or scanned, so that no tracer leaks. In a dry run
-    the stores start empty, and each call adds the entry that it needs.
-    """
-
-    def __init__(
-        self,
-        stores: Stores,
-        placement: Placement,
-        row: Array | None = None,
-        *,
-        is_dry_run: bool,
-        is_of_a_layer: bool = True,
-    ):
-        self.is_of_a_layer = is_of_a_layer
-        self.stores, self.placement, self.row, self.is_dry_run = dict(stores), placement, row, is_dry_run
-        self._copies: dict[str, Any] = {}
-        self._layer_axis, self._trace = placement.numbers.ndim - 1, unstable.current_trace()
-
-    def add_keys(self, new: dict[str, Any], cfg: Config, suffix: str, who: str) -> Callable[[str, int | None], Any]:
-        """Store the "k", "v" and "data" of one call of `attend`. It returns what reads the first slots of each."""
-        size = ring_size(self.stores)
-        if size is not None and (cfg.window is None or cfg.window > size or cfg.positions == "alibi"):
-            self.refuse(f"it is a rolling cache that keeps only the last {size} tokens of a layer that needs more")
-        for name, x in new.items():
-            self._extend(name + suffix, x, who)
-        return lambda name, count: self._read(name + suffix, self.placement.keys if count is None else count)
-
-    def share_keys(self, who: str) -> None:
-        """Layers that share keys may differ in their windows, so none of them rolls."""
-        if self.is_dry_run:
-            self.stores[SHARES] = None
-        elif ROLLING in self.stores:
-            self.refuse(f"{who} shares keys, which a layer with a rolling cache cannot do")
-
-    def context_keys(self, dtype: Any) -> tuple[Array, Array] | None:
-        """The keys and values that `cache_context` has made for this layer, if any."""
-        if "context_k" not in self.stores:
-            return None
-        return self._read("context_k").astype(dtype), self._read("context_v").astype(dtype)
-
-    def _extend(self, name: str, new: Any, who: str) -> None:
-        """Add the new tokens' keys, values or data: a pytree of [*batch, T, heads, width]."""
-
-        def empty(x: Array) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct((*x.shape[:-3], x.shape[-2], self._slots(), x.shape[-1]), x.dtype)
-
-        self._need(name, jax.tree.map(empty, new), who)
-        if self.placement.copy_targets is not None:
-            self._copies[name] = jax.tree.map(self._unrolled_with, self.stores[name], new)
-        row = () if self.row is None else (self.row,)
-        self.stores[name] = jax.tree.map(
-            lambda store, x: scatter(store, self.placement.targets, x, *row), self.stores[name], new
-        )
-
-    def _read(self, name: str, count: int | None = None) -> Any:
-        """[*batch, count, heads, width]: the first slots of what `_extend` wrote, or all of them."""
-        if name in self._copies:
-            return jax.tree.map(heads_first, self._copies[name])
-        return jax.tree.map(lambda store: heads_first(self._first_slots(store, count)), self.stores[name])
-
-    def state(self, name: str, init: Any, who: str) -> Any:
-        """What the last call left under `name`, and `init` [*batch, …] in each row that has taken no token."""
-        self._need(name, init, who)
-
-        def of_this_layer(store: Array, init: Array) -> Array:
-            if self.row is not None:
-                store = lax.dynamic_index_in_dim(store, self.row, self._layer_axis, keepdims=False)
-            return by_row(self.placement.before[..., 0] == 0, init, store)
-
-        return jax.tree.map(of_this_layer, self.stores[name], init)
-
-    def set_state(self, name: str, value: Any, who: str) -> None:
-        """A row that takes no token, because it overflows or has only padding, keeps the state that it had."""
-        self._need(name, value, who)
-        takes_tokens = (self.placement.after > self.placement.before)[..., 0]
-
-        def write(store: Array, new: Array) -> Array:
-            new, axis = as_kept(new, store.dtype, who), self._layer_axis
-            if self.row is None:
-                return by_row(takes_tokens, new, store)
-            new = jnp.expand_dims(new, axis)
-            new = by_row(takes_tokens, new, lax.dynamic_index_in_dim(store, self.row, axis))
-            return lax.dynamic_update_index_in_dim(layouts.like(store, new), new, self.row, axis)
-
-        self.stores[name] = jax.tree.map(write, self.stores[name], value)
-
-    def refuse(self, reason: str) -> NoReturn:
-        raise ValueError(
-            f"the cache does not fit these params: {reason}. "
-            f"Make it with init_cache(cfg, batch_shape, max_len, params=params), which makes room for every part. "
-            f"The shapes that a part stores must not depend on the number of tokens in a call"
-        )
-
-    def _slots(self) -> int:
-        return slot_count(self.stores) or self.placement.keys
-
-    def _need(self, name: str, like: Any, who: str) -> None:
-        """Raise unless there is an entry with the shapes of `like`. A dry run makes one."""
-        if unstable.current_trace() != self._trace:
-            raise ValueError(
-                f"{who} writes to the cache from inside a vmap, scan, cond, checkpoint or jit that a part has "
-                f"opened, so the write would be lost. Call the site outside that transform. To repeat a call, use a "
-                f"Python loop"
-            )
-        if self.is_dry_run and name not in self.stores:
-            self.stores[name] = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like)
-        what = "state" if is_state(name) else repr(name)
-        if name not in self.stores:
-            self.refuse(f"{who} keeps {what}, for which the cache has no entry")
-
-        def shape_in_one_layer(store: Array) -> tuple[int, ...]:
-            axis = self._layer_axis
-            return store.shape if self.row is None else store.shape[:axis] + store.shape[axis + 1 :]
-
-        if jax.tree.map(shape_in_one_layer, self.stores[name]) != jax.tree.map(jnp.shape, like):
-            self.refuse(f"{who} keeps {what} of {as_shapes(like)}, but the cache has {as_shapes(self.stores[name])}")
-
-    def _unrolled_with(self, store: Array, new: Array) -> Array:
-        """A copy of a rolling store, oldest token first, followed by the new tokens."""
-        copy = jnp.zeros_like(heads_first(new), store.dtype)
-        if (order := self.placement.oldest_first) is not None:
-            room = layouts.place(copy, layouts.spec(copy)[:-2])
-            old = layouts.like(self._first_slots(store, None), room)
-            old = jnp.take_along_axis(old, layouts.like(order[..., None, :, None], old), -2, mode="promise_in_bounds")
-            copy = jnp.concatenate([old, room], axis=-2)
-        assert self.placement.copy_targets is not None
-        return scatter(copy, self.placement.copy_targets, new)
-
-    def _first_slots(self, store: Array, count: int | None) -> Array:
-        if self.row is None:
-            return store[..., :count, :]
-        # One slice, since each would be a copy.
-        starts = [jnp.int32(0)] * (store.ndim - 4) + [self.row] + [jnp.int32(0)] * 3
-        *batch, _, heads, room, width = store.shape
-        sizes = (*batch, 1, heads, count or room, width)
-        return lax.dynamic_slice(store, starts, sizes, allow_negative_indices=False).squeeze(self._layer_axis)
-
-
-def as_kept(state: Array, dtype: Any, who: str) -> Array:
-    """`state` in the dtype of its `init`, unless that would drop a fraction or an imaginary part."""
-    if jnp.issubdtype(state.dtype, jnp.inexact) and not jnp.can_cast(widened(state).dtype, dtype, "same_kind"):
-        raise TypeError(f"{who} has a state of {state.dtype}, but its init has {dtype}")
-    return state.astype(dtype)
 
 
 def by_row(is_chosen: Array, chosen: Array, other: Array) -> Array:
     """`chosen` [*batch, …] in the rows where `is_chosen` [*batch], and `other` in the rest. It sets type and layout."""
     is_chosen = is_chosen.reshape(is_chosen.shape + (1,) * (chosen.ndim - is_chosen.ndim))
     return jnp.where(layouts.like(is_chosen, chosen), chosen, layouts.like(other.astype(chosen.dtype), chosen))
-
-
-def scatter(store: Array, slots: Array, values: Array, *layer: Array) -> Array:
-    """Write values [*batch, T, heads, d] to store [*batch, (layers,) heads, max_len, d], except past its end.
-
-    `slots` and `layer` must not be negative. Counting back from the end would make tracing slower.
-    """
-    *batch, _, heads, _ = layouts.spec(values)
-    layout = (*batch, *[None] * len(layer), heads, None, None)
-
-    def write(store: Array, slots: Array, values: Array, *layer: Array) -> Array:
-        rows = math.prod(slots.shape[:-1])
-        if slots.size == 1:
-            # XLA rewrites a one-entry scatter into a slice update that it then duplicates, copying the cache at
-            # every token. A second entry, which is dropped, keeps the write in place.
-            slots, values = jnp.concatenate([slots, slots + store.shape[-2]], axis=-1), jnp.repeat(values, 2, axis=-3)
-        flat = store.reshape(rows, *store.shape[len(batch) :])
-        slots, values = slots.reshape(rows, slots.shape[-1]), values.reshape(rows, *values.shape[-3:])
-        at = flat.at[(jnp.arange(rows, dtype=jnp.int32)[:, None], *layer, slice(None), slots)]
-        return at.set(values, mode="drop", wrap_negative_indices=False).reshape(store.shape)
-
-    specs = (layout, (*batch, None), (*batch, None, heads, None), *[()] * len(layer))
-    return layouts.per_device(write, (store, slots, values.astype(store.dtype), *layer), specs, layout)

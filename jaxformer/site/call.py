@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -13,10 +14,10 @@ from jaxformer.inputs import entry, masks
 from jaxformer.inputs.config import Config
 from jaxformer.inputs.entry import Keywords
 from jaxformer.inputs.masks import Mask
-from jaxformer.inputs.positions import read_positions
+from jaxformer.inputs.positions import by_axis, read_positions
 from jaxformer.inputs.taps import Taps
 from jaxformer.inputs.unread import OF_LAYERS, Reads
-from jaxformer.site.cache import Entries
+from jaxformer.site.entries import Entries
 from jaxformer.site.relations import Relations
 
 
@@ -36,7 +37,23 @@ class Context(NamedTuple):
         if states.shape[:-2] != batch:
             raise ValueError(f"context must have the batch axes of x, {batch}; got shape {states.shape}")
         mask = masks.read(keywords.get("context_mask"), states.shape[:-1], "context_mask")
+        states = masks.poison_if_faulty(states, keywords.get("context_mask"), len(batch))
+        if mask.segments is not None:
+            is_ambiguous = masks.has_split_sequence(mask)
+            entry.fail_if(
+                is_ambiguous.any(),
+                "an id comes back after a different one in context_mask.segments, so a token with that id would attend "
+                "to two sequences. Number the sequences 0, 1, 2, …",
+            )
+            states = masks.poison(states, is_ambiguous)
         return cls(masks.zero_padding(states, mask.valid), mask)
+
+
+def finite_at_padding(x: Any, valid: Array | None, shape: tuple[int, ...]) -> Any:
+    """`x` with zeros for NaN and infinity at padding, if it looks like [*batch, length, …] for tokens of `shape`."""
+    if valid is None or not hasattr(x, "dtype") or not jnp.issubdtype(x.dtype, jnp.floating):
+        return x
+    return jnp.where(jnp.isfinite(x), x, masks.zero_padding(x, valid)) if x.shape[: len(shape)] == shape else x
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +62,10 @@ class Call:
 
     shape: tuple[int, ...]  # Of the tokens: (*batch, length).
     mask: Mask  # As `masks.read` gives it.
-    positions: Any
+    positions: Any  # [*batch, length]
+    coordinates: Any  # [*batch, length, axes], for RoPE. Without `cfg.rope_axes`, the one axis is `positions`.
+    positions_are_counted: bool  # Whether each is the number of earlier real tokens in its sequence.
+    cond: Any
     keywords: Keywords  # As they were given.
     context: Context | None
     reads: Reads
@@ -54,19 +74,20 @@ class Call:
     input_valid: Any = None  # The `valid` that was given, if it describes the embedding's input and not its tokens.
 
     @classmethod
-    def read(cls, shape: tuple[int, ...], keywords: Keywords, entries: Entries | None = None) -> Self:
-        mask = masks.read(keywords.get("mask"), shape)
-        positions = keywords.get("positions", None if entries is None else entries.placement.numbers)
+    def read(cls, cfg: Config, shape: tuple[int, ...], keywords: Keywords, entries: Entries | None = None) -> Self:
+        mask, given, axes = masks.read(keywords.get("mask"), shape), keywords.get("positions"), cfg.rope_axes
+        are_counted = given is None or axes is not None
+        positions = (None if entries is None else entries.placement.numbers) if are_counted else given
         positions = read_positions(positions, mask, shape) if shape else jnp.int32(0)
-        return cls(shape, mask, positions, keywords, Context.read(keywords, shape[:-1]), Reads())
+        on_each_axis = [positions] * len(axes or [None])
+        if given is not None and axes is not None:
+            on_each_axis = [read_positions(x, mask, shape) for x in by_axis(given, shape, len(axes))]
+        cond = jax.tree.map(lambda x: finite_at_padding(x, mask.valid, shape), keywords.get("cond"))
+        context = Context.read(keywords, shape[:-1])
+        return cls(shape, mask, positions, jnp.stack(on_each_axis, -1), are_counted, cond, keywords, context, Reads())
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
-
-    @property
-    def positions_are_counted(self) -> bool:
-        """Whether each is the number of earlier real tokens in its sequence."""
-        return "positions" not in self.keywords
 
     def needed_context(self) -> Context:
         if self.context is None:
@@ -91,8 +112,10 @@ class Call:
         if not parts.users_parts(params):
             self.reads.refuse_settings(layers, OF_LAYERS)
 
-    def without_leaks(self, y: Array) -> Array:
-        """The layers' output, with NaN in each row where a recurrence has read a token that the bias hides."""
+    def poison_faulty_rows(self, y: Array) -> Array:
+        """The output, with NaN in each row whose mask is wrong, or where a recurrence has read what the bias hides."""
+        for mask in (self.keywords.get("mask"), Mask(self.input_valid)):
+            y = masks.poison_if_faulty(y, mask, len(self.shape) - 1)
         if "bias" not in self.keywords or "recurrence" not in self.reads.names or self.mask.attention_only:
             return y
         leaks = masks.hides_earlier_tokens(jnp.asarray(self.keywords["bias"]), self.mask, y)

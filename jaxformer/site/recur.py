@@ -17,7 +17,7 @@ from jaxformer._core.parts import as_shapes
 from jaxformer.inputs import masks
 from jaxformer.inputs.masks import Mask
 from jaxformer.kernels import linear
-from jaxformer.site.cache import as_kept
+from jaxformer.site.entries import as_kept
 from jaxformer.site.scope import Scope
 
 MOST_PREVIOUS = 4096
@@ -52,8 +52,10 @@ def previous(scope: Scope, x: Any, n: int) -> Array:
 
     if scope.layer.entries is not None:
         placement = scope.layer.entries.placement
-        last = placement.after - placement.before + _counting(n, axis + 1)
-        scope.layer.entries.set_state(name, layouts.take_by_row(joined, last), scope.who)
+        last = layouts.take_by_row(joined, placement.count + _counting(n, axis + 1))
+        if placement.starts is not None:
+            last = masks.zero_padding(last, placement.after + _counting(n, axis + 1) >= n)
+        scope.layer.entries.set_state(name, last, scope.who)
     if scope.call.mask.segments is not None:
         earlier = _for_each_token(scope, scope.earlier_tokens())
         out = masks.zero_padding(out, earlier[..., None] > _counting(n, axis + 2))

@@ -1,5 +1,6 @@
 """What the mask and the positions mean, worked out once for all layers."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import jax.numpy as jnp
@@ -11,10 +12,10 @@ from jaxformer._core.dtypes import at_least_float32
 from jaxformer.inputs import masks
 from jaxformer.inputs.config import Config
 from jaxformer.inputs.masks import Mask
-from jaxformer.inputs.positions import alibi_slopes, waves
+from jaxformer.inputs.positions import Rotation, alibi_slopes, waves_by_axis
 from jaxformer.kernels.functions import At
 from jaxformer.kernels.scoring import Scoring, locate, make_scoring, of_keys, of_queries
-from jaxformer.site.cache import Placement
+from jaxformer.site.entries import Placement
 
 
 class Relations(struct.PyTreeNode):
@@ -23,7 +24,7 @@ class Relations(struct.PyTreeNode):
     scoring: Scoring
     source_shape: tuple[int, ...] = struct.field(pytree_node=False)  # Of the tokens that give new keys and values.
     source_valid: Array | None
-    rotation: tuple[Array, Array] | None = None  # RoPE's sines and cosines.
+    rotation: Rotation | None = None
     positions: tuple[Array, Array | None] | None = None  # Of the queries, and of the keys if those are known.
     shared_score: Any = None  # The stack's.
 
@@ -57,10 +58,16 @@ def _slopes(heads: int, ndim: int, dtype: Any) -> Array:
     return jnp.asarray(alibi_slopes(heads), at_least_float32(dtype)).reshape(*[1] * (ndim - 3), heads, 1, 1)
 
 
-def rotation(positions: Array, width: int, cfg: Config, stream: Any) -> tuple[Array, Array]:
-    """RoPE's sines and cosines for `width` channels, laid out like the tokens of `stream`."""
-    positions = layouts.place(positions, layouts.spec(stream)[: positions.ndim], stream)
-    return waves(positions, width, cfg.rope_base, stream.dtype, cfg.rope_scaling)
+def rotation(coordinates: Array, widths: Sequence[int], cfg: Config, stream: Any) -> Rotation:
+    """RoPE for runs of channels of these widths, laid out like the tokens of `stream`."""
+    coordinates = layouts.place(coordinates, layouts.spec(stream)[: coordinates.ndim - 1], stream)
+    return waves_by_axis(coordinates, widths, cfg.rope_base, stream.dtype, cfg.rope_scaling)
+
+
+def with_rope(relations: Relations, cfg: Config, x: Array, coordinates: Array) -> Relations:
+    if cfg.positions != "rope":
+        return relations
+    return relations.replace(rotation=rotation(coordinates, cfg.rope_axes or (cfg.rope_size,), cfg, x))
 
 
 def base_scoring(x: Array, keys: int, cfg: Config, mask: Mask, bias: Any = None, **settings: Any) -> Scoring:
@@ -69,7 +76,7 @@ def base_scoring(x: Array, keys: int, cfg: Config, mask: Mask, bias: Any = None,
     return make_scoring(shape, mask, bias, scale=scale, cap=cfg.score_cap, dropout=cfg.attention_dropout, **settings)
 
 
-def _without_unread_bias(scoring: Scoring, valid: Array | None) -> Scoring:
+def without_unread_bias(scoring: Scoring, valid: Array | None) -> Scoring:
     """Clears the bias in rows that only padded queries read: a NaN there would reach gradients."""
     if scoring.bias is not None and valid is not None:
         shared = tuple(axis for axis, size in enumerate(scoring.bias.shape[:-3]) if size == 1)
@@ -78,9 +85,7 @@ def _without_unread_bias(scoring: Scoring, valid: Array | None) -> Scoring:
     return scoring
 
 
-def with_positions(relations: Relations, cfg: Config, x: Array, positions: Array, key_positions: Any) -> Relations:
-    if cfg.positions == "rope":
-        return relations.replace(rotation=rotation(positions, cfg.rope_size, cfg, x))
+def with_alibi(relations: Relations, cfg: Config, x: Array, positions: Array, key_positions: Array) -> Relations:
     if cfg.positions != "alibi":
         return relations
     scoring = relations.scoring.replace(
@@ -96,9 +101,9 @@ def for_self_attention(x: Array, mask: Mask, bias: Any, positions: Array, cfg: C
         x, x.shape[-2], cfg, mask, bias, causal=bool(cfg.causal), window=cfg.window, ignores_padded_queries=True
     )
     relations = Relations(
-        _without_unread_bias(scoring, mask.valid), x.shape[:-1], mask.valid, positions=(positions, positions)
+        without_unread_bias(scoring, mask.valid), x.shape[:-1], mask.valid, positions=(positions, positions)
     )
-    return with_positions(relations.with_rule(mask.rule, x, cfg.num_heads), cfg, x, positions, positions)
+    return with_alibi(relations.with_rule(mask.rule, x, cfg.num_heads), cfg, x, positions, positions)
 
 
 def for_cached_attention(
@@ -111,27 +116,33 @@ def for_cached_attention(
     )
     key_slots = scoring.key_slot[..., 0, 0, :] if placement.key_slots is None else placement.key_slots
     scoring = scoring.replace(
-        query_slot=of_queries(placement.numbers - placement.first),
+        query_slot=of_queries(placement.places - placement.first),
         key_slot=of_keys(key_slots),
         filled=(placement.before - placement.first)[..., None, None],
     )
+    end = placement.before + placement.count
     if mask.bidirectional is not None:
-        last_seen = masks.last_seen(mask, placement.numbers, placement.after)
+        last_seen = masks.last_seen(mask, placement.places, end)
         scoring = scoring.replace(last_seen=of_queries(last_seen - placement.first))
-    key_positions = jnp.minimum(key_slots + placement.first, placement.after) if are_counted else None
+    key_numbers = jnp.minimum(key_slots + placement.first, end)
+    if placement.starts is not None:
+        starts = placement.starts_of_keys()
+        scoring = scoring.replace(query_segment=of_queries(placement.starts), key_segment=of_keys(starts))
+        key_numbers -= starts
+    key_positions = key_numbers if are_counted else None
     relations = Relations(scoring, x.shape[:-1], mask.valid, positions=(positions, key_positions))
     relations = relations.with_rule(mask.rule, x, cfg.num_heads)
     if cfg.positions != "alibi":
-        return with_positions(relations, cfg, x, positions, None)
+        return relations
 
-    stored = placement.stored_positions
-    assert stored is not None
+    assert placement.positions is not None
+    new, held = placement.positions
     scoring = relations.scoring.replace(
-        query_remainder=of_queries(stored.query_remainders),
-        key_remainder=of_keys(stored.key_remainders[..., : placement.keys]),
+        query_remainder=of_queries(new.remainders),
+        key_remainder=of_keys(placement.for_keys(held.remainders, new.remainders)),
     )
     relations = relations.replace(scoring=scoring)
-    return with_positions(relations, cfg, x, stored.queries, stored.keys[..., : placement.keys])
+    return with_alibi(relations, cfg, x, new.rounded, placement.for_keys(held.rounded, new.rounded))
 
 
 def for_cross_attention(
@@ -148,12 +159,12 @@ def for_cross_attention(
     if mask.segments is not None:
         rows, length = jnp.broadcast_shapes(mask.segments.shape[:-1], context_mask.segments.shape[:-1]), x.shape[-2]
         both = [jnp.broadcast_to(ids, (*rows, ids.shape[-1])) for ids in (mask.segments, context_mask.segments)]
-        starts = masks.segment_starts(jnp.concatenate(both, axis=-1, dtype=jnp.result_type(int)))
+        starts = masks.first_with_same_id(jnp.concatenate(both, axis=-1, dtype=jnp.result_type(int)))
         scoring = scoring.replace(
             query_segment=of_queries(starts[..., :length]),
             key_segment=of_keys(starts[..., length:]),
             cross_segments=True,
         )
     both_sides = positions, masks.count_positions(context_mask, shape)
-    relations = Relations(_without_unread_bias(scoring, mask.valid), shape, context_mask.valid, positions=both_sides)
+    relations = Relations(without_unread_bias(scoring, mask.valid), shape, context_mask.valid, positions=both_sides)
     return relations.with_rule(context_mask.rule if mask.rule is None else mask.rule, x, cfg.num_heads)

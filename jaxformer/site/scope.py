@@ -16,16 +16,25 @@ from jaxformer.inputs.entry import Keywords
 from jaxformer.inputs.masks import Mask
 from jaxformer.inputs.taps import EVERY_PART, NAMES, Taps
 from jaxformer.site import slots
-from jaxformer.site.cache import Entries
-from jaxformer.site.call import Call, Context, Layer
+from jaxformer.site.call import Call, Context, Layer, finite_at_padding
 from jaxformer.site.dropout import Keys
-from jaxformer.site.relations import Relations, for_cross_attention
+from jaxformer.site.entries import Entries
+from jaxformer.site.relations import Relations, for_cross_attention, with_rope
 from jaxformer.site.slots import Slot
 
 _WITHOUT_TOKENS = dict.fromkeys(
     ["previous", "scan", "linear_attention", "get_state", "set_state"],
     "its input has no axis for the tokens, as after a head has pooled them",
 )
+
+
+@dataclasses.dataclass
+class Bias:
+    """A `bias=` on its way from `site.apply` to the attention that reads it."""
+
+    value: Array
+    is_for_context: bool
+    was_read: bool = False
 
 
 @dataclasses.dataclass
@@ -41,6 +50,7 @@ class Scope:
     refusals: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Why it may not call these methods.
     has_tokens: bool = False  # Its input is known to be the call's tokens, or it has mixed them.
     has_read_context: bool = False
+    biases: tuple[Bias, ...] = ()  # Those that the parts above it gave to `site.apply`.
 
     @classmethod
     def open(
@@ -49,7 +59,7 @@ class Scope:
     ) -> Self:  # fmt: skip
         """For a public function's call on tokens of `shape`."""
         layer = Layer(cfg, taps=taps or Taps(), entries=entries)
-        return cls(Call.read(shape, keywords, entries), layer, Keys(keywords.get("key")))
+        return cls(Call.read(cfg, shape, keywords, entries), layer, Keys(keywords.get("key")))
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -73,9 +83,8 @@ class Scope:
             has_tokens |= slot.axes == ("embed",) and slot.name.startswith(("attention", "cross_attention", "ffn"))
         if jnp.issubdtype(h.dtype, jnp.floating) and h.ndim <= len(self.call.shape):
             refusals = {**refusals, **_WITHOUT_TOKENS}
-        scope = Scope(
-            self.call, self.layer, keys, slot.part, path, self.is_cross or slot.is_cross, refusals, has_tokens
-        )
+        is_cross = self.is_cross or slot.is_cross
+        scope = Scope(self.call, self.layer, keys, slot.part, path, is_cross, refusals, has_tokens, biases=self.biases)
         if has_tokens and h.shape[:-1] != self.call.shape:
             raise ValueError(
                 f"{scope.who} runs on this call's tokens, so its input must be [*batch, length, features] "
@@ -88,18 +97,22 @@ class Scope:
         call, to_context = self.call, None
         if call.context is not None:
             states, mask = call.context
-            queries = Mask(call.mask.valid, call.mask.segments)  # Its pairs and rule are for self-attention.
+            # Its pairs and rule are for self-attention. A cached context serves every sequence of its row.
+            queries = Mask(call.mask.valid, call.mask.segments if self.layer.entries is None else None)
             to_context = for_cross_attention(x, queries, call.positions, states.shape[:-1], mask, None, cfg)
             call = call.replace(context=Context(states.astype(x.dtype), mask))
+        relations = None if relations is None else with_rope(relations, cfg, x, call.coordinates)
         return self.replace(call=call).with_layer(cfg=cfg, relations=relations, cross_relations=to_context)
 
     def over_context(self) -> Self:
         """This scope for the context's tokens, from which cross-attention makes its keys and values."""
         states, mask = self.call.needed_context()
-        shape, keywords = states.shape[:-1], {"cond": self.call.keywords.get("cond")}
+        keywords = {"mask": Mask(mask.valid, mask.segments)}
+        own = Call.read(self.layer.cfg, states.shape[:-1], keywords)
         call = self.call.replace(
-            shape=shape, mask=mask, positions=masks.count_positions(mask, shape), keywords=keywords
-        )
+            shape=own.shape, mask=mask, positions=own.positions, coordinates=own.coordinates,
+            positions_are_counted=True, keywords={},
+        )  # fmt: skip
         taps = dataclasses.replace(self.layer.taps, capture=tuple(set(self.layer.taps.capture) - {EVERY_PART}))
         layer = self.layer.replace(stream=jax.typeof(states), relations=None, entries=None, taps=taps)
         why = "it computes the context's keys or values, which are cached only once"
@@ -118,6 +131,21 @@ class Scope:
             yield
         finally:
             self.layer.open_scans.pop()
+
+    @contextlib.contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        """Round a call of the part that may be tried again."""
+        layer = self.layer
+        changing: list[Any] = [layer.uses, layer.sent, layer.taps.captured, vars(self.keys)]
+        changing += [] if layer.entries is None else [layer.entries.stores]
+        before = [dict(each) for each in changing]
+        try:
+            yield
+        except Exception:
+            for each, was in zip(changing, before, strict=True):
+                each.clear()
+                each.update(was)
+            raise
 
     def opened(self, method: str) -> Self:
         """This scope for a method of the site, if the running part may call it."""
@@ -148,7 +176,7 @@ class Scope:
             return x
         if self.has_tokens:
             return self.call.clear(x)
-        return jnp.where(jnp.isfinite(x), x, self.call.clear(x))
+        return finite_at_padding(x, self.call.mask.valid, self.call.shape)
 
     def note(self, moment: str, value: Any) -> None:
         """Show `check` a value that the running part has computed."""

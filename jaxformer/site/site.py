@@ -1,5 +1,7 @@
 """`Site`: what a part is told of the place where it runs, and what it can do there."""
 
+import contextlib
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -14,8 +16,9 @@ from jaxformer.inputs import entry
 from jaxformer.inputs.config import Config
 from jaxformer.kernels import dispatch
 from jaxformer.site import attend, foreign, recur, slots
+from jaxformer.site.auto_axes import AutoAxes
 from jaxformer.site.dropout import dropout
-from jaxformer.site.scope import Scope
+from jaxformer.site.scope import Bias, Scope
 from jaxformer.site.slots import Slot
 
 
@@ -28,7 +31,7 @@ class Site:
 
     The methods that mix tokens are `apply`, `attend`, `previous`, `scan` and `linear_attention`. A part that mixes
     tokens only through them gives each token the same output, whether its sequence is alone, batched, padded, packed,
-    decoded from a cache or sharded. `check` tests all of these except sharding.
+    decoded from a cache or sharded. `check` tests all of these.
 
     Call the methods from the part itself, and not from inside a `vmap`, `scan`, `cond`, `checkpoint` or `jit` that the
     part opens. See "Changing the block" in the manual.
@@ -99,15 +102,19 @@ class Site:
 
         These are the `positions=` of the call, if it was given any. Otherwise a token's position is the number of real
         tokens before it. That count skips padding, restarts in each packed sequence and includes the tokens in a cache.
+        With `cfg.rope_axes`, the shape is `[*batch, length, axes]`.
         """
-        return jnp.broadcast_to(self.given("positions"), self._scope.call.shape)
+        call, positions = self._scope.call, self.given("positions")
+        if self._scope.layer.cfg.rope_axes is None:
+            return jnp.broadcast_to(positions, call.shape)
+        return jnp.broadcast_to(call.coordinates, (*call.shape, call.coordinates.shape[-1]))
 
     @property
     def starts(self) -> Array:
         """A boolean array `[*batch, length]` that is True at the first real token of each sequence.
 
         A recurrence of your own must reset its state at these tokens. They do not depend on `positions=`. When
-        decoding, only the very first token that a row of the cache takes is a start.
+        decoding, the starts are the very first token that a row takes, and the first after each `reset=`.
         """
         return recur.starts(self._scope)
 
@@ -115,9 +122,10 @@ class Site:
     def cond(self) -> Any:
         """The pytree of arrays that the call was given as `cond=`, or None.
 
-        Use it for conditioning, such as the time step of a diffusion model. Every part gets the same pytree, unchanged.
+        Use it for conditioning, such as the time step of a diffusion model. Every part gets the same pytree. In an
+        array `[*batch, length, ...]`, NaN and infinity at padded tokens have become zeros.
         """
-        return self._scope.call.keywords.get("cond")
+        return self._scope.call.cond
 
     @property
     def context(self) -> Array | None:
@@ -141,7 +149,7 @@ class Site:
         """
         return self._scope.layer.entries is not None
 
-    def apply(self, part: Any, h: ArrayLike) -> Array:
+    def apply(self, part: Any, h: ArrayLike, *, bias: ArrayLike | None = None) -> Array:
         """Run another part with this call's mask, positions, cache, random key and `trace` requests.
 
         Use it for every inner part. Each call of `apply` has its own dropout and its own entry in the cache, so you can
@@ -152,6 +160,8 @@ class Site:
                 is returned unchanged.
             h: The part's input, `[*batch, length, features]`. A part that mixes no tokens, such as a `Linear`, also
                 takes arrays with other leading axes, such as `cond` or `context`.
+            bias: Added to the scores of all the self-attention in `part`, as for `attend`. If `part` is itself a
+                cross-attention, it is added to those scores.
 
         Returns:
             The part's output. The output of an attention or a block has zeros at padded tokens.
@@ -159,12 +169,19 @@ class Site:
         Raises:
             TypeError: If `part` is not a part, or does not return one array.
             ValueError: If a built-in part that mixes tokens gets an `h` with other leading axes than
-                `[*batch, length]`.
+                `[*batch, length]`. Also if no attention in `part` reads `bias`.
         """
         if part is None:
             return h  # type: ignore[return-value]
         caller = self._scope.opened("apply")
-        return _run(slots.slot_of(caller.part, part), jnp.asarray(h), caller)
+        slot = slots.slot_of(caller.part, part)
+        if bias is None:
+            return _run(slot, jnp.asarray(h), caller)
+        passed = Bias(jnp.asarray(bias), is_for_context=caller.is_cross or slot.is_cross)
+        out = _run(slot, jnp.asarray(h), caller.replace(biases=(*caller.biases, passed)))
+        if not passed.was_read:
+            raise ValueError(f"{caller.who} gives bias= to a {type(part).__name__}, in which no attention reads it")
+        return out
 
     def dropout(self, x: ArrayLike, rate: ArrayLike) -> Array:
         """Apply dropout with this part's key. Each call draws anew.
@@ -252,6 +269,7 @@ class Site:
         rotate: bool = True,
         data: Any = None,
         share: str | None = None,
+        bias: ArrayLike | None = None,
     ) -> Any:
         r"""Run attention on your own queries, keys and values, with this layer's mask, RoPE and KV cache.
 
@@ -260,8 +278,8 @@ class Site:
         $$
 
         It does everything that the built-in attention does between the input projections and the output projection.
-        That includes causality, the sliding window, ALiBi, `bias=`, attention dropout and the choice of back end.
-        `trace` sees its values as "q", "k", "v", "scores", "pattern" and "z".
+        That includes causality, the sliding window, ALiBi, the call's `bias=`, attention dropout and the choice of back
+        end. `trace` sees its values as "q", "k", "v", "scores", "pattern" and "z".
 
         Any part inside a layer may call it, any number of times, with any number of heads and any widths. It normally
         attends to the layer's own tokens. In a block's `cross_attention` slot it attends to the context, so `k` and `v`
@@ -286,6 +304,9 @@ class Site:
             share: A name under which to share these keys, values and data. A later call with the same name and
                 `k=None, v=None` reads the latest ones and stores nothing. It may be in this layer or a later one. A
                 layer that shares keys keeps every token, even in a rolling cache.
+            bias: Added to the scores, beside the `bias=` of the whole call. It is `[length, S]` or
+                `[*batch, heads or 1, length, S]`, where `S` is the number of keys, and it gets gradients.
+                Self-attention with a bias cannot be decoded, so use `score` and `data` for that.
 
         Returns:
             The heads' outputs, `[*batch, length, heads, value_dim]`. With `return_logsumexp=True`, a tuple of those and
@@ -301,7 +322,7 @@ class Site:
         with_logsumexp, with_rope = checks.flag("return_logsumexp", return_logsumexp), checks.flag("rotate", rotate)
         with entry.apart():  # For the score function and a function as the back end.
             q, source, scoring = attend.prepare(
-                scope, q, k, v, score=score, scale=scale, with_rope=with_rope, data=data, share=share
+                scope, q, k, v, score=score, scale=scale, bias=bias, with_rope=with_rope, data=data, share=share
             )
             key = scope.keys.draw("site")
             are_wanted = [scope.offers("scores"), scope.offers("pattern")]
@@ -316,8 +337,8 @@ class Site:
     def rotate(self, x: ArrayLike) -> Array:
         """Apply this layer's rotary position embedding (RoPE) to all the channels of an array.
 
-        It uses `site.positions`, `cfg.rope_base` and `cfg.rope_scaling`. It ignores `cfg.rope_fraction`, so pass just
-        the channels that you want to rotate. Then call `attend` with `rotate=False`.
+        It uses `site.positions`, `cfg.rope_base`, `cfg.rope_scaling` and `cfg.rope_axes`. It ignores
+        `cfg.rope_fraction`, so pass just the channels that you want to rotate. Then call `attend` with `rotate=False`.
 
         Args:
             x: Queries or keys, `[*batch, length, heads, width]`, with an even `width`.
@@ -326,7 +347,8 @@ class Site:
             An array with the shape and dtype of `x`. If this layer's `cfg.positions` is not "rope", it is `x` itself.
 
         Raises:
-            ValueError: If `x` has another shape, or if RoPE applies and `width` is odd.
+            ValueError: If `x` has another shape, or if RoPE applies and `width` is odd or is not the sum of
+                `cfg.rope_axes`.
         """
         scope, x = self._scope.opened("rotate"), checks.floats("x", x, "length", "heads", "width")
         if x.shape[:-2] != scope.call.shape:
@@ -556,7 +578,7 @@ def _run(slot: Slot, h: Array, caller: Scope) -> Array:
     caller.note(f"into {scope.path}", x)
     scope.part = part
     with entry.inside_a_part(), jax.named_scope(slot.name or "block"):
-        out = part(x, site=Site(scope)) if parts.asks_for_site(part) else part(x)
+        out = _call_on_any_mesh(scope, x)
     if slot.is_cross and parts.is_built_in(part) and not scope.has_read_context:
         raise TypeError(f"{scope.who} does not read the context, so it cannot be there. Use an AttentionParams")
 
@@ -569,6 +591,31 @@ def _run(slot: Slot, h: Array, caller: Scope) -> Array:
     if caller.part is None or parts.is_low_level(caller.part) or slot.stays_split:
         return out
     return layouts.whole_rows(out)  # Plain JAX code cannot join arrays whose features are split in different ways.
+
+
+def _call_on_any_mesh(scope: Scope, x: Array) -> Any:
+    """A user's code keeps the layouts of Explicit axes if JAX can derive them all. Otherwise it gets Auto axes."""
+    if not (parts.is_users(scope.part) and layouts.mesh_of(scope.part, x).explicit_axes):
+        return _call(scope.part, Site(scope), x)
+    # JAX's errors for this are of many types. Any other error will come again.
+    with contextlib.suppress(Exception), scope.undone_on_error():
+        return _call(scope.part, Site(scope), x)
+    axes = AutoAxes(scope, x)
+    return axes.run(functools.partial(_call, axes.part, _SiteOnAutoAxes(Site(scope), axes)), x)
+
+
+def _call(part: Any, site: Site, x: Array) -> Any:
+    return part(x, site=site) if parts.asks_for_site(part) else part(x)
+
+
+class _SiteOnAutoAxes(Site):
+    def __init__(self, site: Site, axes: AutoAxes) -> None:
+        self._site, self._axes = site, axes
+
+    def __getattribute__(self, name: str) -> Any:
+        if name.startswith("_"):
+            return super().__getattribute__(name)
+        return self._axes.member(lambda: getattr(self._site, name))
 
 
 def _fitted(out: Any, h: Array, slot: Slot, scope: Scope) -> Array:

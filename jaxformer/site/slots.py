@@ -34,10 +34,10 @@ def is_block(part: Any) -> bool:
 
 def slot_of(holder: Any, part: Any) -> Slot:
     """Where `holder` has `part`. One that it has made on the spot goes by the name of its class."""
-    return next((slot for slot in _slots_of(holder) if slot.part is part), Slot(type(part).__name__, part))
+    return next((slot for slot in slots_of(holder) if slot.part is part), Slot(type(part).__name__, part))
 
 
-def _slots_of(node: Any, prefix: str = "") -> Iterator[Slot]:
+def slots_of(node: Any, prefix: str = "") -> Iterator[Slot]:
     """All that lies below any pytree node, its own children first, named by paths as for `modify`."""
     if isinstance(node, Part):
         children = [
@@ -51,7 +51,7 @@ def _slots_of(node: Any, prefix: str = "") -> Iterator[Slot]:
         children = [Slot(prefix + name, child) for name, child in zip(*parts.one_level(node)[:2], strict=True)]
     yield from children
     for child in children:
-        yield from _slots_of(child.part, f"{child.name}.")
+        yield from slots_of(child.part, f"{child.name}.")
 
 
 def with_checked_slots(part: Any, path: str) -> Any:

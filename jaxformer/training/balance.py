@@ -67,6 +67,7 @@ def balance_loss(
             f"experts; got shape {jnp.shape(chosen)}"
         )
     valid, experts = masks.read(mask, logits.shape[1:-1]).valid, logits.shape[-1]
+    logits = jnp.moveaxis(masks.poison_if_faulty(jnp.moveaxis(logits, 0, -1), mask, logits.ndim - 3), -1, 0)
 
     def mean_over_tokens(x: Array) -> Array:
         axes = tuple(range(x.ndim - 1))

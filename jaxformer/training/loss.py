@@ -41,10 +41,10 @@ def next_token_loss(
     $$
 
     The loss is in nats. Do not shift the logits or the tokens yourself: this function compares the logits at each
-    position with the token at the next. A token is a *target*, and counts in the loss, unless one of these holds:
+    real token with the next real token. A token is a *target*, and counts in the loss, unless one of these holds:
 
     - It is the first token of its row, or of its packed sequence.
-    - It is padding, or it follows padding.
+    - It is padding.
     - The token before it can see it through `mask.bidirectional`.
 
     The logits must come from a causal model.
@@ -94,46 +94,57 @@ def _check_targets(tokens: Any, shape: tuple[int, ...], mask: Mask | None, weigh
     ids = checks.concrete(tokens)
     if ids is None or not ids.ndim or ids.shape != shape[:-1] or not isinstance(shape[-1], int):
         return
-    outside = ((ids < 0) | (ids >= shape[-1]))[..., 1:]
-    if not outside.any():
+    if ((ids >= 0) & (ids < shape[-1])).all():
         return
     with jax.ensure_compile_time_eval():
-        weight = checks.concrete(_target_weights(jnp.asarray(tokens), mask, weights, jnp.float32))
-    if weight is not None and (bad := outside & (weight != 0)).any():
-        label = ids[..., 1:][bad][0]
+        targets, weight = map(checks.concrete, _targets(jnp.asarray(tokens), mask, weights, jnp.float32))
+    if targets is None or weight is None:
+        return
+    if (bad := ((targets < 0) | (targets >= shape[-1])) & (weight != 0)).any():
         raise ValueError(
-            f"tokens must lie in [0, {shape[-1]}), the vocabulary of the logits; got {label}. "
-            f"To leave such targets out, pass weights=(tokens != {label})"
+            f"tokens must lie in [0, {shape[-1]}), the vocabulary of the logits; got {targets[bad][0]}. "
+            f"To leave such targets out, pass weights=(tokens != {targets[bad][0]})"
         )
 
 
-def _target_weights(tokens: Array, mask: Mask | None, weights: Any, dtype: Any) -> Array:
-    """The weight of each token but the first."""
-    mask, weight = masks.read(mask, tokens.shape), jnp.ones_like(layouts.whole_rows(tokens)[..., 1:], dtype)
+def _targets(tokens: Array, given: Mask | None, weights: Any, dtype: Any) -> tuple[Array, Array]:
+    """The next real token after each token, and its weight as that token's target."""
+    mask, tokens = masks.read(given, tokens.shape), layouts.whole_rows(tokens)
+
+    def of_next(x: Array) -> Array:
+        if mask.valid is None:
+            return jnp.concatenate([x[..., 1:], jnp.zeros_like(x[..., :1])], axis=-1)
+        following = masks.next_real(mask.valid)
+        return jnp.where(mask.valid & (following < x.shape[-1]), masks.at_slots(x, following), jnp.zeros((), x.dtype))
+
+    weight = jnp.ones_like(tokens, dtype)
     if weights is not None:
-        weight *= layouts.whole_rows(checks.per_token("weights", jnp.asarray(weights), tokens.shape))[..., 1:].astype(
-            dtype
-        )
-    if mask.valid is not None:
-        weight = jnp.where(mask.valid[..., :-1] & mask.valid[..., 1:], weight, 0)
+        weight *= layouts.whole_rows(checks.per_token("weights", jnp.asarray(weights), tokens.shape)).astype(dtype)
     if mask.segments is not None:
-        weight = jnp.where(mask.segments[..., :-1] == mask.segments[..., 1:], weight, 0)
+        weight = jnp.where(masks.starts_run(mask), 0, weight)
+    weight = of_next(weight)
     if mask.bidirectional is not None:  # Within a run, each token sees the next.
-        weight = jnp.where(mask.bidirectional[..., :-1] & mask.bidirectional[..., 1:], 0, weight)
-    return weight
+        weight = jnp.where(mask.bidirectional & of_next(mask.bidirectional), 0, weight)
+    return of_next(tokens), masks.poison_if_faulty(weight, given, tokens.ndim - 1)
 
 
 def _shifted(tokens: Array, mask: Mask | None, weights: Any, like: Array) -> tuple[Array, Array]:
-    """The target that follows each token, and its weight, laid out like the tokens of `like` [*batch, length, n]."""
-    weight = _target_weights(tokens, mask, weights, at_least_float32(like.dtype))
-    targets = _for_each_output(layouts.whole_rows(tokens)[..., 1:], like)
-    return targets.astype(jnp.int32), _for_each_output(weight, like)
+    """Those, laid out like the tokens of `like` [*batch, length, n]."""
+    targets, weight = _targets(tokens, mask, weights, at_least_float32(like.dtype))
+    return _like_outputs(targets.astype(jnp.int32), like), _like_outputs(weight, like)
 
 
-def _for_each_output(of_targets: Array, like: Array) -> Array:
-    """[*batch, length - 1] with a zero for the last output, which has no target."""
-    ends = [(0, 0)] * (of_targets.ndim - 1) + [(0, 1)]
-    return layouts.place(jnp.pad(of_targets, ends), layouts.spec(like)[:-1], like)
+def _like_outputs(x: Array, like: Array) -> Array:
+    return layouts.place(x, layouts.spec(like)[:-1], like)
+
+
+def _by_targets(losses: Array, valid: Array | None) -> Array:
+    """[*batch, length - 1]: the loss of each token but the first, from that of each output."""
+    losses = layouts.whole_rows(losses)
+    if valid is None:
+        return losses[..., :-1]
+    before = masks.previous_real(valid)
+    return jnp.where(valid & (before >= 0), masks.at_slots(losses, before), 0)[..., 1:]
 
 
 def _weighted(losses: Array, targets: Array, weight: Array, vocab: int) -> Array:
@@ -257,10 +268,10 @@ def _model_loss(
     x, scope = hidden_states(params, read_tokens(tokens), cfg, keywords)
     is_leaked = leaked_targets(x, scope)
     x, last = up_to_logits(params, x, scope)
-    targets, weight = _shifted(tokens, scope.call.mask.replace(pairs=None, rule=None), weights, x)
+    targets, weight = _shifted(tokens, keywords.get("mask"), weights, x)
     sees_every_target = None
     if is_leaked is not None:
-        honest = jnp.where(_for_each_output(is_leaked, x), 0, weight)
+        honest = jnp.where(_like_outputs(is_leaked, x), 0, weight)
         sees_every_target, weight = (weight != 0).any() & (honest == 0).all(), honest
     dtype, vocab = x.dtype, last.kernel.shape[1]
     x = widened(masks.zero_padding(x, weight != 0))  # Its gradient is a sum over the slices.
@@ -285,7 +296,7 @@ def _model_loss(
             "the config, or hide later tokens with the mask or with a bias of -inf",
         )
         losses = jnp.where(sees_every_target, jnp.nan, losses)
-    return layouts.whole_rows(losses)[..., :-1] if per_token else _mean(losses, weight)
+    return _by_targets(losses, scope.call.mask.valid) if per_token else _mean(losses, weight)
 
 
 def _slice_size(vocab: int, tokens: int, most_logits: int, least_classes: int) -> int:
@@ -327,7 +338,7 @@ _QUERIES_AT_ONCE = 128
 
 
 def leaked_targets(x: Array, scope: Scope) -> Array | None:
-    """For each of the tokens `x` but the first, whether the output before it may depend on it. None for a causal model.
+    """For each of the tokens `x`, whether its output may depend on a later token. None for a causal model.
 
     Over several layers, what one token sees reaches those that see it. So a target is safe only if no earlier token
     sees the target or anything after it.
@@ -345,7 +356,7 @@ def leaked_targets(x: Array, scope: Scope) -> Array | None:
         for layer in layers
     ]
     furthest = functools.reduce(jnp.maximum, (_furthest_key(each.scoring) for each in relations))
-    reach = lax.cummax(furthest, axis=furthest.ndim - 1)[..., :-1]
+    reach = lax.cummax(furthest, axis=furthest.ndim - 1)
     return reach > layouts.like(lax.iota(jnp.int32, reach.shape[-1]), reach)
 
 

@@ -56,6 +56,7 @@ CASES = [
     for name in ("remembering", "attending", "hybrid", "latent")
     for mode in ("alone", "batched", "padded", "packed", "decoded", "in_beams", "scanned_with_remat", "saved", *MESHES)
 ]
+CASES += [(name, "with_resets") for name in ("remembering", "attending", "hybrid", "latent")]
 # The examples of mixers. Each also runs `check` on itself, in tests/test_examples.py.
 CASES += [(name, mode) for name in twins.TWINS for mode in ("packed", "decoded", "saved", "Explicit batch")]
 CASES += [(name, MESHES[1 + index % 3]) for index, name in enumerate(twins.TWINS)]

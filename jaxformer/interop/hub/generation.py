@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import Array, lax
+from jax import Array
 
 from jaxformer._core import checks, layouts, parts
 from jaxformer.decoding.sampler import NO_TOKEN, Prompt, is_among
@@ -31,6 +31,10 @@ class PublishedRules(struct.PyTreeNode):
     banned: tuple[int, ...] = parts.field(static=True, default=())
     banned_first: tuple[int, ...] = parts.field(static=True, default=())
     renormalize: bool = parts.field(static=True, default=False)
+
+    @property
+    def reads_earlier_ids(self) -> bool:
+        return bool(self.no_repeat_ngram or self.banned_sequences)
 
     def __call__(self, logits: Array, tokens: Array, step: Array) -> Array:
         batch, ids = logits.shape[:-1], jnp.array((NO_TOKEN, *self.start_ids), jnp.int32)
@@ -72,8 +76,7 @@ class PublishedRules(struct.PyTreeNode):
 
 def _history(prompt: Array, tokens: Array, step: Array) -> Array:
     """One row's real tokens so far, which end at the array's end, with -1 before them."""
-    padding_first = lax.sort((prompt != NO_TOKEN, prompt), num_keys=1)[1]
-    return jnp.roll(jnp.concatenate([padding_first, tokens]), len(tokens) - step)
+    return jnp.roll(jnp.concatenate([prompt, tokens]), len(tokens) - step)
 
 
 def _completing_a_repeat(history: Array, size: int) -> Array:

@@ -50,9 +50,9 @@ def _window_hides_keys(call: Call) -> bool:
 
 def _needs_dense_mask(call: Call) -> bool:
     scoring = call.scoring
-    if scoring.features() - {"causality", "window", "padding"}:
+    if scoring.features() - {"causality", "window", "padding", "a window over padding"}:
         return True
-    if _window_hides_keys(call) and (not scoring.causal or scoring.valid is not None):
+    if _window_hides_keys(call) and not scoring.causal:
         return True
     keeps_padded_queries = scoring.valid is not None and not scoring.ignores_padded_queries
     return scoring.causal and (keeps_padded_queries or not _flag_says_causality(call))
@@ -278,6 +278,7 @@ KERNEL = Kernel(
             "causality",
             "window",
             "padding",
+            "a window over padding",
             "packing",
             "pairs",
             "cache",

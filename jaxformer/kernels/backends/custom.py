@@ -11,7 +11,7 @@ from jaxformer._core.dtypes import at_least_float32, spread
 from jaxformer.inputs.masks import Mask
 from jaxformer.kernels.scoring import Scoring, of_keys
 
-_AS_PAIRS = {"cache", "mask rules", "bidirectional runs"}
+_AS_PAIRS = {"cache", "mask rules", "bidirectional runs", "a window over padding"}
 _SUPPORTS = _AS_PAIRS | {"causality", "window", "padding", "packing", "pairs", "bias", "ALiBi"}
 
 
@@ -22,6 +22,9 @@ def call_users(
         raise ValueError(
             f"a function given as backend does not support {' or '.join(sorted(unsupported))}. Use backend='auto'"
         )
+    is_plain = scoring.features() <= {"causality", "window", "padding", "a window over padding", "packing"}
+    if scoring.key_place is not None and scoring.ignores_padded_queries and is_plain:
+        return _without_gaps(backend, q, k, v, scoring, key)
     *batch, queries, _, _ = q.shape
     valid, pairs, bias = scoring.valid, scoring.pairs, scoring.offsets(at_least_float32(q.dtype))
     segments, causal, window = scoring.key_segment, scoring.causal, scoring.window
@@ -52,6 +55,29 @@ def call_users(
             f"the function given as backend must return [*batch, T, heads, value_dim] = {shape}, got {jnp.shape(out)}"
         )
     return out.astype(q.dtype)
+
+
+def _without_gaps(
+    backend: Callable[..., Array], q: Array, k: Array, v: Array, scoring: Scoring, key: Array | None
+) -> Array:
+    """With each row's padding moved from its middle to its end, the function's window may count slots."""
+
+    def for_each_token(x: Array) -> Array:
+        return layouts.place(jnp.broadcast_to(x[..., 0, 0, :], q.shape[:-2]), layouts.spec(q)[:-3], q)
+
+    def moved(x: Array, order: Array) -> Array:
+        return layouts.like(
+            layouts.take_by_row(layouts.place(x, (*layouts.spec(order), *layouts.spec(x)[-2:])), order), x
+        )
+
+    gaps = for_each_token(scoring.key_slot - scoring.places[1])
+    order = jnp.argsort(gaps != jnp.concatenate([gaps[..., :1], gaps[..., :-1]], axis=-1), axis=-1, stable=True)
+    valid, segments = jax.tree.map(
+        lambda x: of_keys(layouts.take_by_row(for_each_token(x), order)), (scoring.valid, scoring.key_segment)
+    )
+    scoring = scoring.replace(valid=valid, key_segment=segments, query_place=None, key_place=None)
+    out = call_users(backend, moved(q, order), moved(k, order), moved(v, order), scoring, key)
+    return moved(out, jnp.argsort(order, axis=-1))
 
 
 def _as_one_sequence(scoring: Scoring) -> tuple[Array, Array]:

@@ -1,7 +1,8 @@
 """The TPU's splash attention from Pallas, with its quirks papered over. Off a TPU it runs interpreted.
 
 Splash takes one example at a time, heads first, with q already scaled and lengths in whole blocks. Padding goes in
-as a segment that no query belongs to. Rows that see nothing are told by their logsumexp, and cleared.
+as a segment that no query belongs to. Rows that see nothing are told by their logsumexp, and cleared. Its
+window counts slots, so a batch with padding in the middle of a row goes to `tiled` when it runs.
 """
 
 import functools
@@ -13,10 +14,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxformer._core import unstable
-from jaxformer.kernels.backends import fused
+from jaxformer.kernels.backends import fused, tiled
 from jaxformer.kernels.protocol import Call, Kernel, Target
 from jaxformer.kernels.scoring import Scoring
-from jaxformer.kernels.tiles import pad_axis, pad_scoring, round_up
+from jaxformer.kernels.tiles import by_slots_if_possible, pad_axis, pad_scoring, round_up
 
 _LANES = 128
 _ONE_PASS = (None, "default", "fastest", "bfloat16")  # JAX's names for its default matmul precision.
@@ -150,7 +151,9 @@ def forward(call: Call, target: Target) -> tuple[Array, Array]:
         blind = logsumexp < jnp.finfo(jnp.float32).min / 2  # Hidden keys score 0.7 of the least float32.
         return jnp.where(blind[..., None], 0, out), jnp.where(blind, -jnp.inf, logsumexp)
 
-    return _each_example(example, *call[:4])
+    return by_slots_if_possible(
+        lambda call: _each_example(example, *call[:4]), lambda call: tiled.KERNEL.forward(call, target), call
+    )
 
 
 def backward(call: Call, target: Target, out: Array, logsumexp: Array, d_out: Array) -> tuple[Array, ...]:
@@ -161,14 +164,20 @@ def backward(call: Call, target: Target, out: Array, logsumexp: Array, d_out: Ar
         logsumexp = pad_axis(jnp.where(blind, 0, logsumexp).T, 1, form.queries)
         return restore(fused.pull_back(form.kernel, qkv, out, logsumexp, d_out))
 
-    return _each_example(example, *call[:4], out, logsumexp, d_out)
+    return by_slots_if_possible(
+        lambda call: _each_example(example, *call[:4], out, logsumexp, d_out),
+        lambda call: tiled.KERNEL.backward(call, target, out, logsumexp, d_out),
+        call,
+    )
 
 
 KERNEL = Kernel(
     "splash",
     forward,
     backward,
-    supports=frozenset({"causality", "window", "padding", "packing", "pairs", "cache", "soft capping"}),
+    supports=frozenset(
+        {"causality", "window", "padding", "a window over padding", "packing", "pairs", "cache", "soft capping"}
+    ),
     refusal=refusal,
     caution=caution,
     platform="tpu",

@@ -71,6 +71,7 @@ KERNEL = Kernel(
         {
             *("causality", "window", "padding", "packing", "bidirectional runs", "pairs", "mask rules", "cache"),
             *(
+                "a window over padding",
                 "bias",
                 "ALiBi",
                 "soft capping",
