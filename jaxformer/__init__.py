@@ -12,9 +12,9 @@ step are in `jaxformer.training`.
 """
 
 from jaxformer._core.parts import Part, field
-from jaxformer.analysis.checking.check import Report as _Report
-from jaxformer.analysis.checking.check import Result as _Result
 from jaxformer.analysis.checking.check import check
+from jaxformer.analysis.checking.report import Report as _Report
+from jaxformer.analysis.checking.report import Result as _Result
 from jaxformer.analysis.summary import summary
 from jaxformer.analysis.tracing import trace
 from jaxformer.decoding.beams import beam_search

@@ -20,6 +20,7 @@ REPEATS = {
     "test_against_a_twin": r"^(?!remembering|attending|gru|diffusion|lora|hybrid-Explicit batch).*(Explicit|Auto)",
     "test_check_passes_and_finds_a_gradient_for_each_weight": r"hybrid|sharing",
     "test_under_strict_settings_and_in_bfloat16": r"sharing",
+    "test_faults_from_a_seed": r"^(?!19$)",
     "test_examples_of_language_models": r"gated_attention",
     "test_generation_on_a_mesh": r"learned-explicit|alibi-auto",
     "test_on_a_mesh_the_bases_are_split_as_before": r"Explicit-8",

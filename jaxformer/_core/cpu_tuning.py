@@ -23,6 +23,11 @@ LEAST_TO_CUT = 2**19
 PIECE_TOKENS = 512
 # Before JAX 0.12, a CPU may run what follows an `optimization_barrier` before its other inputs are ready.
 IGNORES_BARRIERS = jax.__version_info__ < (0, 12)
+# For a program that runs only a few times, and so should compile quickly. JAX 0.10's older emitters are twice as quick,
+# but give wrong gradients under its preset for quick compilation.
+QUICK_TO_COMPILE: dict[str, Any] = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+if jax.__version_info__ < (0, 11):
+    QUICK_TO_COMPILE |= {"xla_cpu_use_fusion_emitters": False, "xla_cpu_opt_preset": "CPU_OPT_PRESET_DEFAULT"}
 
 
 def on_cpu(quick: Callable[..., Any], plain: Callable[..., Any], *args: Any) -> Any:

@@ -19,6 +19,7 @@ NAMES = (
 )  # fmt: skip
 # To capture this is to note what enters and leaves each part, in order, for `check`. The result is an ordered dict
 # from (the path of the part that computed the value, a name for the moment) to the value. The layers must be looped.
+# An edit of this name gets (a part's path, "input" or "output", the value), and returns the value.
 EVERY_PART = "what enters and leaves every part"
 Edit = Callable[[Any, Array], Any]
 Captures = dict[str, Any]

@@ -26,7 +26,7 @@ from jaxformer.site.entries import Entries, Placement
 from jaxformer.site.relations import Relations, for_cached_attention, for_self_attention
 from jaxformer.site.scope import Scope
 from jaxformer.site.site import run_part
-from jaxformer.site.slots import Slot
+from jaxformer.site.slots import Slot, naming_errors
 
 
 @parts.grown("score")
@@ -261,7 +261,8 @@ def _relations(
 def _loop_layers(step: Any, blocks: Any, carry: _Carry, taps: Taps) -> tuple[_Carry, Captures]:
     captures = []
     for layer, block in enumerate(blocks):
-        carry, captured = step(carry, block, layer, jnp.int32(layer), None)
+        with naming_errors(f"blocks.{layer}"):
+            carry, captured = step(carry, block, layer, jnp.int32(layer), None)
         for (path, moment), value in captured.pop(EVERY_PART, {}).items():
             taps.note(f"blocks.{layer}.{path}".strip("."), moment, value)
         captures.append(with_layer_axis(captured))

@@ -185,6 +185,14 @@ class Scope:
                 if x.shape[: len(self.call.shape)] == self.call.shape:
                     self.layer.taps.note(self.path, f"{moment} {index}", x)
 
+    def probe(self, side: str, x: Array) -> Array:
+        """Let `check` see the gradient of the running part's "input" or "output"."""
+        taps = self.layer.taps
+        if EVERY_PART not in taps.edit or not self.call.is_per_token(x) or not jnp.issubdtype(x.dtype, jnp.floating):
+            return x
+        taps.offered.add(EVERY_PART)
+        return taps.edit[EVERY_PART]((self.path, side, x), jnp.asarray(self.layer.index, jnp.int32))
+
     def _tap_name(self, name: str) -> str:
         return f"cross_{name}" if self.is_cross and name in NAMES else name
 

@@ -569,20 +569,20 @@ def _apply(scope: Scope, part: Any, h: Array) -> Array:
 def _run(slot: Slot, h: Array, caller: Scope) -> Array:
     """The one way in which every part runs, built in or not."""
     scope = caller.inside(slot, h)
-    part, x = slots.with_checked_slots(foreign.as_part(slot.part, scope.path), scope.path), h
+    part, x = slots.with_checked_slots(foreign.as_part(slot.part, scope.path), scope.path), scope.probe("input", h)
     guards_padding = not parts.is_low_level(part) or (caller.part is None and slot.has_tokens)
     if guards_padding:
-        x = scope.with_harmless_padding(h)
+        x = scope.with_harmless_padding(x)
     if not parts.is_low_level(part):
         part, x = layouts.for_plain_jax(part, x)
     caller.note(f"into {scope.path}", x)
     scope.part = part
-    with entry.inside_a_part(), jax.named_scope(slot.name or "block"):
-        out = _call_on_any_mesh(scope, x)
+    with entry.inside_a_part(), jax.named_scope(slot.name or "block"), slots.naming_errors(slot.name):
+        out = _fitted(_call_on_any_mesh(scope, x), h, slot, scope)
     if slot.is_cross and parts.is_built_in(part) and not scope.has_read_context:
         raise TypeError(f"{scope.who} does not read the context, so it cannot be there. Use an AttentionParams")
 
-    out = _fitted(out, h, slot, scope)
+    out = scope.probe("output", out)
     if guards_padding:
         out = scope.with_harmless_padding(out)
     scope.note("output", out)

@@ -1,5 +1,6 @@
 """Where one part holds another. That gives each call its path, and says what the slot asks of its part."""
 
+import contextlib
 import copy
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -69,6 +70,20 @@ def with_checked_slots(part: Any, path: str) -> Any:
         elif callable(child) and not field.is_static:
             seen.append(child)
     return part
+
+
+@contextlib.contextmanager
+def naming_errors(name: str) -> Iterator[None]:
+    """An error that passes out of the part in this slot collects the part's path, by which `check` names it."""
+    try:
+        yield
+    except Exception as error:
+        vars(error)["path_of_part"] = f"{name}.{path_of(error)}".strip(".")
+        raise
+
+
+def path_of(error: Exception) -> str:
+    return vars(error).get("path_of_part", "")
 
 
 def is_mix_up(params: Any, kind: type) -> bool:

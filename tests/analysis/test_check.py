@@ -5,12 +5,14 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import planted_faults
 import pytest
 from flax import struct
 from helpers import SMALL, example, make, mesh_of, normal, strict, token_ids
 from interop.hub.test_families import TINY
 from interop.hub.tiny_models import Inputs, has_task, tiny
 from jax.tree_util import Partial
+from planted_faults import Fault, Planted, named_parts
 
 import jaxformer as jf
 from jaxformer.interop.hub.families import FAMILIES
@@ -19,6 +21,9 @@ CFG = SMALL.replace(norm_placement="pre", positions="rope")
 ONE = CFG.replace(num_layers=1)
 X, TOKENS = normal(2, 7, 16), token_ids(2, 7)
 PADDED = ("padded left", "padded right", "padded middle")
+DECODED = ("decoded", "reset", "bfloat16 state")
+CAUSAL = ("causal", "causal gradient", *DECODED)
+PACKED = ("packed", "packed gradient")
 
 
 def failures(report):
@@ -71,30 +76,61 @@ def test_a_running_sum_fails_packed_and_decoded_and_the_table_says_where():
     assert failures(report) == {"packed": "ffn", "decoded": "ffn"}
     lines = [" ".join(line.split()) for line in str(report).splitlines()]
     assert repr(report) == str(report) and lines[:2] == ["mode result difference", "alone ok 0"]
-    assert lines[6].startswith("packed FAILED") and lines[6].endswith("first at ffn")
-    assert lines[9] == "2 sequences of 7 tokens. Tolerance: 2e-05."
+    assert lines[9].startswith("packed FAILED") and lines[9].endswith("first at ffn")
+    assert lines[12] == "reset skipped packed has failed" and lines[18] == "2 sequences of 7 tokens. Tolerance: 2e-05."
+    assert lines[19].startswith("Not tried: longer sequences; decoding calls of other than 1, 2, 3 or 4 tokens;")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(len(planted_faults.KINDS)))
+def test_faults_from_a_seed(seed):
+    fault = Fault.draw(seed)
+    assert named_parts(fault.report()) == {fault.path}
+
+
+LOOKING_AHEAD = ["padded middle", "packed", "causal", "decoded"]
+FAULTS = [
+    ("normalises_zeros_at_padding", 1, ["padded gradient"]),
+    ("takes_a_root_inside_where", 1, ["gradient"]),
+    ("leaks_the_gradient_between_sequences", 1, ["padded gradient", "packed gradient"]),
+    ("counts_axes_from_the_front", 1, ["two batch axes", "unbatched"]),
+    ("is_wrong_for_one_width_of_decoding", 2, ["decoded"]),
+    ("is_wrong_past_some_documents", 1, ["packed"]),
+    ("keeps_state_past_a_reset", 1, ["reset"]),
+    ("scans_in_the_activations_dtype", 1, ["bfloat16 state"]),
+]
 
 
 @pytest.mark.slow
 class TestPlantedFaults:
-    def test_a_look_at_the_next_token(self):
-        report = jf.check(block_of(Partial(next_token)), X, ONE)
-        assert failures(report) == dict.fromkeys(["padded middle", "packed", "causal", "decoded"], "ffn")
+    @pytest.mark.parametrize(("kind", "n", "modes"), FAULTS, ids=[kind for kind, *_ in FAULTS])
+    def test_each_fails_its_own_modes(self, kind, n, modes):
+        linear = jf.Linear(normal(16, 16) / 4, None)
+        report = jf.check(block_of(Planted(linear, np.float32(0.5), getattr(planted_faults, kind), n)), X, ONE)
+        assert failures(report) == dict.fromkeys(modes, "ffn"), report
+
+    def test_a_look_at_the_next_token_behind_a_gate_at_zero_and_a_banned_logit(self):
+        params = make(jf.init_transformer, ONE)
+        fault = Planted(None, np.zeros(16, np.float32), planted_faults.reads_a_later_token)
+        head = Partial(planted_faults.banning_a_logit, params.head)
+        report = jf.check(jf.TransformerParams(params.embedding, jf.StackParams((fault,)), head), TOKENS, ONE)
+        assert failures(report) == dict.fromkeys(LOOKING_AHEAD, "stack.blocks.0")
+        assert report.results["causal"].reason == "with perturbed weights"
+
+    def test_a_fault_on_a_mesh_only(self):
+        def on_each_device(h):
+            mesh = jax.typeof(h).sharding.mesh
+            spec = jax.typeof(h).sharding.spec
+            return h if mesh.empty else jax.shard_map(jnp.flip, mesh=mesh, in_specs=spec, out_specs=spec)(h)
+
+        report = jf.check(block_of(Partial(on_each_device)), X, ONE.replace(causal=None), mesh=mesh_of((2, 2)))
+        assert failures(report) == dict.fromkeys(["sharded batch", "sharded length"], "ffn")
 
     def test_a_mean_over_rows_shows_from_one_constant_row(self):
         report = jf.check(Partial(lambda h: h + h.mean(axis=0)), np.ones((7, 16), np.float32), ONE)
-        assert failures(report) == dict.fromkeys(["batched", *PADDED, "packed", "decoded"], "the block itself")
-
-    def test_a_wrapper_is_at_fault_and_not_the_attention_in_it(self):
-        class Wrapper(struct.PyTreeNode):
-            inner: jf.AttentionParams
-
-            def __call__(self, h, *, site):
-                return site.apply(self.inner, h + shifted(h))
-
-        report = jf.check(jf.modify(make(jf.init_block, ONE), "attention", Wrapper), X, ONE)
-        # Padding reaches a part as zeros, so the shift is right where it comes first.
-        assert failures(report) == dict.fromkeys(["padded middle", "packed", "decoded"], "attention")
+        assert failures(report) == dict.fromkeys(
+            ["batched", "unbatched", *PADDED, "packed", "decoded"], "the block itself"
+        )
 
     def test_a_small_fault_in_one_layer_of_a_scanned_bfloat16_model(self):
         cfg = CFG.replace(scan_layers=True, dtype=jnp.bfloat16, param_dtype=jnp.bfloat16)
@@ -137,25 +173,6 @@ class TestPlantedFaults:
         report = jf.check(jf.modify(make(jf.init_block, ONE), "attention", Apart), X, ONE)
         assert failures(report) == dict.fromkeys(["padded left", "padded middle", "packed", "decoded"], "attention")
 
-    def test_a_gate_at_zero_hides_a_fault_and_its_weights_are_listed(self):
-        class Gated(struct.PyTreeNode):
-            gate: jax.Array
-            inner: Shift
-            count: jax.Array
-
-            def __call__(self, h, *, site):
-                return self.gate * site.apply(self.inner, h)
-
-        def layers(*gates):
-            blocks = [block_of(Gated(jnp.float32(gate), Shift(jnp.ones(16)), jnp.int32(0))) for gate in gates]
-            return jf.StackParams(jf.stack_layers(blocks))
-
-        cfg = CFG.replace(scan_layers=True)
-        report = jf.check(layers(0, 0), X, cfg)
-        assert report and report.without_gradient == ["blocks.*.ffn.inner"] and "  blocks.*.ffn.inner" in str(report)
-        report = jf.check(layers(0, 1), X, cfg)
-        assert not report and report.without_gradient == ["blocks.0.ffn.inner"]
-
     def test_a_fault_is_not_lost_beside_one_huge_token(self):
         x = X * np.array([1e4] + [1] * 6, np.float32)[:, None]
         fault = Partial(lambda h: 1e-3 * shifted(jnp.tanh(h)))
@@ -171,7 +188,7 @@ class TestPlantedFaults:
 
     def test_an_exception_fails_only_its_modes(self):
         report = jf.check(block_of(Partial(lambda h: h + X[0])), X, ONE)
-        assert failures(report) == dict.fromkeys([*PADDED, "packed", "decoded"])
+        assert failures(report) == dict.fromkeys([*PADDED, "packed", "decoded"], "ffn")
         assert report.results["causal"].verdict == "ok" and "Incompatible shapes" in report.results["packed"].reason
 
 
@@ -187,7 +204,7 @@ class TestSoundModels:
         params = make(jf.init_block, cfg)
         with strict():
             report = jf.check(params, X, cfg)
-        assert skipped(report) == {"padded middle"} and len(report.remarks) == 1
+        assert not skipped(report)
 
     def test_weights_that_are_split_over_a_mesh(self):
         cfg = ONE.replace(num_kv_heads=None)
@@ -196,6 +213,13 @@ class TestSoundModels:
             params = jax.device_put(params, jf.partition_specs(params, cfg, mesh, fsdp="data", tensor="model"))
             report = jf.check(params, jax.device_put(X, jax.P("data")), cfg)
         assert not skipped(report) and report.without_gradient == ["attention_norm"]
+
+    def test_a_hybrid_on_a_mesh(self):
+        cfg = CFG.replace(layer_pattern=({"mixer": "conv"}, {"window": 3}))
+        report = jf.check(
+            make(jf.init_transformer, cfg), TOKENS, cfg, mesh=mesh_of((2, 2)), fsdp="data", tensor="model"
+        )
+        assert {result.verdict for result in report.results.values()} == {"ok"}, report
 
     def test_a_mask_positions_and_a_context_move_with_the_tokens(self):
         cfg = ONE.replace(cross_attention=True)
@@ -209,12 +233,12 @@ class TestSoundModels:
         params, x = make(jf.init_stack, cfg), np.where(valid[..., None], X, np.nan)
         report = jf.check(params, x, cfg, **keywords)
         assert not skipped(report) and "4 sequences of 5 tokens" in str(report)
-        assert skipped(jf.check(params, x, cfg, positions=3 * np.arange(7), **keywords)) == {"decoded"}
+        assert skipped(jf.check(params, x, cfg, positions=3 * np.arange(7), **keywords)) == set(DECODED)
 
     def test_a_bias_and_pairs_move_with_the_tokens(self):
         mask = jf.Mask(pairs=normal(7, 7) > -1)
         report = jf.check(make(jf.init_block, ONE), X, ONE, bias=normal(2, 4, 7, 7), mask=mask)
-        assert skipped(report) == {"decoded"}
+        assert skipped(report) == set(DECODED)
 
     def test_cond_is_shared_per_row_or_per_token(self):
         def modulated(h, *, site):
@@ -223,6 +247,13 @@ class TestSoundModels:
         cond = {"rate": 0.5, "row": normal(3, 2, 16), "token": normal(1, 2, 7, 16)}
         report = jf.check(block_of(Partial(modulated)), normal(3, 2, 7, 16), ONE, cond=cond)
         assert not skipped(report) and "cond['row'] was read as per row" in str(report)
+
+    def test_a_cond_for_each_pair(self):
+        def biased(attention, h, *, site):
+            return site.apply(attention, h, bias=jnp.moveaxis(site.cond, -1, -3))
+
+        params = Partial(biased, make(jf.init_attention, ONE))
+        assert skipped(jf.check(params, X, ONE, cond=normal(2, 7, 7, 4))) == set(DECODED)
 
     def test_a_model_that_magnifies_rounding_gets_a_wider_tolerance(self):
         def steep(rate, h):
@@ -237,7 +268,7 @@ class TestSoundModels:
         frames = jf.init_frames(jax.random.key(0), cfg, mels=5)
         params = jf.TransformerParams(frames, make(jf.init_stack, cfg), None)
         report = jf.check(params, normal(2, 15, 5), cfg, mask=jf.Mask(np.arange(15) < np.array([[15], [9]])))
-        assert skipped(report) == {"padded middle", "packed", "causal", "decoded"}
+        assert skipped(report) == {"padded middle", *PACKED, *CAUSAL}
 
     @pytest.mark.parametrize("name", ["gated_attention", "logit_lens", "stochastic_depth"])
     def test_examples_of_language_models(self, name):
@@ -247,19 +278,19 @@ class TestSoundModels:
     def test_the_example_of_diffusion(self):
         module = example("diffusion")
         report = jf.check(make(module.init, module.CFG), X, module.CFG, cond=normal(2, 1, 16))
-        assert skipped(report) == {"causal", "decoded"} and not report.without_gradient
+        assert skipped(report) == set(CAUSAL) and not report.without_gradient
 
     def test_a_new_lora(self):
         params = jf.add_lora(
             jax.random.key(0), make(jf.init_transformer, ONE), "stack.blocks.*.attention.value", rank=4
         )
         report = jf.check(params, TOKENS, ONE)
-        assert not skipped(report) and report.without_gradient == ["stack.blocks.0.attention.value.down"]
+        assert not skipped(report) and not report.without_gradient
 
     def test_the_example_of_vision(self):
         module = example("vision")
         report = jf.check(module.init(jax.random.key(0)), module.make_batch(0, 1)[0][0], module.CFG)
-        assert skipped(report) == {*PADDED, "packed", "causal", "decoded"}
+        assert skipped(report) == {*PADDED, "padded gradient", *PACKED, *CAUSAL}
 
     def test_the_example_of_an_encoder_and_a_decoder(self):
         cfg = example("reverse_digits").CFG
@@ -271,6 +302,7 @@ class TestSoundModels:
     ("keywords", "message"),
     [
         ({"key": 0}, "dropout"),
+        ({"fsdp": "data"}, "needs mesh="),
         ({"masks": None}, "'masks'"),
         ({"token_types": TOKENS}, "whole model"),
         ({"context_mask": jf.Mask(pairs=np.ones((7, 3), bool))}, "got pairs"),

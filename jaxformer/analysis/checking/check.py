@@ -1,149 +1,65 @@
-"""`check` itself: which modes apply, the weights that get no gradient, and the report."""
+"""`check` itself: it reads the call, goes through the modes, and says what it did not try."""
 
-import collections
-import contextlib
-import dataclasses
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+import tqdm
 from jaxtyping import ArrayLike
 
-from jaxformer._core import parts, static_leaves
-from jaxformer.analysis.checking import modes
-from jaxformer.analysis.checking.comparing import Reference
-from jaxformer.analysis.checking.modes import Sample
-from jaxformer.analysis.checking.subject import Subject, widen
-from jaxformer.inputs import entry
-from jaxformer.inputs.config import Config, period
+from jaxformer.analysis.checking import calls, modes
+from jaxformer.analysis.checking.comparing import Comparison
+from jaxformer.analysis.checking.report import Report, Result
+from jaxformer.analysis.checking.running import Sharding
+from jaxformer.analysis.checking.sample import Sample
+from jaxformer.analysis.checking.subject import Subject, is_float, widen
+from jaxformer.inputs.config import Config
 from jaxformer.inputs.entry import Keywords, checked
 from jaxformer.models.embedding import run_embedding
 from jaxformer.models.transformer import with_context_mask_by_tokens
 
-
-class Result(NamedTuple):
-    """One row of the table."""
-
-    verdict: str  # "ok", "FAILED" or "skipped"
-    difference: float | None = None
-    part: str | None = None
-    reason: str | None = None
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Report:
-    """True if no mode failed. It prints as a table."""
-
-    results: dict[str, Result]
-    without_gradient: list[str]
-    remarks: list[str]
-
-    def __bool__(self) -> bool:
-        return all(result.verdict != "FAILED" for result in self.results.values())
-
-    def __repr__(self) -> str:
-        cells = [("mode", "result", "difference", "")]
-        for mode, result in self.results.items():
-            difference = "" if result.difference is None else f"{result.difference:.0e}".replace("0e+00", "0")
-            details = [result.reason, None if result.part is None else f"first at {result.part}"]
-            cells.append((mode, result.verdict, difference, ", ".join(filter(None, details))))
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-        lines += self.remarks
-        if self.without_gradient:
-            lines.append("These weights get no gradient, so a fault in their parts may be hidden:")
-            lines += [f"  {path}" for path in self.without_gradient]
-        return "\n".join(lines)
-
-
-def without_gradient(subject: Subject, x: Any, keywords: Keywords) -> list[str]:
-    """The paths of the largest parts, or else arrays, whose gradient is zero throughout."""
-    is_reached = jax.device_get(_is_reached(subject.params, x, subject.cfg, keywords))
-    by_pattern = collections.defaultdict(list)
-    for names in _unreached(is_reached, []):
-        # Softmax ignores a shift of all keys, so this gradient is only rounding, and now and then exactly zero.
-        if names[-2:] not in (["key", "bias"], ["key_norm", "bias"]):
-            by_pattern[tuple(_for_any_layer(names))].append(names)
-    paths = []
-    for pattern, found in by_pattern.items():
-        is_in_every_layer = len(found) == subject.cfg.num_layers > 1
-        paths += [list(pattern)] if is_in_every_layer else found
-    return [subject.public_path(names) for names in paths]
-
-
-@entry.compiled()
-def _is_reached(params: Any, x: Any, cfg: Config, keywords: Keywords) -> Any:
-    """The params with looped layers, and a boolean for each float array. Other arrays become None."""
-
-    def loss(params: Any) -> jax.Array:
-        out = Subject(static_leaves.show(params), cfg, False).run(x, keywords)
-        return (out * jax.random.normal(jax.random.key(0), out.shape, out.dtype)).sum()  # A norm's plain sum is fixed.
-
-    gradients = jax.grad(loss, allow_int=True)(static_leaves.hide(params))
-    gradients = static_leaves.hide(Subject(gradients, cfg, False).looped().params)
-    return jax.tree.map(lambda x: None if x.dtype == jax.dtypes.float0 else jnp.any(x != 0), gradients)
-
-
-def _unreached(node: Any, names: list[str]) -> Iterator[list[str]]:
-    leaves = jax.tree.leaves(node)
-    if all(leaves):
-        return
-    is_above_the_layers = names in ([], ["stack"], ["stack", "blocks"], ["blocks"])
-    if not any(leaves) and not is_above_the_layers:
-        yield names
-        return
-    for name, child in zip(*parts.one_level(node)[:2], strict=True):
-        yield from _unreached(child, [*names, name])
-
-
-def _for_any_layer(names: list[str]) -> list[str]:
-    if "blocks" not in names[:2]:
-        return names
-    layer = names.index("blocks") + 1
-    return [*names[:layer], "*", *names[layer + 1 :]]
-
-
 KEYWORDS = ("mask", "bias", "positions", "token_types", "cond", "context", "context_mask")
-MODES = {
-    "alone": modes.alone,
-    "batched": modes.batched,
-    "padded left": modes.padded_left,
-    "padded right": modes.padded_right,
-    "padded middle": modes.padded_in_the_middle,
-    "packed": modes.packed,
-    "causal": modes.later_tokens_changed,
-    "decoded": modes.decoded,
-}
+SECONDS_BEFORE_PROGRESS = 10
 
 
-def check(params: Any, x: ArrayLike, cfg: Config, **keywords: Any) -> Report:
-    """Test that batching, padding, packing and cached decoding do not change a model's outputs.
+def check(
+    params: Any, x: ArrayLike, cfg: Config, *, mesh: Any = None, fsdp: Any = None, tensor: Any = None, **keywords: Any
+) -> Report:
+    """Test that a model gives each token the same output and gradient, however its sequence is run.
 
-    Use it after you put a part of your own into a model. It runs each sequence alone, and compares that output with the
-    output in each other mode. If they differ, it names the first part at which they do.
+    Use it after you put a part of your own into a model. It runs each sequence alone, and compares the result with that
+    in each other mode. If they differ, it names the first part at which they do.
 
     | Mode | How the sequence is run |
     |---|---|
-    | `"alone"` | By itself. The output must have no NaN. |
-    | `"batched"` | In a batch with the other sequences |
+    | `"alone"` | By itself, as a batch of one. The output must have no NaN. |
+    | `"batched"`, `"two batch axes"` | In a batch with the other sequences |
+    | `"unbatched"`, `"vmapped"` | With no batch axis, by itself and under `vmap` |
     | `"padded left"`, `"padded right"`, `"padded middle"` | With random values as padding in that place |
-    | `"packed"` | Packed into one row between two other sequences |
+    | `"packed"` | In one row with other sequences, up to 20 of which come before it |
     | `"causal"` | With its later tokens changed, which must not affect earlier ones |
-    | `"decoded"` | From a cache, in chunks of uneven size |
+    | `"decoded"` | From a cache, cut in several ways into calls of 1, 2, 3 and more tokens |
+    | `"reset"` | From a cache, between other episodes, with `reset=` |
+    | `"gradient"` | Alone. The gradients of the weights and the input must have no NaN. |
+    | `"padded gradient"`, `"packed gradient"`, `"causal gradient"` | As above, comparing those gradients |
+    | `"bfloat16 state"` | Traced in bfloat16. A state that sums over tokens must stay in float32. |
+    | `"sharded batch"`, `"sharded length"` | On `mesh`, comparing outputs and gradients |
 
-    A mode that does not apply, such as `"causal"` for a model that is not causal, is skipped with a reason. If a part
-    raises an exception, that mode fails and the others still run. If `"alone"` fails, no other mode runs.
+    A mode is skipped, with a reason, if it does not apply or if one that it builds on has failed. If a part raises an
+    exception, that mode fails and the others still run.
 
-    The test uses the 8 longest sequences in `x` and one random sequence, so a single row is enough. Shorter sequences
-    are repeated up to the length of the longest. Make that length greater than any window or chunk size in your parts.
+    Each mode runs with your weights, and with a perturbed copy that has no zeros. So a gate that starts at zero hides
+    nothing. The test uses the 8 longest sequences in `x` and one random sequence, so a single row is enough. Shorter
+    sequences are repeated up to the length of the longest. Make that length greater than any window or chunk size in
+    your parts.
 
     Everything is computed in at least float32, at the highest matmul precision. The `"cudnn"` and `"splash"` back ends
-    multiply in 16 bits, so `"auto"` runs in their place. Each token's difference is measured relative to its largest
-    output value. The tolerance is 2e-5. It rises to at most 1e-2 for a model that is measured to amplify rounding.
+    multiply in 16 bits, so `"auto"` runs in their place. Each token's difference is measured relative to the size of
+    its outputs, leaving out extremes such as a banned logit. The tolerance is 2e-5. Each gradient's difference is
+    measured relative to its norm, with a tolerance of 2e-4. Both rise, to at most 1e-2 and 5e-2, for a model that is
+    measured to amplify rounding.
 
-    `check` does not test sharding, and cannot be called under `jit`.
+    After 10 seconds it shows a progress bar. It cannot be called under `jit`.
 
     Args:
         params: A block, a layer of your own, a stack or a whole model. For an encoder-decoder, only the decoder is
@@ -151,24 +67,30 @@ def check(params: Any, x: ArrayLike, cfg: Config, **keywords: Any) -> Report:
         x: The input that `block`, `stack` or `transformer` takes with these parameters. It may be activations
             `[*batch, length, d_model]`, token ids `[*batch, length]`, images or audio features.
         cfg: The model's `Config`.
+        mesh: A `jax.sharding.Mesh` on which to run the two sharded modes. The batch, and then the length, is split over
+            all its axes but those of `tensor`.
+        fsdp: The mesh axes that shard the weights, as for `partition_specs`.
+        tensor: The mesh axes for tensor parallelism, as for `partition_specs`.
         **keywords: Any of `mask`, `bias`, `positions`, `token_types`, `cond`, `context` and `context_mask`, as in your
-            own call. They are rearranged along with the tokens. An array in `cond` is read as per token if its shape
-            starts with `[*batch, length]`, as per row if it starts with `[*batch]`, and otherwise as shared. If a
-            per-row array's width equals the length, give it the shape `[*batch, 1, width]`.
+            own call. They are rearranged along with the tokens. An array in `cond` is read as per pair if its shape
+            is `[*batch, length, length, ...]`, as per token if it starts with `[*batch, length]`, as per row if it
+            starts with `[*batch]`, and otherwise as shared. If a per-row array's width equals the length, give it the
+            shape `[*batch, 1, width]`.
 
     Returns:
         A report that prints as a table. It is true if no mode failed, so you can write `assert check(...)`. Its field
         `results` is a dict from each mode's name to a named tuple of four fields. These are the `verdict` (`"ok"`,
         `"FAILED"` or `"skipped"`), the largest `difference`, the path of the first `part` that differs, and the
         `reason` for a skip, an exception or a NaN. The last three are `None` where they do not apply. The report's
-        `remarks` are the notes under the table, as a list of strings. Its `without_gradient` lists the paths of
-        parameters whose gradient is zero. Those are not failures, but a gate at zero hides any fault behind it, so
-        check again after some training.
+        `remarks` are the notes under the table, as a list of strings, and say what was not tried. Its
+            `without_gradient` lists the paths of parameters whose gradient is zero even in the perturbed copy. Those
+            are not failures.
 
     Raises:
         TypeError: If `params` is not a block, a layer, a stack or a model, or if a keyword is not among those above.
         ValueError: If no sequence has 2 real tokens, if `context_mask` has `pairs`, or if you pass a `key`. Dropout
-            differs between calls of different shapes, so it cannot be checked.
+            differs between calls of different shapes, so it cannot be checked. Also if `fsdp` or `tensor` is given
+            without `mesh`, or does not fit it.
 
     Examples:
         A running sum over the tokens ignores the boundaries of packed sequences, and keeps nothing in the cache:
@@ -180,53 +102,51 @@ def check(params: Any, x: ArrayLike, cfg: Config, **keywords: Any) -> Report:
         >>> block = jf.init_block(jax.random.key(0), cfg)
         >>> running_sum = jax.tree_util.Partial(lambda h: h.cumsum(axis=-2))
         >>> faulty = block.replace(ffn=running_sum)
-        >>> jf.check(faulty, jnp.ones((6, 8)), cfg)  # doctest: +SKIP
-        mode           result  difference
-        alone          ok      0
-        batched        ok      0
-        padded left    ok      1e-07
-        padded right   ok      1e-07
-        padded middle  ok      1e-07
-        packed         FAILED  4e-01       first at ffn
-        causal         ok      0
-        decoded        FAILED  5e-01       first at ffn
-        2 sequences of 6 tokens. Tolerance: 2e-05.
+        >>> report = jf.check(faulty, jnp.ones((6, 8)), cfg)  # doctest: +SKIP
+        >>> bool(report), report.results["packed"].part  # doctest: +SKIP
+        (False, 'ffn')
     """
     subject = Subject.of(params, cfg)
     x, keywords = widen((np.asarray(x), _read_keywords(subject, keywords)))
-    remarks = []
+    if "cond" in keywords:  # On the host, where rearranging it compiles nothing.
+        keywords["cond"] = jax.tree.map(lambda leaf: np.asarray(leaf) if is_float(leaf) else leaf, keywords["cond"])
+    not_tried = ["dropout", "outputs in 16 bits", "second derivatives", *["sharding (pass mesh=)"] * (mesh is None)]
     if subject.is_model and subject.params.encoder is not None:
         keywords = checked(**with_context_mask_by_tokens(subject.params, keywords))
-        remarks.append("The encoder was not run. " + _how_to_check_encoder(subject.params.encoder))
+        not_tried.append(_the_encoder(subject.params.encoder))
         subject = subject._replace(params=subject.params.replace(encoder=None))
+    sharding = Sharding.of(subject, mesh, fsdp, tensor)
 
     with jax.default_matmul_precision("highest"):
         shape, is_pooled = _token_shape_and_pooling(subject, x, keywords)
-        sample = Sample(x, keywords, shape, subject.params.embedding if subject.is_model else None)
-        try:
-            reference = Reference(subject, sample, is_pooled=is_pooled)
-        except Exception as error:
-            return Report({"alone": Result("FAILED", reason=_described(error))}, [], remarks)
+        sample = Sample(x, keywords, shape, subject.params.embedding if subject.is_model else None, cfg)
+        comparison = Comparison(subject, sample, sharding, is_pooled=is_pooled)
+        results = _run_modes(comparison)
+        if results["alone"].verdict == "FAILED":
+            return Report(results, [], [])
+        unreached = comparison.without_gradient() if results["gradient"].verdict == "ok" else []
 
-        results = {}
-        for mode, lay_out in MODES.items():
-            if reason := _reason_to_skip(mode, subject, sample, is_pooled):
-                results[mode] = Result("skipped", reason=reason)
-                continue
-            results[mode] = _compare(reference, lay_out(sample.count, sample.length), is_decoded=mode == "decoded")
-            if results["alone"].verdict == "FAILED":  # There is nothing to compare the others with.
-                return Report(results, [], remarks)
-
-        try:
-            unreached = without_gradient(subject, *sample.inputs(modes.batched(sample.count, sample.length)[0]))
-        except Exception as error:
-            unreached = []
-            remarks.append(f"Gradients could not be taken: that {_described(error)}")
-
-    remarks.insert(0, f"{sample.count} sequences of {sample.length} tokens. Tolerance: {reference.tolerance:.0e}.")
+    remarks = [f"{sample.count} sequences of {sample.length} tokens. {comparison.summary()}"]
     for path, leaf in jax.tree.leaves_with_path(keywords.get("cond")):
         remarks.append(f"cond{jax.tree_util.keystr(path)} was read as {sample.meaning_of_cond(leaf)}.")
+    if results["decoded"].verdict != "skipped":
+        *widths, widest = calls.decoding_widths(sample.length)
+        not_tried.insert(0, f"decoding calls of other than {', '.join(map(str, widths))} or {widest} tokens")
+    remarks.append(f"Not tried: longer sequences; {'; '.join(not_tried)}.")
     return Report(results, unreached, remarks)
+
+
+def _run_modes(comparison: Comparison) -> dict[str, Result]:
+    results: dict[str, Result] = {}
+    table = modes.MODES | ({} if comparison.sharding is None else modes.MODES_ON_A_MESH)
+    with tqdm.tqdm(table.items(), "check", unit="mode", delay=SECONDS_BEFORE_PROGRESS, leave=False) as progress:
+        for name, mode in progress:
+            failed = [other for other in mode.needs if results[other].verdict == "FAILED"]
+            reason = modes.reason_to_skip(mode, comparison) or (f"{failed[0]} has failed" if failed else None)
+            results[name] = Result("skipped", reason=reason) if reason else mode.run(comparison)
+            if results["alone"].verdict == "FAILED":  # There is nothing to compare the others with.
+                break
+    return results
 
 
 def _read_keywords(subject: Subject, keywords: Keywords) -> Keywords:
@@ -244,82 +164,17 @@ def _read_keywords(subject: Subject, keywords: Keywords) -> Keywords:
     return keywords
 
 
-def _how_to_check_encoder(encoder: Any) -> str:
+def _the_encoder(encoder: Any) -> str:
     if getattr(encoder.embedding, "tokens", True) is None:  # It has no table without its decoder.
-        return "Call check(params.encoder.stack, activations, cfg.encoder) too."
-    return "Call check(params.encoder, source, cfg.encoder) too."
+        return "the encoder, for which call check(params.encoder.stack, activations, cfg.encoder)"
+    return "the encoder, for which call check(params.encoder, source, cfg.encoder)"
 
 
 def _token_shape_and_pooling(subject: Subject, x: np.ndarray, keywords: Keywords) -> tuple[tuple[int, ...], bool]:
     """(*batch, length), and whether the head pools. This raises if the user's own call would."""
-    out = jax.eval_shape(lambda: subject.run(x, keywords))
+    out = jax.eval_shape(lambda: subject.on_whole_sequences(subject.params, x, subject.cfg, **keywords))
     if not subject.is_model:
         return x.shape[:-1], False
     embedding = subject.params.embedding
     embedded = jax.eval_shape(lambda: run_embedding(embedding, x, subject.cfg, keywords, None)[0])
     return embedded.shape[:-1], out.shape[:-1] != embedded.shape[:-1]
-
-
-def _reason_to_skip(mode: str, subject: Subject, sample: Sample, is_pooled: bool) -> str | None:
-    if mode in ("alone", "batched"):
-        return None
-    if sample.kind == "whole":
-        return "the embedding takes each input whole"
-    if mode in ("padded left", "padded right"):
-        return None
-    if sample.kind == "audio":
-        return "the embedding convolves over neighbouring frames"
-    if mode == "padded middle":
-        windows = [layer.window for layer in period(subject.cfg) if layer.window is not None]
-        is_cut = any(window < sample.length + modes.EXTRA for window in windows)
-        return "a window counts padding too" if is_cut else None
-    if mode != "packed" and not all(layer.causal for layer in period(subject.cfg)):
-        return "the model is not causal"
-    if mode != "packed" and getattr(sample.keywords.get("mask"), "bidirectional", None) is not None:
-        return "mask.bidirectional lets tokens see later ones"
-    if is_pooled:
-        return "the head pools each row: check params.replace(head=None) too"
-    return _reason_not_to_decode(subject, sample) if mode == "decoded" else None
-
-
-def _reason_not_to_decode(subject: Subject, sample: Sample) -> str | None:
-    keywords, mask = sample.keywords, sample.keywords.get("mask")
-    if subject.is_model and sample.x.ndim != 2:
-        return "decode takes only token ids"
-    for name in ("bias", "token_types", "positions") if subject.is_model else ("bias",):
-        if name in keywords:
-            return f"decoding takes no {name}="
-    if getattr(mask, "pairs", None) is not None:
-        return "decoding takes no mask.pairs"
-    if getattr(keywords.get("context_mask"), "rule", None) is not None:
-        return "decoding takes no context_mask.rule"
-    if "positions" in keywords and (getattr(mask, "rule", None) is not None or _has_score(subject.params)):
-        return "a rule or a score cannot be decoded with positions="
-    return None
-
-
-def _compare(reference: Reference, calls: list[modes.Call], *, is_decoded: bool) -> Result:
-    try:
-        difference = reference.difference(calls, is_decoded=is_decoded)
-    except Exception as error:
-        return Result("FAILED", reason=_described(error))
-    if difference <= reference.tolerance:
-        return Result("ok", difference)
-    part = None
-    with contextlib.suppress(Exception):  # The failure stands, even if these layers cannot be looped and traced.
-        part = reference.first_part_that_differs(calls, is_decoded=is_decoded)
-    if difference == np.inf:
-        return Result("FAILED", part=part, reason="NaN or infinity")
-    return Result("FAILED", difference, part)
-
-
-def _described(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return f"raised {type(error).__name__}: {first_line}"
-
-
-def _has_score(params: Any) -> bool:
-    def holds_score(node: Any) -> bool:
-        return isinstance(node, parts.Part) and getattr(node, "score", None) is not None
-
-    return any(map(holds_score, jax.tree.leaves(params, is_leaf=holds_score)))

@@ -1,28 +1,25 @@
-"""The block, stack or model under test, in one form that can be run, decoded and traced."""
+"""The block, stack or model under test, and copies of its weights."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
-from jaxformer._core import checks
+from jaxformer._core import checks, parts
 from jaxformer._core.dtypes import is_narrow
-from jaxformer.analysis.checking.modes import Call, Sample
-from jaxformer.analysis.tracing import trace
-from jaxformer.decoding.context import cache_context
-from jaxformer.decoding.init_cache import init_cache
 from jaxformer.decoding.step import decode, decode_stack
 from jaxformer.inputs.config import Config, of_one_layer
-from jaxformer.inputs.entry import Keywords
-from jaxformer.inputs.taps import EVERY_PART
+from jaxformer.layers.quantized import Quantized
 from jaxformer.models.block import BlockParams
 from jaxformer.models.stack import StackParams, stack
 from jaxformer.models.stacked_layers import unstack_layers
 from jaxformer.models.transformer import TransformerParams, transformer
 from jaxformer.site import slots
-from jaxformer.site.cache import Cache
+
+NEXT_TO_ZERO = 2e-4  # An array with nothing larger, such as a new LayerScale, hides as much as zeros do.
 
 
 class _NoHead(struct.PyTreeNode):
@@ -67,40 +64,67 @@ class Subject(NamedTuple):
         params = self.params.replace(stack=layers) if self.is_model else layers
         return self._replace(params=params, cfg=self.cfg.replace(scan_layers=False))
 
-    def run(self, x: Any, keywords: Keywords) -> jax.Array:
-        return (transformer if self.is_model else stack)(self.params, x, self.cfg, **keywords)
+    @property
+    def on_whole_sequences(self) -> Callable[..., Any]:
+        return transformer if self.is_model else stack
 
-    def run_each(self, sample: Sample, calls: list[Call], *, is_decoded: bool, is_traced: bool) -> Iterator[Any]:
-        """Each call's output, or if traced what `EVERY_PART` captures. Decoded calls share one cache."""
+    @property
+    def with_a_cache(self) -> Callable[..., Any]:
+        return decode if self.is_model else decode_stack
 
-        def run(fn: Any, x: Any, *args: Any, **keywords: Any) -> tuple[Any, Any]:
-            if not is_traced:
-                return fn(self.params, x, self.cfg, *args, **keywords), None
-            result, captured = trace(fn, self.params, x, self.cfg, *args, capture=EVERY_PART, **keywords)
-            return result, captured[EVERY_PART]
+    def perturbed(self) -> Self:
+        """With no zeros, and no two weights that cancel. Signs and ranges stay, since a part may count on them."""
+        rng = np.random.default_rng(0)
 
-        cache = self._empty_cache(sample, calls[0]) if is_decoded else None
-        for call in calls:
-            x, keywords = sample.inputs(call)
-            if cache is None:
-                out, notes = run(transformer if self.is_model else stack, x, **keywords)
-            else:
-                keywords = {name: keywords[name] for name in keywords.keys() - {"context", "context_mask"}}
-                (out, cache), notes = run(decode if self.is_model else decode_stack, x, cache, **keywords)
-            yield jax.device_get(notes if is_traced else out)
+        def perturb(x: np.ndarray) -> np.ndarray:
+            noise = rng.random(x.shape, np.float32)
+            is_matrix = x.ndim > 1 + self.cfg.scan_layers
+            fresh = (2 * noise - 1) * x.shape[-2] ** -0.5 if is_matrix else 0.1 + 0.2 * noise
+            is_zero = (x == 0) | (abs(x).max(initial=0) < NEXT_TO_ZERO)
+            return np.where(is_zero, fresh, x * (0.8 + 0.15 * noise))
 
-    def _empty_cache(self, sample: Sample, call: Call) -> Cache:
-        x, keywords = sample.inputs(Call(call.sequences, call.tokens[:, :1]))
-        cond = keywords.get("cond")
-        cache = init_cache(self.cfg, len(x), sample.length, params=self.params, cond=cond)
-        if "context" not in keywords:
-            return cache
-        context, mask = keywords["context"], keywords["context_mask"]
-        return cache_context(self.params, context, self.cfg, cache, mask=mask, cond=cond)
+        return self._with_weights(perturb)
+
+    def jittered(self, size: float, seed: int = 0) -> Self:
+        """With each weight moved by up to this share of itself."""
+        rng = np.random.default_rng(seed)
+        return self._with_weights(lambda x: x * rng.uniform(1 - size, 1 + size, x.shape[-1:]).astype(x.dtype))
+
+    def _with_weights(self, change: Callable[[np.ndarray], np.ndarray]) -> Self:
+        def changed(x: Any) -> Any:
+            if not is_float(x):
+                return x
+            new = np.asarray(change(np.asarray(x)), x.dtype)
+            return jax.device_put(new, x.sharding if getattr(x, "committed", False) else None)
+
+        # The scales of quantized weights are rightly next to zero.
+        return self._replace(params=jax.tree.map(changed, self.params, is_leaf=lambda x: isinstance(x, Quantized)))
 
     def public_path(self, names: list[str]) -> str:
         """A path in `self.params` as one in the params that `check` was given."""
         return ".".join(names[2:] if self.is_block else names) or "the block itself"
+
+    def part_at(self, path: str) -> str:
+        """The public path of the part that ran under `path`, for looped layers.
+
+        One that was made on the spot is not in the params, so its maker is named. So is a user's part that has applied
+        one of ours, which is right by itself.
+        """
+        names = [name.partition("#")[0] for name in path.split(".") if name]
+        if self.is_model and names[0] in ("blocks", "final_norm"):
+            names.insert(0, "stack")
+        node, depth, of_users_part = self.params, 0, None
+        for name in names:
+            known, children, _ = parts.one_level(node)
+            if name not in known:
+                break
+            node, depth = children[known.index(name)], depth + 1
+            of_users_part = depth if parts.is_users(node) else of_users_part
+        return self.public_path(names[: of_users_part or depth])
+
+
+def is_float(x: Any) -> bool:
+    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
 
 
 def widen(tree: Any) -> Any:
