@@ -1,19 +1,28 @@
-"""A diffusion block with adaLN-Zero (Peebles and Xie, 2023), trained as MeanFlow (Geng et al., 2025).
+"""A diffusion model with adaLN-Zero (Peebles and Xie, 2023), trained as MeanFlow (Geng et al., 2025) on packed images.
 
-Its loss takes a `jvp` of the model inside `grad`. The data are sequences of 8 tokens of normal numbers with mean 1 and
-deviation 0.2, and the model learns to make one from noise in a single step.
+Its loss takes a `jvp` of the model inside `grad`. Images of several sizes share a row of the batch. Each has its own
+time step, and RoPE reads each patch's two coordinates.
+
+The images are random plaids: half of the channels are constant along each row of patches, and half along each column.
+The model learns to make one from noise in a single step. A patch's index would not do, since three of the sizes have 12
+patches.
 """
-
-import argparse
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 import jaxformer as jf
 from jaxformer import training
 
-CFG = jf.Config(d_model=16, num_heads=2, num_layers=2, d_ff=128, norm_placement="pre", positions="none")
+CFG = jf.Config(
+    d_model=16, num_heads=2, d_ff=16, norm_placement="pre", positions="rope", rope_axes=(4, 4), rope_base=4.0
+)
+SIZES, LENGTH, BATCH, STEPS = [(3, 4), (4, 3), (2, 6), (3, 3)], 48, 8, 600
+PATCHES = [(image, *at) for image, size in enumerate(SIZES) for at in np.ndindex(size)]
+IMAGE, ROW, COLUMN = np.pad(PATCHES, [(0, LENGTH - len(PATCHES)), (0, 0)]).T  # Each is [LENGTH].
+MASK = jf.Mask(segments=IMAGE, valid=np.arange(LENGTH) < len(PATCHES))
 
 
 class AdaptiveNorm(jf.Part):
@@ -45,30 +54,51 @@ def init(key, cfg):
 
 
 def velocity(params, z, r, t):
-    """The mean velocity between the times r and t, which are [batch, 1, 1]."""
+    """The mean velocity between the times r and t, which are [batch, length, 1]. The layers predict the image."""
     times = [jf.sinusoidal_encoding(3 * time[..., 0], CFG.d_model // 2, base=10.0) for time in (t, t - r)]
-    return jf.stack(params, z, CFG, cond=jnp.concatenate(times, axis=-1))
+    cond, positions = jnp.concatenate(times, axis=-1), np.stack([ROW, COLUMN], axis=-1)
+    image = jf.stack(params, z, CFG, mask=MASK, positions=positions, cond=cond) - z  # What the layers have added
+    return (z - image) / t
 
 
-def loss_fn(params, _, key):
-    keys = jax.random.split(key, 3)
-    x, noise = (jax.random.normal(key, (32, 8, CFG.d_model)) for key in keys[:2])
-    x = 1 + 0.2 * x
-    r, t = jnp.sort(jax.random.uniform(keys[2], (2, 32, 1, 1)), axis=0)
-    r = r.at[:16].set(t[:16])  # Where r = t, this is plain flow matching.
+def make_batch(seed):
+    """Images, noise and times. To keep this short, every row of the batch has the same layout."""
+    rng = np.random.default_rng(seed)
+    rows, columns = rng.normal(size=(2, BATCH, len(SIZES), np.max(SIZES), CFG.d_model // 2))
+    x = np.concatenate([rows[:, IMAGE, ROW], columns[:, IMAGE, COLUMN]], axis=-1)
+    r, t = np.sort(rng.uniform(size=(2, BATCH, len(SIZES), 1)), axis=0)[:, :, IMAGE]
+    r[::2] = t[::2]  # Where r = t, this is plain flow matching.
+    return x, rng.normal(size=x.shape), r, t
+
+
+def loss_fn(params, batch, key):
+    x, noise, r, t = batch
     z, v = (1 - t) * x + t * noise, noise - x
     u, du_dt = jax.jvp(lambda z, t: velocity(params, z, r, t), (z, t), (v, jnp.ones_like(t)))
-    return ((u - jax.lax.stop_gradient(v - (t - r) * du_dt)) ** 2).mean()
+    error = t * (u - jax.lax.stop_gradient(v - (t - r) * du_dt))  # The factor t makes it an error in the image.
+    return (error**2).mean(where=MASK.valid[:, None])
+
+
+def correlation(a, b):
+    return np.corrcoef(a.ravel(), b.ravel())[0, 1]
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1000)
-    optimizer = optax.adam(3e-3)
-    state = training.init_state(init(jax.random.key(0), CFG), optimizer, jax.random.key(1))
+    optimizer = optax.adam(optax.cosine_decay_schedule(2e-2, STEPS))
+    params = init(jax.random.key(0), CFG)
+    for name in ("query", "key"):  # With RoPE, equal biases make each head start by attending to nearby patches.
+        params = jf.modify(params, f"blocks.*.attention.{name}.bias", lambda bias: bias + 1)
+    state = training.init_state(params, optimizer, jax.random.key(1))
     step = training.make_step(loss_fn, optimizer)
-    for _ in range(parser.parse_args().steps):
-        state, metrics = step(state, None)
-    noise, one = jax.random.normal(jax.random.key(2), (64, 8, CFG.d_model)), jnp.ones((64, 1, 1))
-    x = noise - velocity(state.params, noise, 0 * one, one)
-    print(f"Samples are {x.mean():.1f} ± {x.std():.2f}, and the data 1.0 ± 0.20")
+    for index in range(STEPS):
+        state, _ = step(state, make_batch(index))
+
+    noise, one = np.random.default_rng(STEPS).normal(size=(64, LENGTH, CFG.d_model)), np.ones((64, LENGTH, 1))
+    x = noise - np.asarray(velocity(state.params, noise, 0 * one, one))
+    print("In the data, neighbours correlate by 1 along the stripes and by 0 across them, and the deviation is 1")
+    for image, (height, width) in enumerate(SIZES):
+        rows, columns = np.split(x[:, MASK.valid & (image == IMAGE)].reshape(64, height, width, -1), 2, axis=-1)
+        left, right, up, down = np.s_[:, :, :-1], np.s_[:, :, 1:], np.s_[:, :-1], np.s_[:, 1:]
+        along = (correlation(rows[left], rows[right]) + correlation(columns[up], columns[down])) / 2
+        across = (correlation(rows[up], rows[down]) + correlation(columns[left], columns[right])) / 2
+        print(f"{height} × {width}: {along:.2f} along, {across:.2f} across, deviation {np.std([rows, columns]):.2f}")
