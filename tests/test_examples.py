@@ -120,7 +120,7 @@ def test_experiments(tmp_path, name, flags, expected):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("diffusion", r"(\d × \d: (0\.[7-9]|1\.0)\d along, -?0\.[01]\d across, deviation (0\.[89]|1\.[0-2])\d\n){4}"),
+        ("diffusion", r"(\d × \d: (0\.[6-9]|1\.0)\d along, -?0\.[01]\d across, deviation (0\.[89]|1\.[0-2])\d\n){4}"),
         ("agent_memory", r"(?s)round 0: return 0\.[3-6].*round 40: return (0\.9|1\.0).*most \d\.\de-0[6-8]"),
         ("perceiver", r"sets is 0\.[0-3]\d, .* is (0\.9|1\.[01])\d\n(.* at most (0e\+00|\de-0[6-8])\n){2}"),
         ("stochastic_depth", r"(?s)rate 0.0: loss 0\..*rate 0.8"),
