@@ -54,8 +54,8 @@ def bfloat16():
     return [generating(CFG.replace(param_dtype=dtype), 64) for dtype in ("bfloat16", "float32")]
 
 
-def gradient(fn, *args):
-    program = jax.jit(jax.grad(fn)).lower(*args).compile()
+def gradient(fn, *args, has_aux=False):
+    program = jax.jit(jax.grad(fn, has_aux=has_aux)).lower(*args).compile()
 
     def run():
         return jax.block_until_ready(program(*args))
@@ -87,7 +87,38 @@ def experts():
     return [gradient(functools.partial(energy, cfg), (jf.init_feed_forward(KEY, cfg), x)) for cfg in both]
 
 
-CASES = {case.__name__: case for case in (room, window, scanned, top_p, bfloat16, loss, experts)}
+def with_and_without_resets(cfg, length, room):
+    """An agent's segment, from a cache that is half full. An episode ends every 16 tokens or so."""
+    cfg = cfg.replace(d_model=128, num_heads=4, num_layers=2, vocab_size=None)
+    params, x = jf.init_stack(KEY, cfg), jax.random.normal(KEY, (16, length, 128))
+    cache = jf.init_cache(cfg, 16, room, rolling=True)
+    cache = jf.decode_stack(params, jax.random.normal(KEY, (16, room // 2, 128)), cfg, cache)[1]
+
+    def energy(params, x, cache, reset):
+        y, cache = jf.decode_stack(params, x, cfg, cache, reset=reset)
+        return (y**2).sum(), cache
+
+    reset = jax.random.bernoulli(KEY, 1 / 16, (16, length))
+    return [gradient(energy, params, x, cache, each, has_aux=True) for each in (reset, None)]
+
+
+def resets():
+    """The gradient of 16 segments of 128 tokens with `reset=`, from a cache of 256, against none"""
+    return with_and_without_resets(CFG, 128, 256)
+
+
+def short_resets():
+    """The same for segments of 16 tokens, from a cache of 32"""
+    return with_and_without_resets(CFG, 16, 32)
+
+
+def hybrid_resets():
+    """The same for 128 tokens in Gated DeltaNet and a window of 64"""
+    return with_and_without_resets(CFG.replace(layer_pattern=({"mixer": "gated_delta"}, {"window": 64})), 128, 256)
+
+
+FEATURES = room, window, scanned, top_p, bfloat16, loss, experts, resets, short_resets, hybrid_resets
+CASES = {case.__name__: case for case in FEATURES}
 
 
 def main() -> None:

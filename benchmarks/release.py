@@ -36,6 +36,14 @@ def cases():
                 return (jf.block(params, x, cfg, mask=mask) ** 2).sum()
 
             found["block, toy, padded, gradient"] = jax.grad(padded, (0, 1)), (*arguments, mask)
+            windowed = *arguments[:2], cfg.replace(window=8), mask
+            found["block, toy, padded, window, gradient"] = jax.grad(padded, (0, 1)), windowed
+            long = jax.random.normal(key, (4, 2048, width))
+            mask = jf.Mask(jax.numpy.arange(2048) < jax.numpy.array([[2048], [1700], [1500], [900]]))
+            windowed = arguments[0], long, cfg.replace(window=128), mask
+            found["block, long, padded, window, gradient"] = jax.grad(padded, (0, 1)), windowed
+            packed = *arguments, jf.Mask(segments=jax.numpy.sort(jax.random.randint(key, (batch, length), 0, 3)))
+            found["block, toy, packed, gradient"] = jax.grad(padded, (0, 1)), packed
     for layout in ("looped", "scanned"):
         cfg = jf.Config(
             d_model=256, num_heads=4, num_layers=6, vocab_size=2000, causal=True, positions="rope",

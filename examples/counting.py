@@ -34,6 +34,6 @@ def train(params, cfg, steps=300):
 def demonstrate(init, cfg):
     """Train a model, check that it gives one answer per token, and let it count. Returns the trained params."""
     params = train(init(jax.random.key(0), cfg), cfg)
-    print(jf.check(params, sequences(jax.random.key(2), 2), cfg))  # After training, no gate at zero hides a fault.
+    print(jf.check(params, sequences(jax.random.key(2), 2), cfg))
     print(PROMPT, "goes on as", jf.generate(params, jnp.array(PROMPT), cfg, max_new_tokens=5).tolist())
     return params
