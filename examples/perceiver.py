@@ -37,7 +37,7 @@ class PairBiased(jf.Part):
 
 
 def init(key, cfg):
-    keys = iter(jax.random.split(key, 3 + 3 * cfg.num_layers))
+    keys = iter(jax.random.split(key, 3 + 2 * cfg.num_layers))
 
     def linear(d_in, d_out, use_bias=True):
         return jf.init_linear(next(keys), d_in, d_out, use_bias=use_bias)
@@ -45,7 +45,7 @@ def init(key, cfg):
     def adapt(block):
         return block.replace(
             attention=PairBiased(block.attention, linear(cfg.d_model, cfg.num_heads, use_bias=False)),
-            cross_attention=block.cross_attention.replace(key=linear(2, cfg.d_model), value=linear(2, cfg.d_model)),
+            cross_attention=jf.init_attention(next(keys), cfg, d_context=2),
         )
 
     return jf.TransformerParams(

@@ -155,8 +155,7 @@ def test_examples_of_parts_pass_the_check_and_count(name, ending, capsys, monkey
     monkeypatch.setattr("sys.path", [*sys.path, str(EXAMPLES)])
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     report, _, rest = capsys.readouterr().out.partition("[2, 5, 8] goes on as [11, 14, 17, 0, 3]")
-    for mode in ("alone", "batched", "padded left", "padded right", "padded middle", "packed", "causal", "decoded"):
-        assert re.search(rf"^{mode} +ok ", report, re.MULTILINE), report
+    assert len(re.findall(r"^[a-z0-9 ]+  ok  ", report, re.MULTILINE)) == 17 and "FAILED" not in report, report
     assert rest and re.fullmatch(ending, rest.strip()), report + rest
 
 

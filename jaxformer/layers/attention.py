@@ -15,6 +15,7 @@ from jaxformer.inputs import entry
 from jaxformer.inputs.config import Config, of_one_layer, read_input
 from jaxformer.inputs.masks import Mask
 from jaxformer.layers.linear import Linear, feature_vector, init_projection, is_linear
+from jaxformer.layers.mixing import size_or
 from jaxformer.layers.norms import Norm, init_norm
 from jaxformer.layers.relative_bias import RelativeBias
 from jaxformer.site import slots
@@ -87,8 +88,10 @@ def _beside_sinks(sinks: Array, z: Array, logsumexp: Array, *, site: Site) -> Ar
     return (widened(z) * share[..., None]).astype(z.dtype)
 
 
-@functools.partial(jax.jit, static_argnames=("gate", "sinks"))
-def init_attention(key: Array, cfg: Config, *, gate: bool = False, sinks: bool = False) -> AttentionParams:
+@functools.partial(jax.jit, static_argnames=("gate", "sinks", "d_context"))
+def init_attention(
+    key: Array, cfg: Config, *, gate: bool = False, sinks: bool = False, d_context: int | None = None
+) -> AttentionParams:
     """Create the parameters of multi-head attention.
 
     Each projection starts as in `init_linear`, with a normal kernel of variance `1 / d_in` and a zero bias. So the
@@ -100,6 +103,7 @@ def init_attention(key: Array, cfg: Config, *, gate: bool = False, sinks: bool =
             queries and the keys, which start as in `init_norm`.
         gate: Whether to add an output gate, which starts like the other projections.
         sinks: Whether to add a learned attention sink for each head, which starts at 0.
+        d_context: For cross-attention, the width of the context. The default is `d_model`.
 
     Returns:
         An `AttentionParams`.
@@ -108,7 +112,7 @@ def init_attention(key: Array, cfg: Config, *, gate: bool = False, sinks: bool =
         ValueError: If the layers of `cfg.layer_pattern` differ. Pass `cfg.for_layer(index)` instead.
     """
     cfg = of_one_layer(cfg)
-    params = init_attention_over(key, cfg, cfg.d_model)
+    params = init_attention_over(key, cfg, size_or("d_context", d_context, cfg.d_model))
     if checks.flag("gate", gate):
         gate_key = jax.random.fold_in(key, 4)  # Past the keys of the four projections.
         params = params.replace(gate=init_projection(gate_key, cfg, cfg.d_model, cfg.num_heads * cfg.head_size))

@@ -270,15 +270,23 @@ class TestSoundModels:
         report = jf.check(params, normal(2, 15, 5), cfg, mask=jf.Mask(np.arange(15) < np.array([[15], [9]])))
         assert skipped(report) == {"padded middle", *PACKED, *CAUSAL}
 
-    @pytest.mark.parametrize("name", ["gated_attention", "logit_lens", "stochastic_depth"])
+    @pytest.mark.parametrize("name", ["gated_attention", "logit_lens", "stochastic_depth", "agent_memory"])
     def test_examples_of_language_models(self, name):
         module = example(name)
-        assert not skipped(jf.check(module.init(jax.random.key(0), module.CFG), TOKENS % 10, module.CFG))
+        assert not skipped(jf.check(module.init(jax.random.key(0), module.CFG), TOKENS % 4, module.CFG))
 
     def test_the_example_of_diffusion(self):
         module = example("diffusion")
-        report = jf.check(make(module.init, module.CFG), X, module.CFG, cond=normal(2, 1, 16))
+        x, positions = normal(1, module.LENGTH, 16), np.stack([module.ROW, module.COLUMN], axis=-1)
+        keywords = {"mask": module.MASK, "positions": positions, "cond": np.cos(x)}
+        report = jf.check(module.init(jax.random.key(0), module.CFG), x, module.CFG, **keywords)
         assert skipped(report) == set(CAUSAL) and not report.without_gradient
+
+    def test_the_example_of_a_perceiver(self):
+        module = example("perceiver")
+        params, (points, valid, _) = make(module.init, module.CFG).replace(head=None), module.make_batch(0, 2)
+        report = jf.check(params, TOKENS % 6, module.CFG, context=points, context_mask=jf.Mask(valid))
+        assert skipped(report) == set(CAUSAL)
 
     def test_a_new_lora(self):
         params = jf.add_lora(
