@@ -147,11 +147,11 @@ def positions(value: Any, valid: Any = None) -> None:
         lost = size >= 2**31
         if given.dtype == np.float64:
             lost |= np.abs(given.astype(np.float32) - given) > MOST_ROUNDING
-    try:
-        has_axes = real.ndim and given.shape[-1:] != real.shape[-1:]
-        lost = lost & ((real[..., None] if has_axes else real) != 0)
-    except ValueError:  # The shape checks give the better message.
-        return
+    at_real_tokens = np.zeros_like(lost)
+    for reading in (real, real[..., None]):  # Their last axis is the length, or RoPE's axes. A square may be either.
+        with contextlib.suppress(ValueError):  # If neither fits, the shape checks give the better message.
+            at_real_tokens = at_real_tokens | (lost & (reading != 0)).reshape(-1, *lost.shape).any(axis=0)
+    lost = at_real_tokens
     if lost.any():
         raise ValueError(
             f"positions must be integers under 2³¹, or floats that float32 holds to within {MOST_ROUNDING}; got "

@@ -5,6 +5,7 @@ A broadcast in the forward pass is a sum in the backward pass, so it must come a
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -28,3 +29,18 @@ def widened(x: Array) -> Array:
 def spread(x: Array, shape: tuple[int, ...]) -> Array:
     """`jnp.broadcast_to`, with a gradient that is summed in at least float32."""
     return x if x.shape == shape else jnp.broadcast_to(widened(x), shape).astype(x.dtype)
+
+
+def is_float(x: Any) -> bool:
+    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def floats_of(tree: Any) -> list[Any]:
+    """The leaves that can have a gradient."""
+    return list(filter(is_float, jax.tree.leaves(tree)))
+
+
+def with_floats(tree: Any, floats: list[Any]) -> Any:
+    """`tree` with others in place of those."""
+    others = iter(floats)
+    return jax.tree.map(lambda leaf: next(others) if is_float(leaf) else leaf, tree)

@@ -77,8 +77,9 @@ def init_cache(
         groups, outside = _groups_for_init_stack(cfg.replace(backend="auto"), batch, dtype), None
     else:
         raise ValueError("init_cache got cond= without params=. It reads cond only to run params on one token")
-    # Only this choice cannot be told from the default, and only here could the activations be wider.
-    rounds = is_chosen and cfg.dtype is None and dtype == cfg.param_dtype != jnp.result_type(float)
+    # A choice needs a note only if it looks like the default, and activations can be wider than it.
+    looks_unchosen = cfg.dtype is None and dtype == cfg.param_dtype
+    rounds = is_chosen and looks_unchosen and dtype != jnp.result_type(float)
     room = caches.MOST_LENGTH if rolling and caches.can_roll_for_ever(cfg, groups) else max_len
     cache = caches.empty(cfg, batch, room, dtype, groups, outside, rolling=rolling, rounds=rounds)
     return caches.with_ids(cache, max_len) if checks.flag("keep_tokens", keep_tokens) else cache

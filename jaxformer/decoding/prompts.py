@@ -20,7 +20,7 @@ from jaxformer.inputs.masks import Mask
 from jaxformer.models.embedding import EmbeddingParams, read_tokens, run_embedding
 from jaxformer.models.heads import TaskHead, run_head
 from jaxformer.models.transformer import TransformerParams, check_tokens
-from jaxformer.site.cache import NO_TOKEN, Cache, count_real, with_ids, with_room
+from jaxformer.site.cache import LEAST_IDS, MOST_LENGTH, NO_TOKEN, Cache, count_real, with_ids, with_room
 from jaxformer.site.scope import Scope
 
 
@@ -109,7 +109,8 @@ def read_prompt(
         dtype = _dtype_of_stream(params.embedding, prompt, cfg, for_prompt)
         for_dry_run = {name: keywords[name] for name in ("cond", "context") if name in keywords}
         before = smallest_cache(params, cfg, tuple(batch), length + count, dtype, for_dry_run)
-        before = with_ids(before, length + count) if keeps_tokens else before
+        if keeps_tokens:  # A cache with no limit may go on in calls that cannot grow it.
+            before = with_ids(before, max(length + count, LEAST_IDS if before.max_len == MOST_LENGTH else 0))
     else:
         before, dtype = given, dtype_of_context(params, cfg, given, keywords.get("context"))
     if "context" in keywords:
@@ -142,8 +143,7 @@ def history(prompt: Any, keywords: Keywords, given: Cache | None, sampler: Sampl
         entry.fail_if(
             ~is_known.all(),
             "repetition_penalty and bans of token sequences need the ids of all the tokens in the cache, and this one "
-            "has not kept them. Make it with init_cache(..., keep_tokens=True) and a max_len that covers them, or "
-            "take it from generate",
+            "has not kept them all. Start from init_cache(..., keep_tokens=True), with a max_len that covers them",
         )
     return Prompt(lax.sort((ids != NO_TOKEN, ids), num_keys=1)[1], length), is_known
 

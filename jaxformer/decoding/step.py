@@ -208,7 +208,9 @@ def decode_hidden(
         scope.call.refuse_unread(params, period(cfg))
     cache = cache.replace(length=placement.after[..., 0])
     y = scope.call.poison_faulty_rows(scope.call.clear(poison(y, is_refused)))
-    return y, cache if reset is None else without_stale_slots(cache), scope
+    if reset is not None:
+        cache = without_stale_slots(cache)
+    return y, cache, scope
 
 
 def _read_reset(reset: Any, shape: tuple[int, ...]) -> Array | None:

@@ -243,10 +243,11 @@ def _open(params: Any, inputs: Array, cfg: Config, keywords: Keywords, taps: Tap
     ours, are_ids = our_embedding(params), jnp.issubdtype(inputs.dtype, jnp.integer)
     if parts.is_users(params) and not parts.asks_for_site(params):  # It may take any input.
 
-        def run(hidden: Any) -> Array:
+        def run(hidden: Any, inputs: Array) -> Array:
             return foreign.as_part(static_leaves.show(hidden), "embedding")(inputs)
 
-        shape = jax.eval_shape(run, static_leaves.hide(params)).shape[:-1]
+        unsplit = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (static_leaves.hide(params), inputs))
+        shape = jax.eval_shape(run, *unsplit).shape[:-1]
     elif isinstance(ours, Signal) and not (are_ids and parts.is_users(params)):
         shape, given = ours.token_shape(inputs), keywords.get("mask", Mask())
         if given.segments is not None:

@@ -23,6 +23,10 @@ from jaxformer.site.scope import Scope
 Apply = Callable[[Scope, Any, Array], Array]  # `site.apply`, for the site of this scope.
 
 
+class UndecodableError(ValueError):
+    """The model is sound, but has no way to run from a cache."""
+
+
 class Source(NamedTuple):
     """Keys, values and data, each [*batch, S, heads, width]."""
 
@@ -231,7 +235,7 @@ def _biased(scope: Scope, scoring: Scoring, q: Array, own: Any) -> Scoring:
     if not terms:
         return scoring
     if scoring.cached:
-        raise ValueError(
+        raise UndecodableError(
             f"{scope.who} attends with a bias=, which cannot be decoded, since it does not cover the tokens in the "
             f"cache. Compute the bias in a score function instead, from positions or from site.attend's data="
         )

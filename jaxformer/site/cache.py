@@ -41,7 +41,7 @@ ROUNDS = "rounds"
 NO_TOKEN = -1
 MOST_LENGTH = 2 * 10**9  # Of a row in which no layer keeps every token. With one more call, that still fits an int32.
 _LEAST_GROWN = 256
-_LEAST_IDS = 4096  # They cost little, and each growth compiles again.
+LEAST_IDS = 4096  # They cost little, and each growth compiles again.
 
 
 @parts.grown("remainders", "context", "outside", "tokens", "bidirectional")
@@ -203,8 +203,10 @@ def with_room(cache: Cache, needed: int, *, keeps_tokens: bool) -> Cache:
     if needed > cache.max_len:
         checks.positive_int("the cache's length", needed, checks.MOST_TOKENS)
         cache = _grown(cache, max(room, _LEAST_GROWN))
-    if keeps_tokens and needed <= checks.MOST_TOKENS and (cache.tokens is None or needed > cache.tokens.shape[-1]):
-        cache = cache.replace(tokens=_room_for_ids(cache.tokens, cache.length, max(room, _LEAST_IDS)))
+    # Ids are of use only if they are all there, so a cache that has taken tokens without them stays as it is.
+    lacks_room = not np.asarray(cache.length).any() if cache.tokens is None else needed > cache.tokens.shape[-1]
+    if keeps_tokens and lacks_room and needed <= checks.MOST_TOKENS:
+        cache = cache.replace(tokens=_room_for_ids(cache.tokens, cache.length, max(room, LEAST_IDS)))
     return cache.replace(context=context)
 
 
@@ -314,8 +316,11 @@ def _like_layers(groups: Sequence[Stores], cache: Cache) -> Any:
 
 
 def stores_of(cache: Cache) -> tuple[Stores, ...]:
-    """Each group's stores, with the context's keys and values among them."""
+    """Each group's stores, with the context's keys and values among them, unless the cache has widened since."""
     if cache.context is None:
+        return _groups(cache.layers)
+    widths = [stores["k"].dtype.itemsize for stores in _groups(cache.layers) if "k" in stores]
+    if any(x.dtype.itemsize < min(widths, default=0) for x in jax.tree.leaves(cache.context["layers"])):
         return _groups(cache.layers)
     return tuple(map(operator.or_, _groups(cache.layers), _groups(cache.context["layers"])))
 

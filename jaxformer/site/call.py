@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxformer._core import checks, parts
+from jaxformer._core.dtypes import is_float
 from jaxformer.inputs import entry, masks
 from jaxformer.inputs.config import Config
 from jaxformer.inputs.entry import Keywords
@@ -51,9 +52,10 @@ class Context(NamedTuple):
 
 def finite_at_padding(x: Any, valid: Array | None, shape: tuple[int, ...]) -> Any:
     """`x` with zeros for NaN and infinity at padding, if it looks like [*batch, length, …] for tokens of `shape`."""
-    if valid is None or not hasattr(x, "dtype") or not jnp.issubdtype(x.dtype, jnp.floating):
+    if valid is None or not is_float(x) or x.shape[: len(shape)] != shape:
         return x
-    return jnp.where(jnp.isfinite(x), x, masks.zero_padding(x, valid)) if x.shape[: len(shape)] == shape else x
+    is_harmless = ~jnp.isnan(x) if x.shape == shape else jnp.isfinite(x)  # It may be a vector for each row, with -inf.
+    return jnp.where(is_harmless, x, masks.zero_padding(x, valid))
 
 
 @dataclasses.dataclass(frozen=True)

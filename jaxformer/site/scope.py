@@ -132,20 +132,16 @@ class Scope:
         finally:
             self.layer.open_scans.pop()
 
-    @contextlib.contextmanager
-    def undone_on_error(self) -> Iterator[None]:
-        """Round a call of the part that may be tried again."""
-        layer = self.layer
-        changing: list[Any] = [layer.uses, layer.sent, layer.taps.captured, vars(self.keys)]
-        changing += [] if layer.entries is None else [layer.entries.stores]
-        before = [dict(each) for each in changing]
-        try:
-            yield
-        except Exception:
-            for each, was in zip(changing, before, strict=True):
-                each.clear()
-                each.update(was)
-            raise
+    def for_a_trial(self, part: Any, sent: dict[str, Any]) -> Self:
+        """A copy in which to trace `part` and throw the result away. Make it inside that trace."""
+        layer, entries = self.layer, self.layer.entries
+        if entries is not None:
+            entries = Entries(
+                entries.stores, entries.placement, entries.row,
+                is_dry_run=entries.is_dry_run, is_of_a_layer=entries.is_of_a_layer,
+            )  # fmt: skip
+        layer = layer.replace(taps=layer.taps.for_layer(), entries=entries, sent=dict(sent), uses=layer.uses.copy())
+        return self.replace(part=part, layer=layer, keys=dataclasses.replace(self.keys))
 
     def opened(self, method: str) -> Self:
         """This scope for a method of the site, if the running part may call it."""

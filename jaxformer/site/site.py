@@ -1,6 +1,5 @@
 """`Site`: what a part is told of the place where it runs, and what it can do there."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -12,6 +11,7 @@ from jax import Array
 from jaxtyping import ArrayLike
 
 from jaxformer._core import checks, layouts, parts
+from jaxformer._core.dtypes import floats_of, with_floats
 from jaxformer.inputs import entry
 from jaxformer.inputs.config import Config
 from jaxformer.kernels import dispatch
@@ -123,7 +123,7 @@ class Site:
         """The pytree of arrays that the call was given as `cond=`, or None.
 
         Use it for conditioning, such as the time step of a diffusion model. Every part gets the same pytree. In an
-        array `[*batch, length, ...]`, NaN and infinity at padded tokens have become zeros.
+        array `[*batch, length, ...]`, any NaN at padded tokens has become zero.
         """
         return self._scope.call.cond
 
@@ -595,13 +595,30 @@ def _run(slot: Slot, h: Array, caller: Scope) -> Array:
 
 def _call_on_any_mesh(scope: Scope, x: Array) -> Any:
     """A user's code keeps the layouts of Explicit axes if JAX can derive them all. Otherwise it gets Auto axes."""
-    if not (parts.is_users(scope.part) and layouts.mesh_of(scope.part, x).explicit_axes):
-        return _call(scope.part, Site(scope), x)
-    # JAX's errors for this are of many types. Any other error will come again.
-    with contextlib.suppress(Exception), scope.undone_on_error():
+    is_explicit = parts.is_users(scope.part) and layouts.mesh_of(scope.part, x).explicit_axes
+    if not is_explicit or _has_layouts_both_ways(scope, x):
         return _call(scope.part, Site(scope), x)
     axes = AutoAxes(scope, x)
     return axes.run(functools.partial(_call, axes.part, _SiteOnAutoAxes(Site(scope), axes)), x)
+
+
+def _has_layouts_both_ways(scope: Scope, x: Array) -> bool:
+    """Whether the part and its backward pass can be traced. Some operations, such as `prod`, fail only in the second."""
+    inputs = scope.part, scope.layer.sent, x
+
+    def forward(floats: list[Array]) -> Any:
+        part, sent, x = with_floats(inputs, floats)
+        return _call(part, Site(scope.for_a_trial(part, sent)), x)
+
+    def both_ways(floats: list[Array]) -> Any:
+        out, pull_back = jax.vjp(forward, floats)
+        return pull_back(out)
+
+    try:
+        jax.eval_shape(lambda: both_ways(floats_of(inputs)))
+    except Exception:  # JAX's errors for this are of many types. Any other error will come again.
+        return False
+    return True
 
 
 def _call(part: Any, site: Site, x: Array) -> Any:

@@ -22,7 +22,7 @@ ONE = CFG.replace(num_layers=1)
 X, TOKENS = normal(2, 7, 16), token_ids(2, 7)
 PADDED = ("padded left", "padded right", "padded middle")
 DECODED = ("decoded", "reset", "bfloat16 state")
-CAUSAL = ("causal", "causal gradient", *DECODED)
+CAUSAL = ("causal", "causal gradient", "decoded", "reset")
 PACKED = ("packed", "packed gradient")
 
 
@@ -248,6 +248,17 @@ class TestSoundModels:
         report = jf.check(block_of(Partial(modulated)), normal(3, 2, 7, 16), ONE, cond=cond)
         assert not skipped(report) and "cond['row'] was read as per row" in str(report)
 
+    def test_a_plain_rnn_in_mixed_precision_and_a_bias_that_cannot_be_decoded(self):
+        def rnn(linear, h, *, site):
+            return site.scan(lambda s, x: (jnp.tanh(linear(s.astype(x.dtype)) + x),) * 2, jnp.zeros(16), h)
+
+        def biased(attention, h, *, site):
+            return site.apply(attention, h, bias=(h @ h.mT)[..., None, :, :] / 16)
+
+        attention = make(jf.init_attention, ONE)
+        assert not skipped(jf.check(Partial(rnn, attention.out), X, ONE))
+        assert skipped(jf.check(Partial(biased, attention), X, ONE)) == set(DECODED)
+
     def test_a_cond_for_each_pair(self):
         def biased(attention, h, *, site):
             return site.apply(attention, h, bias=jnp.moveaxis(site.cond, -1, -3))
@@ -268,7 +279,7 @@ class TestSoundModels:
         frames = jf.init_frames(jax.random.key(0), cfg, mels=5)
         params = jf.TransformerParams(frames, make(jf.init_stack, cfg), None)
         report = jf.check(params, normal(2, 15, 5), cfg, mask=jf.Mask(np.arange(15) < np.array([[15], [9]])))
-        assert skipped(report) == {"padded middle", *PACKED, *CAUSAL}
+        assert skipped(report) == {"padded middle", *PACKED, *CAUSAL, "bfloat16 state"}
 
     @pytest.mark.parametrize("name", ["gated_attention", "logit_lens", "stochastic_depth", "agent_memory"])
     def test_examples_of_language_models(self, name):
@@ -286,7 +297,7 @@ class TestSoundModels:
         module = example("perceiver")
         params, (points, valid, _) = make(module.init, module.CFG).replace(head=None), module.make_batch(0, 2)
         report = jf.check(params, TOKENS % 6, module.CFG, context=points, context_mask=jf.Mask(valid))
-        assert skipped(report) == set(CAUSAL)
+        assert skipped(report) == {*CAUSAL, "bfloat16 state"}
 
     def test_a_new_lora(self):
         params = jf.add_lora(
@@ -298,7 +309,7 @@ class TestSoundModels:
     def test_the_example_of_vision(self):
         module = example("vision")
         report = jf.check(module.init(jax.random.key(0)), module.make_batch(0, 1)[0][0], module.CFG)
-        assert skipped(report) == {*PADDED, "padded gradient", *PACKED, *CAUSAL}
+        assert skipped(report) == {*PADDED, "padded gradient", *PACKED, *CAUSAL, "bfloat16 state"}
 
     def test_the_example_of_an_encoder_and_a_decoder(self):
         cfg = example("reverse_digits").CFG

@@ -66,6 +66,14 @@ def test_a_rolling_cache_goes_on_for_a_billion_tokens(positions):
     assert cache.layers[0]["k"].shape[-2] == 3
 
 
+@pytest.mark.slow
+def test_a_cache_without_a_limit_keeps_ids_in_calls_that_cannot_grow_it():
+    cfg = CFG.replace(window=2)
+    cache = jf.generate(PARAMS, PROMPT, cfg, max_new_tokens=1, return_details=True).cache
+    cache = jf.decode(PARAMS, token_ids(2, 30), cfg, cache)[1]
+    np.testing.assert_array_equal(np.asarray(cache.tokens)[:, 4:34], token_ids(2, 30))
+
+
 def nan_rows(cache, **keywords):
     logits = jax.jit(jf.decode)(PARAMS, REPLY, CFG, cache, **keywords)[0]
     return np.isnan(logits).any(axis=(1, 2)).tolist()
@@ -99,6 +107,7 @@ def test_only_a_cache_whose_dtype_was_chosen_rounds(weights, inputs):
     cfg = CFG.replace(param_dtype=weights, num_layers=2, layer_pattern=({"mixer": "mamba2"}, {"cross_attention": True}))
     with jax.enable_x64(inputs == "float64"):
         params, x, context = make(jf.init_stack, cfg), normal(1, 4, 16, dtype=inputs), normal(1, 3, 16, dtype=inputs)
+        context = context.astype(jnp.dtype(weights))  # So its keys are first made too narrow.
         cache = jf.cache_context(params, context, cfg, jf.init_cache(cfg, 1, 4))
         for chunk in (slice(0, 2), slice(2, 4)):
             y, cache = jf.decode_stack(params, x[:, chunk], cfg, cache)

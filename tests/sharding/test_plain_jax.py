@@ -52,12 +52,18 @@ def with_a_pair_bias(attention, h, *, site):
     return site.apply(attention, h, bias=jnp.tanh(bias))
 
 
-PARTS = {fn.__name__: fn for fn in (in_two_steps, row_by_row, with_bare_arrays, by_top_tokens, with_a_pair_bias)}
+def with_a_product(attention, h, *, site):
+    """JAX derives the layouts of its forward pass, but not those of its gradient."""
+    return site.apply(attention, h) * jnp.prod(2 * jax.nn.sigmoid(h), axis=-1, keepdims=True)
+
+
+PARTS = in_two_steps, row_by_row, with_bare_arrays, by_top_tokens, with_a_pair_bias, with_a_product
+BY_NAME = {fn.__name__: fn for fn in PARTS}
 SPLITS = {"batch": jax.P("data"), "length": jax.P(None, "data")}
 
 
 def with_part(params, path, name):
-    return jf.modify(params, path, lambda attention: Partial(PARTS[name], attention))
+    return jf.modify(params, path, lambda attention: Partial(BY_NAME[name], attention))
 
 
 def on_the_mesh(params, mesh):
@@ -71,7 +77,7 @@ def loss_and_gradients(params, x):
 
 
 @pytest.mark.parametrize(
-    ("name", "split"), slow_except([(name, split) for name in PARTS for split in SPLITS], ("in_two_steps", "batch"))
+    ("name", "split"), slow_except([(name, split) for name in BY_NAME for split in SPLITS], ("in_two_steps", "batch"))
 )
 def test_outputs_and_gradients(name, split):
     params, x = with_part(make(jf.init_block, CFG), "attention", name), normal(4, 8, 16)
@@ -85,6 +91,7 @@ def test_outputs_and_gradients(name, split):
 def test_scanned_layers_generate():
     cfg = CFG.replace(num_layers=2, scan_layers=True)
     params = with_part(make(jf.init_transformer, cfg), "stack.blocks.*.attention", "with_bare_arrays")
+    params = params.replace(embedding=Partial(lambda table, ids: table[ids], params.embedding.tokens))
     expected = jf.generate(params, token_ids(4, 3), cfg, max_new_tokens=3, return_details=True)
     with jax.set_mesh(mesh := mesh_of((2, 2))):
         prompt = jax.device_put(token_ids(4, 3), jax.P("data"))

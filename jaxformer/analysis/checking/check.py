@@ -7,12 +7,13 @@ import numpy as np
 import tqdm
 from jaxtyping import ArrayLike
 
+from jaxformer._core.dtypes import is_float
 from jaxformer.analysis.checking import calls, modes
 from jaxformer.analysis.checking.comparing import Comparison
 from jaxformer.analysis.checking.report import Report, Result
 from jaxformer.analysis.checking.running import Sharding
 from jaxformer.analysis.checking.sample import Sample
-from jaxformer.analysis.checking.subject import Subject, is_float, widen
+from jaxformer.analysis.checking.subject import Subject, widen
 from jaxformer.inputs.config import Config
 from jaxformer.inputs.entry import Keywords, checked
 from jaxformer.models.embedding import run_embedding

@@ -10,14 +10,16 @@ import numpy as np
 
 from jaxformer._core import static_leaves
 from jaxformer._core.axes import path_names
+from jaxformer._core.dtypes import floats_of, is_float
 from jaxformer.analysis.checking import calls, measuring, report
 from jaxformer.analysis.checking.calls import JUNK, Call
 from jaxformer.analysis.checking.measuring import Expected
 from jaxformer.analysis.checking.report import Result
 from jaxformer.analysis.checking.running import Gradients, Runner, Sharding
 from jaxformer.analysis.checking.sample import Sample
-from jaxformer.analysis.checking.subject import Subject, is_float
+from jaxformer.analysis.checking.subject import Subject
 from jaxformer.site import slots
+from jaxformer.site.attend import UndecodableError
 
 TOLERANCES, GRADIENT_TOLERANCES = (2e-5, 1e-2), (2e-4, 5e-2)  # The least and the most.
 JITTER = 2**-22  # About two of float32's rounding steps.
@@ -106,7 +108,7 @@ class Comparison:
     def alone(self) -> Result:
         """It also admits the perturbed copy, unless that lies outside what some part is defined for."""
         result = self.outputs(self.given.calls)
-        if result.verdict == "ok" and any(map(is_float, jax.tree.leaves(self.subject.params))):
+        if result.verdict == "ok" and floats_of(self.subject.params):
             perturbed = self._reference(self.subject.perturbed())
             if perturbed.difference(perturbed.calls) < np.inf:
                 self.references.append(perturbed)
@@ -160,6 +162,8 @@ class Comparison:
         for reference in self.references:
             try:
                 result = compare(reference)
+            except UndecodableError:
+                return Result("skipped", reason="a part attends with a bias=, which cannot be decoded")
             except Exception as error:
                 return Result("FAILED", part=self._part_that_raised(error, trace_looped), reason=described(error))
             if result.verdict == "FAILED":
@@ -236,9 +240,9 @@ class Comparison:
 
     def summary(self) -> str:
         tolerance = max(reference.tolerance for reference in self.references)
-        has_weights = any(map(is_float, jax.tree.leaves(self.subject.params)))
-        is_dropped = has_weights and len(self.references) == 1
-        return f"Tolerance: {tolerance:.0e}." + " Perturbed weights gave NaN, so they were not used." * is_dropped
+        if floats_of(self.subject.params) and len(self.references) == 1:
+            return f"Tolerance: {tolerance:.0e}. Perturbed weights gave NaN, so they were not used."
+        return f"Tolerance: {tolerance:.0e}."
 
 
 def _failure(difference: float, blame: Callable[[], str | None]) -> Result:

@@ -152,7 +152,7 @@ MODES = {
         ("packed", "gradient"),
     ),
     "causal gradient": Mode(_causal_gradient, (*_CAUSAL, _has_no_gradient), ("causal", "gradient")),
-    "bfloat16 state": Mode(narrow_state.run, (*_CAUSAL, _cannot_decode), ("decoded",)),
+    "bfloat16 state": Mode(narrow_state.run, (_cannot_be_cut, _pools, _cannot_decode), ("decoded",)),
 }
 MODES_ON_A_MESH = {
     "sharded batch": Mode(functools.partial(_sharded, splits_length=False), (), _SHARDED_NEEDS),

@@ -18,6 +18,7 @@ from jaxformer.analysis.checking.running import Runner
 from jaxformer.site.cache import is_state
 
 _SUMS = {"add", "add_any", "sub", "dot_general", "reduce_sum", "cumsum", "cumlogsumexp", "cumprod", "scatter-add"}
+_SQUASHING = {"tanh", "logistic", "erf", "max"}  # What passes through these, as in a plain RNN, is no running sum.
 _INNER_PROGRAMS = ("jaxpr", "call_jaxpr", "body_jaxpr", "branches")
 
 
@@ -31,7 +32,7 @@ class _Way(NamedTuple):
 
 def run(comparison: Comparison) -> Result:
     subject = comparison.subject.looped()
-    subject = subject._replace(cfg=subject.cfg.replace(dtype=jnp.bfloat16, encoder=subject.cfg.encoder))
+    subject = subject._replace(cfg=subject.cfg.replace(dtype=jnp.bfloat16, causal=True, encoder=subject.cfg.encoder))
     try:
         path = _first_rounded_state(Runner(subject, comparison.sample))
     except Exception as error:
@@ -71,7 +72,7 @@ def _follow(program: Any, inputs: list[set[_Way]]) -> list[set[_Way]]:
     ways = dict(zip(map(id, reversed(jaxpr.invars)), reversed(inputs), strict=False))  # A loop's own come last.
     for step in jaxpr.eqns:
         operands = [ways.get(id(operand), set()) for operand in step.invars]
-        if not any(operands):
+        if not any(operands) or step.primitive.name in _SQUASHING:
             continue
         inner = jax.tree.leaves([step.params.get(name) for name in _INNER_PROGRAMS])
         if inner:

@@ -13,9 +13,10 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxformer._core import cpu_tuning, layouts, static_leaves
+from jaxformer._core.dtypes import floats_of, is_float, with_floats
 from jaxformer.analysis.checking.calls import Call
 from jaxformer.analysis.checking.sample import Rows, Sample
-from jaxformer.analysis.checking.subject import Subject, is_float
+from jaxformer.analysis.checking.subject import Subject
 from jaxformer.analysis.tracing import trace
 from jaxformer.decoding.context import cache_context
 from jaxformer.decoding.init_cache import init_cache
@@ -160,12 +161,11 @@ class Runner:
         x, keywords = self.sample.arguments(rows)
 
         def run(weights: list[Array], floats: Array | None, probe: Callable[..., Array] | None) -> Array:
-            new = iter(weights)
-            params = static_leaves.show(jax.tree.map(lambda leaf: next(new) if is_float(leaf) else leaf, hidden))
+            params = static_leaves.show(with_floats(hidden, weights))
             edit, inputs = {} if probe is None else {EVERY_PART: probe}, x if floats is None else floats
             return trace(self.subject.on_whole_sequences, params, inputs, self.subject.cfg, edit=edit, **keywords)[0]
 
-        weights, floats = list(filter(is_float, jax.tree.leaves(hidden))), x if is_float(x) else None
+        weights, floats = floats_of(hidden), x if is_float(x) else None
         zeros: dict[Any, Any] = collections.OrderedDict()
         if self.is_traced:
             types: dict[Any, Any] = {}

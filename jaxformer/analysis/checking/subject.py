@@ -9,7 +9,7 @@ import numpy as np
 from flax import struct
 
 from jaxformer._core import checks, parts
-from jaxformer._core.dtypes import is_narrow
+from jaxformer._core.dtypes import is_float, is_narrow
 from jaxformer.decoding.step import decode, decode_stack
 from jaxformer.inputs.config import Config, of_one_layer
 from jaxformer.layers.quantized import Quantized
@@ -121,10 +121,6 @@ class Subject(NamedTuple):
             node, depth = children[known.index(name)], depth + 1
             of_users_part = depth if parts.is_users(node) else of_users_part
         return self.public_path(names[: of_users_part or depth])
-
-
-def is_float(x: Any) -> bool:
-    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)
 
 
 def widen(tree: Any) -> Any:
