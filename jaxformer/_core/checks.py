@@ -148,7 +148,8 @@ def positions(value: Any, valid: Any = None) -> None:
         if given.dtype == np.float64:
             lost |= np.abs(given.astype(np.float32) - given) > MOST_ROUNDING
     at_real_tokens = np.zeros_like(lost)
-    for reading in (real, real[..., None]):  # Their last axis is the length, or RoPE's axes. A square may be either.
+    may_have_axes = real.shape[-1:] == given.shape[-2:-1]  # As for RoPE over several. A square may be either kind.
+    for reading in (real, real[..., None]) if may_have_axes else (real,):
         with contextlib.suppress(ValueError):  # If neither fits, the shape checks give the better message.
             at_real_tokens = at_real_tokens | (lost & (reading != 0)).reshape(-1, *lost.shape).any(axis=0)
     lost = at_real_tokens

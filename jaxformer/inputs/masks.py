@@ -203,13 +203,13 @@ def starts_run(mask: Mask) -> Array:
     return mask.valid & ((before < 0) | (mask.segments != at_slots(mask.segments, before)))
 
 
-def run_numbers(mask: Mask) -> Array:
+def run_numbers(mask: Mask, *, for_padding_too: bool = False) -> Array:
     """A number for each packed sequence. They rise along the row, which lets whole tiles be skipped.
 
-    Padding joins the run on either side that has its id. Otherwise it gets an odd number, which no real token has.
+    With `for_padding_too`, padding joins the run on either side that has its id. If neither has, it gets an odd number.
     """
     runs = 2 * jnp.cumsum(starts_run(mask), axis=-1, dtype=jnp.int32)
-    if mask.valid is None:
+    if mask.valid is None or not for_padding_too:
         return runs
     joins_earlier = (runs > 0) & (mask.segments == at_slots(mask.segments, _latest(mask.valid)))
     joins_later = mask.segments == at_slots(mask.segments, next_real(mask.valid))
@@ -225,8 +225,11 @@ def first_with_same_id(ids: Array) -> Array:
 
 def gaps_so_far(valid: Array) -> Array:
     """How much padding that lies between two real tokens has come up to each token."""
-    is_gap = ~valid & (_latest(valid) >= 0) & (next_real(valid) < valid.shape[-1])
-    return jnp.cumsum(is_gap, axis=-1, dtype=jnp.int32)
+    slots = _slots(valid)
+    first = jnp.where(valid, slots, valid.shape[-1]).min(axis=-1, keepdims=True)
+    last = jnp.where(valid, slots, -1).max(axis=-1, keepdims=True)
+    spanned = jnp.maximum(jnp.minimum(slots, last) + 1 - first, 0)
+    return spanned - jnp.cumsum(valid, axis=-1, dtype=jnp.int32)
 
 
 def last_seen(mask: Mask, slots: Array, end: Array | int) -> Array:

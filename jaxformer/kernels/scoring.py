@@ -236,5 +236,5 @@ def make_scoring(shape: tuple[int, ...], mask: Mask, bias: Any = None, **setting
         )
     if mask.segments is None:
         return scoring
-    runs = masks.run_numbers(mask)
+    runs = masks.run_numbers(mask, for_padding_too=not scoring.ignores_padded_queries)
     return scoring.replace(query_segment=of_queries(runs[..., keys - queries :]), key_segment=of_keys(runs))

@@ -603,7 +603,7 @@ def _call_on_any_mesh(scope: Scope, x: Array) -> Any:
 
 
 def _has_layouts_both_ways(scope: Scope, x: Array) -> bool:
-    """Whether the part and its backward pass can be traced. Some operations, such as `prod`, fail only in the second."""
+    """Whether the part and its backward pass can be traced. Some operations, like `prod`, fail only in the second."""
     inputs = scope.part, scope.layer.sent, x
 
     def forward(floats: list[Array]) -> Any:

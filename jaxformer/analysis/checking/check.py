@@ -84,8 +84,8 @@ def check(
         `"FAILED"` or `"skipped"`), the largest `difference`, the path of the first `part` that differs, and the
         `reason` for a skip, an exception or a NaN. The last three are `None` where they do not apply. The report's
         `remarks` are the notes under the table, as a list of strings, and say what was not tried. Its
-            `without_gradient` lists the paths of parameters whose gradient is zero even in the perturbed copy. Those
-            are not failures.
+        `without_gradient` lists the paths of parameters whose gradient is zero even in the perturbed copy. Those are
+        not failures.
 
     Raises:
         TypeError: If `params` is not a block, a layer, a stack or a model, or if a keyword is not among those above.
