@@ -174,7 +174,26 @@ def _slots(x: Array) -> Array:
 
 def _latest(is_chosen: Array) -> Array:
     """The slot of the last chosen token up to each token, or -1."""
-    return lax.cummax(jnp.where(is_chosen, _slots(is_chosen), -1), axis=is_chosen.ndim - 1)
+    if not _is_short(is_chosen):
+        return lax.cummax(jnp.where(is_chosen, _slots(is_chosen), -1), axis=is_chosen.ndim - 1)
+    return jnp.where(_so_far(is_chosen), _slots(is_chosen)[..., None, :], -1).max(axis=-1, initial=-1)
+
+
+def _count_so_far(is_chosen: Array) -> Array:
+    if not _is_short(is_chosen):
+        return jnp.cumsum(is_chosen, axis=-1, dtype=jnp.int32)
+    return _so_far(is_chosen).sum(axis=-1, dtype=jnp.int32)
+
+
+def _is_short(x: Array) -> bool:
+    """In short rows, one of XLA's cumulative operations costs a CPU 5% of a block's time. Going over pairs does not."""
+    return isinstance(x.shape[-1], int) and x.shape[-1] <= 64
+
+
+def _so_far(is_chosen: Array) -> Array:
+    """[*batch, length, length]: for each token, the chosen tokens up to it."""
+    slots = _slots(is_chosen)
+    return is_chosen[..., None, :] & (slots[..., None, :] <= slots[..., None])
 
 
 def previous_real(valid: Array) -> Array:
@@ -208,7 +227,7 @@ def run_numbers(mask: Mask, *, for_padding_too: bool = False) -> Array:
 
     With `for_padding_too`, padding joins the run on either side that has its id. If neither has, it gets an odd number.
     """
-    runs = 2 * jnp.cumsum(starts_run(mask), axis=-1, dtype=jnp.int32)
+    runs = 2 * _count_so_far(starts_run(mask))
     if mask.valid is None or not for_padding_too:
         return runs
     joins_earlier = (runs > 0) & (mask.segments == at_slots(mask.segments, _latest(mask.valid)))
@@ -229,7 +248,7 @@ def gaps_so_far(valid: Array) -> Array:
     first = jnp.where(valid, slots, valid.shape[-1]).min(axis=-1, keepdims=True)
     last = jnp.where(valid, slots, -1).max(axis=-1, keepdims=True)
     spanned = jnp.maximum(jnp.minimum(slots, last) + 1 - first, 0)
-    return spanned - jnp.cumsum(valid, axis=-1, dtype=jnp.int32)
+    return spanned - _count_so_far(valid)
 
 
 def last_seen(mask: Mask, slots: Array, end: Array | int) -> Array:
