@@ -124,8 +124,14 @@ class Subject(NamedTuple):
 
 
 def widen(tree: Any) -> Any:
-    """`tree` with its narrow floats in float32."""
-    return jax.tree.map(lambda x: x.astype(jnp.float32) if hasattr(x, "dtype") and is_narrow(x.dtype) else x, tree)
+    """`tree` with its narrow floats in float32. No type stays weak, so that copies of it share its programs."""
+
+    def widened(x: Any) -> Any:
+        if is_float(x) and is_narrow(x.dtype):
+            return x.astype(jnp.float32)
+        return x.astype(x.dtype) if getattr(x, "weak_type", False) else x
+
+    return jax.tree.map(widened, tree)
 
 
 def _in_float32(cfg: Config) -> Config:
