@@ -112,7 +112,7 @@ def test_a_rolling_cache_of_window_4_fed_7_5_and_1_tokens(changes):
     cfg, tokens = CFG.replace(window=4, num_layers=2, **changes), token_ids(2, 13)
     valid = np.array([[1] * 13, [1, 0, 0, 0, 0, 0, 1, 0, 0, 1, 0, 0, 1]], bool)
     params, cache, outputs = make(jf.init_transformer, cfg), jf.init_cache(cfg, 2, 13, rolling=True), []
-    assert jax.tree.leaves(cache)[0].shape[-2] == (13 if cfg.positions == "alibi" else 4)
+    assert jax.tree.leaves(cache)[0].shape[-2] == 4
     for part in np.split(np.arange(13), [7, 12]):
         logits, cache = jf.decode(params, tokens[:, part], cfg, cache, mask=jf.Mask(valid[:, part], rule=sparse))
         outputs.append(logits)
