@@ -85,7 +85,9 @@ def test_a_users_copy_of_each_gives_the_same():
     params, tokens = make(jf.init_transformer, EVERY_MIXER), token_ids(2, 5)
     copy = jf.modify(params, "stack.blocks.*.attention", copied)
     close(jf.transformer(copy, tokens, EVERY_MIXER), jf.transformer(params, tokens, EVERY_MIXER))
-    assert jf.check(copy, tokens, EVERY_MIXER)
+    cache, reset = jf.init_cache(EVERY_MIXER, 2, 5, params=copy), np.arange(5) == 2
+    decoded = jf.decode(copy, tokens, EVERY_MIXER, cache, reset=reset)[0]
+    close(np.asarray(decoded)[:, :2], np.asarray(jf.transformer(params, tokens, EVERY_MIXER))[:, :2], 5e-5)
 
 
 @pytest.mark.slow
