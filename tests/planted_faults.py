@@ -1,4 +1,4 @@
-"""Faults drawn from a seed, to test `check` with. `python tests/planted_faults.py 0 120` gives the share that it finds.
+"""Faults drawn from a seed, to test `check` with. `python tests/planted_faults.py 0 44` gives the share that it finds.
 
 Each kind is a function of a part's output `y`, its site, and a small number `n`. A multiple of it is added to `y`.
 """
