@@ -106,17 +106,16 @@ def test_the_parts_that_it_applies_keep_their_collectives():
         names = re.findall(r" (all-gather|all-reduce|all-to-all|collective-permute)\(", compiled.as_text())
         return collections.Counter(names), compiled.cost_analysis()["flops"]
 
-    def doubled(attention, h, *, site):
-        steps = jnp.repeat(h, 2, axis=0)  # JAX asks how to split this.
-        return site.apply(attention, steps.reshape(len(h), 2, *h.shape[1:]).mean(axis=1))
+    def scaled(attention, h, *, site):
+        h = jax.vmap(jnp.multiply)(h, 1 + jnp.arange(4.0))  # On Explicit axes, both would have to be split.
+        assert jax.typeof(h).sharding.mesh.auto_axes
+        return site.apply(attention, h)
 
     plain, jf_block = make(jf.init_block, CFG), jax.jit(jf.block)
     with jax.set_mesh(mesh := mesh_of((2, 2))):
         x = jax.device_put(normal(4, 8, 16), jax.P("data"))
-        with pytest.raises(ValueError, match="sharding"):
-            jnp.repeat(x, 2, axis=0)
         ours, flops = cost(plain)
-        theirs, their_flops = cost(jf.modify(plain, "attention", lambda attention: Partial(doubled, attention)))
+        theirs, their_flops = cost(jf.modify(plain, "attention", lambda attention: Partial(scaled, attention)))
     assert theirs == ours and their_flops < 1.1 * flops
 
 
