@@ -1,5 +1,7 @@
 """Parts that use the corners of `Site` which no example does, each beside its twin for one whole sequence."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -100,6 +102,91 @@ def two_calls(key):
     return TwoCalls(jf.init_linear(key, 16, 36), jf.init_linear(key, 12, 16), jnp.ones(()))
 
 
+class Recalling(jf.Part):
+    """`map_queries` twice: over every key, and over every second. Each head weighs a key by its order of arrival."""
+
+    query: jf.Linear
+    key: jf.Linear
+    gain: jax.Array  # [d_model]
+
+    def __call__(self, h, *, site):
+        def recall(query, keys, visible):
+            age = visible.sum() - jnp.cumsum(visible)
+            scores = keys["key"] @ (self.gain * query / jnp.linalg.norm(query)) - age / 2
+            weights = jnp.exp(scores) * visible
+            return weights @ keys["value"].reshape(len(visible), -1) / (weights.sum() + 0.1)
+
+        q, keys = site.apply(self.query, h), {"key": site.apply(self.key, h), "value": h.reshape(*h.shape[:-1], 2, -1)}
+        return site.map_queries(recall, q, keys) + site.map_queries(recall, q, keys, every=2)
+
+    def twin(self, h, cfg):
+        q, k, out = reference.linear(self.query, h), reference.linear(self.key, h), np.zeros(h.shape)
+        for every, t in itertools.product((1, 2), range(len(h))):
+            seen = [s for s in range(every - 1, t + 1, every) if t - s < (cfg.window or np.inf)]
+            weights = np.exp(k[seen] @ (f64(self.gain) * q[t] / np.linalg.norm(q[t])) - np.arange(len(seen))[::-1] / 2)
+            out[t] += weights @ h[seen] / (weights.sum() + 0.1)
+        return out
+
+
+class Turning(jf.Part):
+    """`associative_scan` of products of 2 × 2 matrices, which do not commute, and of a running logsumexp."""
+
+    matrices: jf.Linear
+
+    def __call__(self, h, *, site):
+        def combine(earlier, later):
+            peak = jnp.maximum(earlier[1], later[1])  # Of two identities, the next line makes NaN.
+            total = peak + jnp.log(jnp.exp(earlier[1] - peak) + jnp.exp(later[1] - peak))
+            return later[0] @ earlier[0], total
+
+        matrices = jnp.tanh(site.apply(self.matrices, h)).reshape(*h.shape[:-1], -1, 2, 2) / 2
+        products, totals = site.associative_scan(combine, (jnp.eye(2), -jnp.inf), (matrices, h))
+        return products.reshape(h.shape) + totals
+
+    def twin(self, h, cfg):
+        matrices = np.tanh(reference.linear(self.matrices, h)).reshape(len(h), -1, 2, 2) / 2
+        products = list(itertools.accumulate(matrices, lambda so_far, new: new @ so_far))
+        return np.reshape(products, h.shape) + np.logaddexp.accumulate(h)
+
+
+class Erasing(jf.Part):
+    """`linear_attention` with two writes, `erase` and a decay for each channel. One key head serves two value heads."""
+
+    projection: jf.Linear  # To 4 + 8 + 32 + 16 + 8 features.
+
+    def _inputs(self, y, xp):
+        shapes = [(1, 4), (2, 1, 4), (2, 2, 8), (2, 2, 4), (2, 4)]
+        pieces = xp.split(xp.tanh(y) / 2, [4, 12, 44, 60], axis=-1)
+        return [x.reshape(*y.shape[:-1], *shape) for x, shape in zip(pieces, shapes, strict=True)]
+
+    def __call__(self, h, *, site):
+        q, k, v, erase, decay = self._inputs(site.apply(self.projection, h), jnp)
+        return site.linear_attention(q, k, v, erase=erase, log_decay=decay - 0.5).reshape(h.shape)
+
+    def twin(self, h, cfg):
+        state, out = np.zeros((2, 4, 8)), []
+        for q, keys, values, erased, decay in zip(*self._inputs(reference.linear(self.projection, h), np), strict=True):
+            state = np.exp(decay - 0.5)[..., None] * state
+            for k, v, erase in zip(keys, values, erased, strict=True):
+                state = state + k[..., None] * (v[:, None] - erase[:, None] @ state)
+            out.append((q @ state).ravel())
+        return np.array(out)
+
+
+def init_mixing(key, cfg):
+    """In even layers `Recalling` has the cache to itself. In odd ones it shares it with attention."""
+    params = jf.init_transformer(key, cfg)
+
+    def changed(layer, block):
+        square = block.attention.out
+        recalling = Recalling(square, square, jnp.ones(16))
+        if layer % 2:
+            return block.replace(ffn=recalling, attention_post=Erasing(jf.init_linear(key, 16, 68)))
+        return block.replace(attention=recalling, ffn=Turning(square))
+
+    return jf.modify(params, "stack.blocks", lambda blocks: tuple(changed(*pair) for pair in enumerate(blocks)))
+
+
 def init_remembering(key, cfg):
     """Two kinds of layer in turn. The final norm keeps state too."""
     params = jf.init_transformer(key, cfg)
@@ -132,7 +219,7 @@ def twin_of_part(part, h, cfg):
         return twin_of_part(part.inner, part.shift(h), cfg)
     if isinstance(part, RunningMean | Normalised):
         return part.twin(h)
-    if isinstance(part, TwoCalls):
+    if isinstance(part, TwoCalls | Recalling | Turning | Erasing):
         return part.twin(h, cfg)
     if isinstance(part, jf.Norm):
         return reference.norm(part, h)
@@ -141,6 +228,7 @@ def twin_of_part(part, h, cfg):
 
 def twin(stack, x, cfg):
     for index, block in enumerate(stack.blocks):
-        x = x + twin_of_part(block.attention, reference.norm(block.attention_norm, x), cfg.for_layer(index))
+        mixed = twin_of_part(block.attention, reference.norm(block.attention_norm, x), cfg.for_layer(index))
+        x = x + twin_of_part(block.attention_post, mixed, cfg.for_layer(index))
         x = x + twin_of_part(block.ffn, reference.norm(block.ffn_norm, x), cfg.for_layer(index))
     return twin_of_part(stack.final_norm, x, cfg)

@@ -5,14 +5,15 @@ import dataclasses
 import functools
 import types
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
-from flax import serialization
+from flax import serialization, struct
 from jax import Array
 from jax.tree_util import Partial
 
 from jaxformer._core import parts
+from jaxformer._core.dtypes import widened
 from jaxformer._core.snapshots import Snapshot, is_library
 
 
@@ -126,6 +127,26 @@ def take_apart(fn: Any) -> tuple[list[Array], Callable[[Sequence[Array]], Any]]:
 
     hollow = _replace(fn, Array, remove, ())
     return arrays, lambda others: _replace(hollow, _Hole, lambda hole: others[hole.index], ())
+
+
+class Closure(struct.PyTreeNode):
+    """A user's function with its arrays as leaves, for a loop over tokens or a `shard_map`.
+
+    Narrow floats are held in float32, so that their gradients are summed in it. The function gets its own dtypes back.
+    """
+
+    arrays: list[Array]
+    dtypes: tuple[Any, ...] = struct.field(pytree_node=False)
+    make: Callable[[Sequence[Array]], Any] = struct.field(pytree_node=False)
+
+    @classmethod
+    def of(cls, fn: Any) -> Self:
+        arrays, make = take_apart(fn)
+        return cls([widened(x) for x in arrays], tuple(x.dtype for x in arrays), make)
+
+    def __call__(self, *args: Any) -> Any:
+        pairs = zip(self.arrays, self.dtypes, strict=True)
+        return self.make([x if x.dtype == dtype else x.astype(dtype) for x, dtype in pairs])(*args)
 
 
 def _replace(node: Any, kind: type, change: Callable[[Any], Any], above: tuple[int, ...]) -> Any:

@@ -170,12 +170,13 @@ def beside_tokens(weights: Any, h: Array, is_left_alone: Callable[[Any], bool] |
 
 
 def per_device(
-    fn: Callable[..., Any], args: tuple[Any, ...], parts: tuple[Any, ...], out: Any, *, every_axis: bool = False
-) -> Any:
+    fn: Callable[..., Any], args: tuple[Any, ...], parts: tuple[Any, ...], out: Any,
+    *, every_axis: bool = False, is_plain_jax: bool = False,
+) -> Any:  # fmt: skip
     """`fn` on each device's share of `args`, split over the mesh's Explicit axes, or with `every_axis` over all.
 
     `parts` says how to split each argument, a whole pytree alike, and `out` how the results are split. A list as `out`
-    says so for each result.
+    says so for each result. With `is_plain_jax`, a loop in `fn` need not say over which axes its carry varies.
     """
     mesh = mesh_of(args)
     axes = {*mesh.explicit_axes, *(mesh.auto_axes if every_axis else ())}
@@ -196,7 +197,10 @@ def per_device(
     except ValueError:  # That vmap has taken them all.
         return fn(*args)
     out_specs = [PartitionSpec(*x) for x in out] if isinstance(out, list) else PartitionSpec(*out)
-    return jax.shard_map(fn, mesh=mesh, in_specs=specs, out_specs=out_specs, axis_names=manual)(*args)
+    on_each = jax.shard_map(
+        fn, mesh=mesh, in_specs=specs, out_specs=out_specs, axis_names=manual, check_vma=not is_plain_jax
+    )
+    return on_each(*args)
 
 
 def varying(tree: Any, *others: Any) -> Any:

@@ -39,7 +39,7 @@ class GatedDelta(Part):
     $$
 
     $$
-    \beta = \operatorname{sigmoid}(\operatorname{beta}(x))
+    \beta = \text{max\_beta} \cdot \operatorname{sigmoid}(\operatorname{beta}(x))
     $$
 
     `linear_attention` turns q, k, v, log α and β into each head's output z, which is then normalised and gated:
@@ -49,8 +49,8 @@ class GatedDelta(Part):
     $$
 
     The mixer is always causal, whatever `cfg.causal` says. While decoding, the cache keeps a matrix
-    `[key_dim, value_dim]` for each head, and the last `taps - 1` inputs of each convolution. See "Hybrid models" in the
-    manual for its limits.
+    `[key_dim, value_dim]` for each head, and the last `taps - 1` inputs of each convolution. See "Changing the block"
+    in the manual for its limits.
 
     Attributes:
         query: A `Linear` from `d_model` to `key_heads * key_dim`.
@@ -60,15 +60,19 @@ class GatedDelta(Part):
         key_conv: A `Convolution` over the output of `key`, or None.
         value_conv: A `Convolution` over the output of `value`, or None.
         beta: A `Linear` from `d_model` to `heads`, which gives the writing strength.
-        step: A `Linear` from `d_model` to `heads`, which makes the decay depend on the token.
+        step: A `Linear` from `d_model` to `heads`, which makes the decay depend on the token. With `channel_decay`, it
+            is to `heads * key_dim`.
         log_rate: The log of each head's decay rate, `[heads]`. Its length sets the number of heads.
-        step_bias: The bias that is added to the output of `step`, `[heads]`.
+        step_bias: The bias that is added to the output of `step`, `[heads]` or `[heads * key_dim]`.
         norm: A `Norm` of shape `[value_dim]`, applied to each head's output, or None. Like every `Norm`, it follows
             `cfg.norm`. The paper uses RMSNorm.
         gate: A `Linear` from `d_model` to `heads * value_dim`, for the output gate.
         out: A `Linear` from `heads * value_dim` back to `d_model`.
         key_heads: The number of query and key heads, which must divide `heads`. None means the same as `heads`.
         activation: The name of the activation after the convolutions. It takes the same values as `cfg.activation`.
+        max_beta: The greatest writing strength, up to 2. Above 1, the state's transitions can have negative
+            eigenvalues, which lets it track parity (Grazzi et al., 2025).
+        channel_decay: Whether each of a head's `key_dim` channels has its own decay, as in KDA (Kimi Team, 2025).
     """
 
     query: Linear = field("embed", "inner")
@@ -86,6 +90,8 @@ class GatedDelta(Part):
     out: Linear = field("inner", "embed")
     key_heads: int | None = field(static=True, default=None)
     activation: str = field(static=True, default="silu")
+    max_beta: float = field(static=True, default=1.0)
+    channel_decay: bool = field(static=True, default=False)
 
     def __call__(self, h: Array, *, site: Site) -> Array:
         checks.one_of("GatedDelta.activation", self.activation, ACTIVATIONS)
@@ -100,10 +106,20 @@ class GatedDelta(Part):
 
         step = widened(site.apply(self.step, h))
         step = jax.nn.softplus(step + feature_vector("step_bias", self.step_bias, step))
-        log_decay = -jnp.exp(feature_vector("log_rate", self.log_rate, step)) * step
-        beta = jax.nn.sigmoid(widened(site.apply(self.beta, h)))
+        if self.channel_decay:
+            step = in_heads(step, heads)
+            log_decay = -jnp.exp(feature_vector("log_rate", self.log_rate, step[..., 0]))[..., None] * step
+        else:
+            log_decay = -jnp.exp(feature_vector("log_rate", self.log_rate, step)) * step
+        beta = _checked_max_beta(self.max_beta) * jax.nn.sigmoid(widened(site.apply(self.beta, h)))
         z = site.linear_attention(q * q.shape[-1] ** -0.5, k, v, log_decay=log_decay, beta=beta)
         return site.apply(self.out, joined_heads(site.apply(self.norm, z)) * jax.nn.silu(site.apply(self.gate, h)))
+
+
+def _checked_max_beta(max_beta: float) -> float:
+    if not 0 < checks.number("max_beta", max_beta) <= 2:
+        raise ValueError(f"max_beta must be above 0 and at most 2, past which the state blows up; got {max_beta}")
+    return float(max_beta)
 
 
 def _unit_length(x: Array) -> Array:
@@ -111,7 +127,9 @@ def _unit_length(x: Array) -> Array:
     return x * jax.lax.rsqrt((x * x).sum(axis=-1, keepdims=True) + 1e-6)
 
 
-@functools.partial(jax.jit, static_argnames=("heads", "key_heads", "key_dim", "value_dim", "taps"))
+@functools.partial(
+    jax.jit, static_argnames=("heads", "key_heads", "key_dim", "value_dim", "taps", "max_beta", "channel_decay")
+)
 def init_gated_delta(
     key: Array,
     cfg: Config,
@@ -121,6 +139,8 @@ def init_gated_delta(
     key_dim: int | None = None,
     value_dim: int | None = None,
     taps: int = 4,
+    max_beta: float = 1.0,
+    channel_decay: bool = False,
 ) -> GatedDelta:
     """Create the parameters of a Gated DeltaNet mixer.
 
@@ -140,6 +160,9 @@ def init_gated_delta(
         key_dim: The width of each query and key head. The default is `cfg.head_size`.
         value_dim: The width of each value head. The default is `cfg.head_size`.
         taps: How many tokens each convolution sees, including the current token. It may be at most 64.
+        max_beta: The greatest writing strength, up to 2. Pass 2.0 to allow negative eigenvalues.
+        channel_decay: Whether each channel has its own decay, as in KDA. `step` then has full rank, where KDA's is a
+            product of two thin matrices.
 
     Returns:
         A `GatedDelta`, for a block's `attention` slot.
@@ -154,7 +177,8 @@ def init_gated_delta(
     if heads % key_heads:
         raise ValueError(f"heads={heads} must be a multiple of key_heads={key_heads}")
     key_width, value_width = key_heads * key_dim, heads * value_dim
-    log_rate, step_bias = init_decay(keys[0], cfg, heads)
+    decays = heads * key_dim if checks.flag("channel_decay", channel_decay) else heads
+    log_rate, step_bias = init_decay(keys[0], cfg, heads, decays)
     return GatedDelta(
         query=init_projection(keys[1], cfg, cfg.d_model, key_width),
         key=init_projection(keys[2], cfg, cfg.d_model, key_width),
@@ -163,11 +187,13 @@ def init_gated_delta(
         key_conv=init_convolution(keys[5], cfg, taps, key_width, use_bias=False),
         value_conv=init_convolution(keys[6], cfg, taps, value_width, use_bias=False),
         beta=init_projection(keys[7], cfg, cfg.d_model, heads),
-        step=init_linear(keys[8], cfg.d_model, heads, use_bias=False, dtype=cfg.param_dtype),
+        step=init_linear(keys[8], cfg.d_model, decays, use_bias=False, dtype=cfg.param_dtype),
         log_rate=log_rate,
         step_bias=step_bias,
         norm=init_norm(cfg, size=value_dim),
         gate=init_projection(keys[9], cfg, cfg.d_model, value_width),
         out=init_projection(keys[10], cfg, value_width, cfg.d_model),
         key_heads=None if key_heads == heads else key_heads,
+        max_beta=_checked_max_beta(max_beta),
+        channel_decay=channel_decay,
     )

@@ -58,8 +58,8 @@ class Mamba2(Part):
     $$
 
     The mixer is always causal, whatever `cfg.causal` says. While decoding, the cache keeps a matrix
-    `[state_dim, value_dim]` for each head, and the last `taps - 1` inputs of each convolution. See "Hybrid models" in
-    the manual for its limits.
+    `[state_dim, value_dim]` for each head, and the last `taps - 1` inputs of each convolution. See "Changing the block"
+    in the manual for its limits.
 
     Attributes:
         query: A `Linear` from `d_model` to `groups * state_dim`.
@@ -165,7 +165,7 @@ def init_mamba2(
     if heads % groups:
         raise ValueError(f"heads={heads} must be a multiple of groups={groups}")
     key_width, value_width = groups * state_dim, heads * value_dim
-    log_rate, step_bias = init_decay(keys[0], cfg, heads)
+    log_rate, step_bias = init_decay(keys[0], cfg, heads, heads)
     return Mamba2(
         query=init_projection(keys[1], cfg, cfg.d_model, key_width),
         key=init_projection(keys[2], cfg, cfg.d_model, key_width),

@@ -27,12 +27,12 @@ def size_or(name: str, size: int | None, default: int) -> int:
     return checks.positive_int(name, default if size is None else size, checks.MOST_WIDTH)
 
 
-def init_decay(key: Array, cfg: Config, heads: int) -> tuple[Array, Array]:
-    """Each head's `log_rate` and `step_bias`, as in Mamba-2, so that heads start with short and long memories.
+def init_decay(key: Array, cfg: Config, heads: int, steps: int) -> tuple[Array, Array]:
+    """`log_rate` [heads] and `step_bias` [steps], as in Mamba-2, so that heads start with short and long memories.
 
     The rate is uniform in [1, 16]. The step, softplus(step_bias), is log-uniform in [0.001, 0.1].
     """
     rate_key, step_key = jax.random.split(key)
     rate = jax.random.uniform(rate_key, (heads,), jnp.float32, 1, 16)
-    step = jnp.exp(jax.random.uniform(step_key, (heads,), jnp.float32, math.log(0.001), math.log(0.1)))
+    step = jnp.exp(jax.random.uniform(step_key, (steps,), jnp.float32, math.log(0.001), math.log(0.1)))
     return jnp.log(rate).astype(cfg.param_dtype), jnp.log(jnp.expm1(step)).astype(cfg.param_dtype)

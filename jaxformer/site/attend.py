@@ -91,7 +91,7 @@ def prepare(
             f"{scope.who} attends to a layer's own tokens, so it cannot run inside the cross_attention. "
             f"Apply an AttentionParams there"
         )
-    relations, scope.has_tokens = _relations(scope), True
+    relations, scope.has_tokens = relations_of(scope, "site.attend"), True
     _note_what_is_read(scope, relations, score, scale)
     q, k, v, data = _checked(scope, relations, q, k, v, data, share)
     if with_rope and relations.rotation is not None:
@@ -139,7 +139,7 @@ def _note_what_is_read(scope: Scope, relations: Relations, score: Any, scale: An
         reads.names.add("positions")
 
 
-def _relations(scope: Scope) -> Relations:
+def relations_of(scope: Scope, method: str) -> Relations:
     if scope.is_cross:
         scope.call.needed_context()
     relations = scope.layer.cross_relations if scope.is_cross else scope.layer.relations
@@ -148,7 +148,7 @@ def _relations(scope: Scope) -> Relations:
     if scope.layer.entries is not None and scope.layer.entries.is_of_a_layer:
         scope.layer.entries.refuse(f"{scope.who} attends, and its layer has no entry for keys")
     raise ValueError(
-        f"{scope.who} calls site.attend, which works only on the tokens of a layer. It cannot be called in "
+        f"{scope.who} calls {method}, which works only on the tokens of a layer. It cannot be called in "
         f"the embedding, the final norm or the head, or in a part that computes the context's keys or values"
     )
 

@@ -4,7 +4,9 @@ A layer's stores are a dict, whose arrays all lead with the batch axes:
 
 - "k", "v" and "data" are those of its first call of `attend`, each [*batch, heads, slots, width]. Those of later
   calls are "k#2", "v#2" and so on.
-- A name that starts with "state" holds what one call of `previous`, `scan` or `set_state` left, at any shape.
+- "keys every 4 in attention" is the pytree of keys of one call of `map_queries`, each array [*batch, 1, slots, width].
+  It has one slot for every 4 tokens. Its layer also has a note, "holds 128", that says for how many tokens.
+- A name that starts with "state" holds what one call of `previous`, a scan or `set_state` left, at any shape.
 - Notes have the value None. "rolling" says that token i is in slot i modulo the number of slots. "rolls at 128" says
   that it will be so once the cache has grown to that many. "rounds" says that the user chose the keys' dtype.
 - During a call, "context_k" and "context_v" are those of its cross-attention.
@@ -38,6 +40,8 @@ ROLLING = "rolling"
 SHARES = "shares"  # Left by a dry run in a layer that shares keys with another, and so cannot roll.
 ROLLS_AT = "rolls at "
 ROUNDS = "rounds"
+HOLDS = "holds "
+MAPPED_KEYS = "keys every "
 NO_TOKEN = -1
 MOST_LENGTH = 2 * 10**9  # Of a row in which no layer keeps every token. With one more call, that still fits an int32.
 _LEAST_GROWN = 256
@@ -82,10 +86,7 @@ class Cache(struct.PyTreeNode):
     @property
     def max_len(self) -> int:
         """The most tokens that a row can take, which is two billion if no layer stores every token."""
-        for stores in _groups(self.layers):
-            if keeps_every_token(stores):
-                return stores["k"].shape[-2]
-        return MOST_LENGTH
+        return next(map(slot_count, filter(keeps_every_token, _groups(self.layers))), MOST_LENGTH)
 
     def reset(self, rows: ArrayLike) -> Self:
         """Empty some rows, so that they start again as in a new cache.
@@ -150,7 +151,9 @@ class Cache(struct.PyTreeNode):
 @jax.jit
 def _emptied(cache: Cache, rows: Array) -> Cache:
     emptied = jax.tree.map(lambda x: by_row(rows, jnp.zeros_like(x), x), cache)
-    return emptied if cache.tokens is None else emptied.replace(tokens=_cleared(emptied.tokens, -1, emptied, NO_TOKEN))
+    if cache.tokens is None:
+        return emptied
+    return emptied.replace(tokens=_cleared(emptied.tokens, -1, emptied.length, NO_TOKEN))
 
 
 def _check_rewind(cache: Cache, n: np.ndarray | None, length: np.ndarray | None) -> None:
@@ -185,14 +188,15 @@ def _shortened(cache: Cache, n: Array) -> Cache:
 
 def without_stale_slots(cache: Cache) -> Cache:
     """Clears the slots past each row's length. A hidden key still gets a weight of 0, and it may be NaN."""
-    layers = [_map_slots(lambda x: _cleared(x, -2, cache), stores) for stores in _groups(cache.layers)]
-    cache = _map_records(lambda x: _cleared(x, -1, cache), cache).replace(layers=_like_layers(layers, cache))
-    return cache if cache.tokens is None else cache.replace(tokens=_cleared(cache.tokens, -1, cache, NO_TOKEN))
+    length = cache.length
+    layers = [_map_slots(lambda x, every: _cleared(x, -2, length // every), stores) for stores in _groups(cache.layers)]
+    cache = _map_records(lambda x: _cleared(x, -1, length), cache).replace(layers=_like_layers(layers, cache))
+    return cache if cache.tokens is None else cache.replace(tokens=_cleared(cache.tokens, -1, length, NO_TOKEN))
 
 
-def _cleared(x: Array, axis: int, cache: Cache, blank: int = 0) -> Array:
+def _cleared(x: Array, axis: int, filled: Array, blank: int = 0) -> Array:
     slots = jnp.arange(x.shape[axis], dtype=jnp.int32).reshape(-1, *[1] * (-axis - 1))
-    ends = cache.length.reshape(cache.length.shape + (1,) * (x.ndim - cache.length.ndim))
+    ends = filled.reshape(filled.shape + (1,) * (x.ndim - filled.ndim))
     return jnp.where(layouts.like(slots, x) < layouts.like(ends, x), x, jnp.full((), blank, x.dtype))
 
 
@@ -217,7 +221,8 @@ def _grown(cache: Cache, room: int) -> Cache:
             return stores
         note = next((name for name in stores if name.startswith(ROLLS_AT)), None)
         slots = room if note is None else min(room, int(note.removeprefix(ROLLS_AT)))
-        stores = _map_slots(lambda x: _padded(x, -2, slots), stores)
+        stores = _map_slots(lambda x, every: _padded(x, -2, slots_for(slots, every)), stores)
+        stores = {f"{HOLDS}{slots}" if name.startswith(HOLDS) else name: x for name, x in stores.items()}
         return stores if slots == room else {ROLLING if name == note else name: x for name, x in stores.items()}
 
     cache = cache.replace(layers=_like_layers(list(map(grown, _groups(cache.layers))), cache))
@@ -252,13 +257,24 @@ def with_marks(cache: Cache) -> Cache:
 
 
 def _most_slots(groups: Sequence[Stores]) -> int:
-    counts = [stores["k"].shape[-2] for stores in groups if "k" in stores]
-    return functools.reduce(jax.core.max_dim, counts, 1)
+    return functools.reduce(jax.core.max_dim, map(slot_count, filter(has_keys, groups)), 1)
 
 
-def _map_slots(fn: Callable[[Array], Array], stores: Stores) -> Stores:
-    """`stores` with `fn(array)` in place of each array [..., slots, width]."""
-    return stores | jax.tree.map(fn, {name: entry for name, entry in stores.items() if not is_state(name)})
+def _map_slots(fn: Callable[[Array, int], Array], stores: Stores) -> Stores:
+    """`stores` with `fn(array, tokens for each slot)` in place of each array [..., slots, width]."""
+    return {
+        name: entry if is_state(name) else jax.tree.map(lambda x, name=name: fn(x, _tokens_per_slot(name)), entry)
+        for name, entry in stores.items()
+    }
+
+
+def _tokens_per_slot(name: str) -> int:
+    return int(name.removeprefix(MAPPED_KEYS).split()[0]) if name.startswith(MAPPED_KEYS) else 1
+
+
+def slots_for(tokens: int, every: int) -> int:
+    """The most keys that this many consecutive tokens can have, if one in `every` is kept."""
+    return (tokens + every - 1) // every
 
 
 def _map_records(fn: Callable[[Array], Array], cache: Cache) -> Cache:
@@ -293,9 +309,19 @@ def is_state(name: str) -> bool:
     return name.startswith("state")
 
 
-def slot_count(stores: Stores) -> int | None:
-    """None where there are no keys."""
-    return stores["k"].shape[-2] if "k" in stores else None
+def has_keys(stores: Stores) -> bool:
+    return "k" in stores or _has_mapped_keys(stores)
+
+
+def _has_mapped_keys(stores: Stores) -> bool:
+    return any(name.startswith(MAPPED_KEYS) for name in stores)
+
+
+def slot_count(stores: Stores) -> Any:
+    """For how many tokens there is room. It is None where there are no keys."""
+    if "k" in stores:
+        return stores["k"].shape[-2]
+    return next((int(name.removeprefix(HOLDS)) for name in stores if name.startswith(HOLDS)), None)
 
 
 def ring_size(stores: Stores) -> int | None:
@@ -303,7 +329,7 @@ def ring_size(stores: Stores) -> int | None:
 
 
 def keeps_every_token(stores: Stores) -> bool:
-    return "k" in stores and ROLLING not in stores
+    return has_keys(stores) and ROLLING not in stores
 
 
 def _groups(layers: Any) -> tuple[Stores, ...]:
@@ -398,17 +424,18 @@ def empty(
     def zeros(name: str, x: Any, layer_axis: tuple[int, ...], slots: int) -> Array:
         shape = x.shape[len(batch) :]
         if not is_state(name):
-            shape = (shape[0], slots, shape[2])
+            shape = (shape[0], slots_for(slots, _tokens_per_slot(name)), shape[2])
         is_key_or_value = name.partition("#")[0] in ("k", "v")
         return jnp.zeros((*batch, *layer_axis, *shape), dtype if is_key_or_value else x.dtype)
 
     def for_group(layers: list[int], shapes: Stores) -> Stores:
-        window = _window(cfg, layers, shapes) if rolling and "k" in shapes else None
+        window = _window(cfg, layers, shapes) if rolling and has_keys(shapes) else None
         slots, layer_axis = min(window or max_len, max_len), (len(layers),) if cfg.scan_layers else ()
         notes = {
             ROLLING: slots < max_len,
             f"{ROLLS_AT}{window}": may_grow and window is not None and slots == max_len,
             ROUNDS: rounds and "k" in shapes,
+            f"{HOLDS}{slots}": _has_mapped_keys(shapes),
         }
         stores: Stores = {note: None for note, holds in notes.items() if holds}
         for name in shapes.keys() - {SHARES}:
@@ -429,7 +456,7 @@ def empty(
 
 
 def can_roll_for_ever(cfg: Config, groups: list[Group]) -> bool:
-    return all(_window(cfg, *group) for group in groups if "k" in group[1])
+    return all(_window(cfg, *group) for group in groups if has_keys(group[1]))
 
 
 def for_dry_run(cfg: Config, batch: tuple[int, ...], dtype: Any) -> Cache:

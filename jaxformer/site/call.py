@@ -154,7 +154,7 @@ class Layer:
     entries: Entries | None = None  # Under a cache.
     sent: dict[str, Any] = dataclasses.field(default_factory=dict)
     uses: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
-    open_scans: list[str] = dataclasses.field(default_factory=list)  # The paths of parts whose step is running.
+    open_loops: list[str] = dataclasses.field(default_factory=list)  # The methods whose function is running.
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)

@@ -16,7 +16,17 @@ from jaxformer.inputs import entry, masks
 from jaxformer.inputs.config import Config
 from jaxformer.inputs.masks import Mask
 from jaxformer.kernels.products import heads_first
-from jaxformer.site.cache import ROLLING, SHARES, Cache, Stores, by_row, is_state, ring_size, slot_count
+from jaxformer.site.cache import (
+    ROLLING,
+    SHARES,
+    Cache,
+    Stores,
+    by_row,
+    is_state,
+    ring_size,
+    slot_count,
+    slots_for,
+)
 
 _NOWHERE = 2**31 - 1  # As a target it is dropped, and as a key's slot causality hides it.
 _FEW_TOKENS = 8  # Attention for more goes by tiles, which skip empty slots by themselves.
@@ -196,12 +206,35 @@ class Entries:
 
     def add_keys(self, new: dict[str, Any], cfg: Config, suffix: str, who: str) -> Callable[[str, int | None], Any]:
         """Store the "k", "v" and "data" of one call of `attend`. It returns what reads the first slots of each."""
-        size = ring_size(self.stores)
-        if size is not None and (cfg.window is None or cfg.window > size):
-            self.refuse(f"it is a rolling cache that keeps only the last {size} tokens of a layer that needs more")
+        self._check_window(cfg)
         for name, x in new.items():
             self._extend(name + suffix, x, who)
         return lambda name, count: self._read(name + suffix, self.placement.keys if count is None else count)
+
+    def add_mapped_keys(self, name: str, new: Any, every: int, cfg: Config, who: str) -> tuple[Any, Any]:
+        """Store each `every`-th of the keys [*batch, T, width] of one call of `map_queries`.
+
+        A sequence's i-th key goes to slot i, modulo the number of slots. It returns the stores before and after, for
+        `read_mapped_keys`.
+        """
+        self._check_window(cfg)
+        slots = slots_for(self._slots(), every)
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((*x.shape[:-2], 1, slots, x.shape[-1]), x.dtype), new)
+        self._need(name, shapes, who)
+        counts, row = self.placement.numbers + 1, () if self.row is None else (self.row,)
+        is_stored = (self.placement.targets != _NOWHERE) & (counts % every == 0)
+        targets, before = jnp.where(is_stored, (counts // every - 1) % slots, _NOWHERE), self.stores[name]
+        self.stores[name] = jax.tree.map(lambda store, x: scatter(store, targets, x[..., None, :], *row), before, new)
+        return before, self.stores[name]
+
+    def read_mapped_keys(self, stores: Any, count: int | None = None) -> Any:
+        """[*batch, count, width]: the first slots, or all of them."""
+        return jax.tree.map(lambda store: self._first_slots(store, count)[..., 0, :, :], stores)
+
+    def _check_window(self, cfg: Config) -> None:
+        size = ring_size(self.stores)
+        if size is not None and (cfg.window is None or cfg.window > size):
+            self.refuse(f"it is a rolling cache that keeps only the last {size} tokens of a layer that needs more")
 
     def share_keys(self, who: str) -> None:
         """Layers that share keys may differ in their windows, so none of them rolls."""

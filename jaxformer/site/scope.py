@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxformer._core import layouts
-from jaxformer.inputs import masks
+from jaxformer.inputs import entry, masks
 from jaxformer.inputs.config import Config
 from jaxformer.inputs.entry import Keywords
 from jaxformer.inputs.masks import Mask
@@ -23,7 +23,7 @@ from jaxformer.site.relations import Relations, for_cross_attention, with_rope
 from jaxformer.site.slots import Slot
 
 _WITHOUT_TOKENS = dict.fromkeys(
-    ["previous", "scan", "linear_attention", "get_state", "set_state"],
+    ["previous", "scan", "associative_scan", "linear_attention", "map_queries", "get_state", "set_state"],
     "its input has no axis for the tokens, as after a head has pooled them",
 )
 
@@ -35,6 +35,7 @@ class Bias:
     value: Array
     is_for_context: bool
     was_read: bool = False
+    was_ignored: bool = False  # By a recurrence, which has read the tokens that it hides.
 
 
 @dataclasses.dataclass
@@ -124,13 +125,14 @@ class Scope:
         return f"the {type(self.part).__name__} in {self.path or 'blocks'!r}"
 
     @contextlib.contextmanager
-    def closed(self) -> Iterator[None]:
-        """Round the step of a scan, which sees one token of one row, and out of which no value may leak."""
-        self.layer.open_scans.append(self.path)
+    def closed(self, method: str) -> Iterator[None]:
+        """Round a function that was given to this method. It sees one token of one row, and no value may leak out."""
+        self.layer.open_loops.append(method)
         try:
-            yield
+            with entry.apart():
+                yield
         finally:
-            self.layer.open_scans.pop()
+            self.layer.open_loops.pop()
 
     def for_a_trial(self, part: Any, sent: dict[str, Any]) -> Self:
         """A copy in which to trace `part` and throw the result away. Make it inside that trace."""
@@ -147,10 +149,10 @@ class Scope:
         """This scope for a method of the site, if the running part may call it."""
         if method in self.refusals:
             raise ValueError(f"{self.who} cannot call site.{method}: {self.refusals[method]}")
-        if self.layer.open_scans and method != "receive":
+        if self.layer.open_loops and method != "receive":
             raise ValueError(
-                f"{self.who} calls site.{method} inside the step of site.scan, which sees one token of one row. "
-                f"Call it before or after the scan. In the step, call a Linear directly"
+                f"{self.who} calls site.{method} inside the function that it gave to {self.layer.open_loops[-1]}, "
+                f"which sees one token of one row. Call it before or after. In that function, call a Linear directly"
             )
         return self
 
@@ -158,6 +160,18 @@ class Scope:
     def row_layout(self) -> tuple[Any, ...]:
         """The mesh axes that each batch axis is split over."""
         return layouts.spec(self.layer.stream)[: len(self.call.shape) - 1]
+
+    @property
+    def token_layout(self) -> tuple[Any, ...]:
+        """The same for [*batch, length]."""
+        return layouts.spec(self.layer.stream)[: len(self.call.shape)]
+
+    def per_token(self, method: str, x: Any) -> Array:
+        """An argument of this method of the site, which must be [*batch, length, …]."""
+        x, shape = jnp.asarray(x), self.call.shape
+        if not shape or x.shape[: len(shape)] != shape:
+            raise ValueError(f"{method} takes arrays whose shapes start with [*batch, length] = {shape}, got {x.shape}")
+        return x
 
     def earlier_tokens(self) -> Array:
         """How many real tokens come before each one in its sequence, those in the cache too."""

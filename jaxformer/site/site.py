@@ -12,10 +12,11 @@ from jaxtyping import ArrayLike
 
 from jaxformer._core import checks, layouts, parts
 from jaxformer._core.dtypes import floats_of, with_floats
-from jaxformer.inputs import entry
+from jaxformer.inputs import entry, masks
 from jaxformer.inputs.config import Config
 from jaxformer.kernels import dispatch
-from jaxformer.site import attend, foreign, recur, slots
+from jaxformer.kernels.chunks import Tokens
+from jaxformer.site import attend, by_query, foreign, recur, slots
 from jaxformer.site.auto_axes import AutoAxes
 from jaxformer.site.dropout import dropout
 from jaxformer.site.scope import Bias, Scope
@@ -29,7 +30,8 @@ class Site:
     You never make a `Site` yourself. Below, `[*batch, length]` is the shape of the tokens in the current call. When
     decoding from a cache, these are only the new tokens.
 
-    The methods that mix tokens are `apply`, `attend`, `previous`, `scan` and `linear_attention`. A part that mixes
+    The methods that mix tokens are `apply`, `attend`, `map_queries`, `previous`, `scan`, `associative_scan` and
+    `linear_attention`. A part that mixes
     tokens only through them gives each token the same output, whether its sequence is alone, batched, padded, packed,
     decoded from a cache or sharded. `check` tests all of these.
 
@@ -161,7 +163,8 @@ class Site:
             h: The part's input, `[*batch, length, features]`. A part that mixes no tokens, such as a `Linear`, also
                 takes arrays with other leading axes, such as `cond` or `context`.
             bias: Added to the scores of all the self-attention in `part`, as for `attend`. If `part` is itself a
-                cross-attention, it is added to those scores.
+                cross-attention, it is added to those scores. A recurrence in `part` cannot follow it, so a row in which
+                it hides an earlier token from one becomes NaN, unless the mask is `attention_only`.
 
         Returns:
             The part's output. The output of an attention or a block has zeros at padded tokens.
@@ -181,6 +184,8 @@ class Site:
         out = _run(slot, jnp.asarray(h), caller.replace(biases=(*caller.biases, passed)))
         if not passed.was_read:
             raise ValueError(f"{caller.who} gives bias= to a {type(part).__name__}, in which no attention reads it")
+        if passed.was_ignored:
+            out = masks.poison(out, masks.hides_earlier_tokens(passed.value, caller.call.mask, out))
         return out
 
     def dropout(self, x: ArrayLike, rate: ArrayLike) -> Array:
@@ -334,6 +339,55 @@ class Site:
                 z, *rest = dispatch.run_backend(q, *source.first(None, q.dtype), scoring, key, backend, with_logsumexp)
         return (scope.tap("z", z), *rest) if with_logsumexp else scope.tap("z", z)
 
+    def map_queries(self, fn: Callable[[Any, Any, Array], Any], queries: Any, keys: Any, *, every: int = 1) -> Any:
+        """Run any function of one query and the keys that it may see, such as attention with no softmax.
+
+        It runs on tiles of queries, and the backward pass recomputes each tile. So memory is linear in the length. When
+        decoding, the cache keeps the keys, and a step costs one query.
+
+        The function must depend only on the visible keys and on their order. The others may be later tokens, another
+        packed sequence, padding or empty slots, and may lie anywhere. A token may have no visible key, as before the
+        first that `every` keeps.
+
+        Nothing is rotated, scaled or dropped out for you, and ALiBi and `bias=` are not added. A `bias=` of -1e4 or
+        less in every head does hide its key. In a block's `cross_attention` slot, the keys are the context's.
+
+        Args:
+            fn: A function `fn(query, keys, visible) -> y` for one token of one row. `query` is that token's `queries`.
+                `keys` is a pytree of `[S, ...]` arrays, in order of arrival, from this call and the cache. `visible`
+                is `[S]`, and says which of them the token may see under the mask, causality and the window. `S` is at
+                least 1, and differs between calls. The function may close over the part's weights. It may not call
+                the site's methods.
+            queries: A pytree of `[*batch, length, ...]` arrays.
+            keys: A pytree of `[*batch, length, ...]` arrays, with all that a query needs of another token, such as its
+                key, its value and its position. The cache keeps them in their own dtypes.
+            every: Keep only the keys of each sequence's n-th, 2n-th, … token, for n up to 4,096. `S`, the cache and
+                the arithmetic then shrink n times. Such a key is visible wherever its own token would be.
+
+        Returns:
+            Each token's `y`, as a pytree of `[*batch, length, ...]` arrays with zeros at padded tokens.
+
+        Raises:
+            ValueError: If an array does not start with the axes `[*batch, length]`, if `every` is out of range, or if
+                the mask differs between heads. Also if `fn` calls the site, or if the part is outside the layers.
+
+        Examples:
+            In this mixer, each token takes the value of the one visible key that matches its query best.
+
+            >>> import jax
+            >>> import jax.numpy as jnp
+            >>> import jaxformer as jf
+            >>> def best_value(query, keys, visible):
+            ...     return keys[jnp.argmax(jnp.where(visible, keys @ query, -jnp.inf))]
+            >>> def hard_attention(h, *, site):
+            ...     return site.map_queries(best_value, h, h)
+            >>> cfg = jf.Config(d_model=16, num_heads=2, causal=True)
+            >>> params = jf.init_block(jax.random.key(0), cfg).replace(attention=hard_attention)
+            >>> jf.block(params, jnp.ones((2, 8, 16)), cfg).shape
+            (2, 8, 16)
+        """
+        return by_query.map_queries(self._scope.opened("map_queries"), fn, queries, keys, every)
+
     def rotate(self, x: ArrayLike) -> Array:
         """Apply this layer's rotary position embedding (RoPE) to all the channels of an array.
 
@@ -389,6 +443,8 @@ class Site:
         cache keeps the state from one call to the next. The scan cannot follow a mask's `pairs` or `rule`, and raises
         unless the mask is `attention_only`.
 
+        The backward pass keeps the state once in 32 tokens, and recomputes the rest.
+
         Args:
             step: A function `step(state, x) -> (state, y)` for one token of one row, so its arrays have no batch or
                 length axes. The new state must have the structure and shapes of `init`. The function may close over
@@ -407,54 +463,73 @@ class Site:
             ValueError: If `xs` does not start with the axes `[*batch, length]`, if the new state's shapes are not those
                 of `init`, or if `step` calls the site.
         """
-        with entry.apart():
-            return recur.scan(self._scope.opened("scan"), step, init, xs)
+        return recur.scan(self._scope.opened("scan"), step, init, xs)
+
+    def associative_scan(self, combine: Callable[[Any, Any], Any], identity: Any, xs: Any) -> Any:
+        r"""Combine each token with all the earlier tokens of its sequence, by a parallel scan of logarithmic depth.
+
+        $$
+        y_t = \operatorname{combine}(y_{t-1}, x_t), \qquad y_1 = x_1
+        $$
+
+        Use it for a linear recurrence with a small state, as in minGRU or RG-LRU. It holds the state of every token at
+        once, so for a large state use `linear_attention` or `scan`. Padding is skipped, and the cache keeps the last
+        `y`. It cannot follow a mask's `pairs` or `rule`, and raises unless the mask is `attention_only`.
+
+        Args:
+            combine: An associative function `combine(earlier, later)`, which need not commute. Its arguments and its
+                result are each like one token of `xs`, with no batch or length axes. It may close over the part's
+                weights, and may not call the site's methods.
+            identity: The value that leaves any other unchanged when they are combined. It has the structure of `xs`,
+                and each leaf broadcasts to that of one token, so it may be a Python number.
+            xs: The inputs, as a pytree of `[*batch, length, ...]` arrays. Floats are widened to at least float32.
+
+        Returns:
+            Each token's `y`, as a pytree with the shapes of `xs`, and zeros at padded tokens. Its floats are in at
+            least float32.
+
+        Raises:
+            ValueError: If `xs` does not start with the axes `[*batch, length]`, if `identity` or the result of
+                `combine` does not fit one token of `xs`, or if `combine` calls the site.
+        """
+        return recur.associative_scan(self._scope.opened("associative_scan"), combine, identity, xs)
 
     def linear_attention(
-        self, q: ArrayLike, k: ArrayLike, v: ArrayLike, *, log_decay: Any = None, beta: Any = None
+        self, q: ArrayLike, k: ArrayLike, v: ArrayLike, *, log_decay: Any = None, beta: Any = None, erase: Any = None
     ) -> Array:
-        r"""Run causal linear attention with this call's mask, and keep its state in the cache.
+        """Run `jaxformer.linear_attention` with this call's mask, and keep its state in the cache.
 
-        Each head keeps a matrix S, which starts at zero in each sequence. With α = exp(`log_decay`), each token
-        computes:
+        That function gives the recurrence. The state starts at zero in each sequence. `trace` sees the arguments as
+        "linear_q", "linear_k", "linear_v", "log_decay", "beta" and "erase", and the output as "linear_z".
 
-        $$
-        S_t = \alpha_t S_{t-1} + k_t u_t^\top
-        $$
-
-        Here u is the token's value v. With `beta`, it follows the delta rule:
-
-        $$
-        u_t = \beta_t (v_t - \alpha_t S_{t-1}^\top k_t)
-        $$
-
-        The token's output is $S_t^\top q_t$. The work is done in chunks, by `jaxformer.linear_attention`. `trace` sees
-        the arguments as "linear_q", "linear_k", "linear_v", "log_decay" and "beta", and the output as "linear_z".
+        For several writes by each token, give `k`, `v`, `beta` and `erase` one more axis, after the length.
 
         Args:
             q: The queries, `[*batch, length, key_heads, key_dim]`, where `key_heads` divides `heads`. They are not
                 scaled or rotated.
             k: The keys, with the shape of `q`. They are not normalised or rotated.
             v: The values, `[*batch, length, heads, value_dim]`.
-            log_decay: The log of the fraction of the state that each token keeps, `[*batch, length, heads]`. With None,
-                the state does not decay.
+            log_decay: The log of the fraction of the state that each token keeps. It is `[*batch, length, heads]`, or
+                `[*batch, length, heads, key_dim]` for a decay in each channel. With None, the state does not decay.
             beta: The strength of the delta rule, `[*batch, length, heads]`. With None, there is no delta rule.
+            erase: In place of `beta`, the key whose stored value each write subtracts from its own,
+                `[*batch, length, heads, key_dim]`.
 
         Returns:
-            An array with the shape and dtype of `v`, with zeros at padded tokens.
+            An array `[*batch, length, heads, value_dim]` in the dtype of `v`, with zeros at padded tokens.
 
         Raises:
             ValueError: If the shapes do not fit, or if the mask has `pairs`, a `rule` or `bidirectional` and is
                 not `attention_only`.
         """
-        return recur.linear_attention(self._scope.opened("linear_attention"), q, k, v, log_decay, beta)
+        tokens = Tokens(q, k, v, log_decay, beta, erase)
+        return recur.linear_attention(self._scope.opened("linear_attention"), tokens)
 
     def get_state(self, name: str, init: Any) -> Any:
         """Read the state that this part stored with `set_state` in the previous decoding call.
 
-        Use the two methods for a recurrence with your own kernel, such as a parallel scan. They only carry the state
-        between calls. Your kernel must itself skip the tokens that are not `site.valid`, and reset its state at
-        `site.starts`.
+        Use the two methods for a recurrence with a kernel of your own. They only carry the state between calls. Your
+        kernel must itself skip the tokens that are not `site.valid`, and reset its state at `site.starts`.
 
         Args:
             name: The name of the state. It needs to be unique only within this part.

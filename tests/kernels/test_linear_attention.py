@@ -227,7 +227,7 @@ def test_no_tokens():
         ({"q": normal(2, LENGTH, 2, 4)}, "q and k must have the same shape"),
         ({"v": normal(2, LENGTH, 3, 3)}, "a multiple of its heads"),
         ({"beta": normal(2, LENGTH, 2)}, r"beta must have shape \[\*batch, length, heads\] = \(2, 150, 4\)"),
-        ({"log_decay": normal(2, LENGTH, 4, 5)}, "log_decay must have shape"),
+        ({"log_decay": normal(2, LENGTH, 4, 3)}, "log_decay must have shape"),
         ({"state": normal(2, 4, 3, 5)}, r"state must have shape .* = \(2, 4, 5, 3\)"),
         ({"mask": jf.Mask(pairs=np.ones((LENGTH, LENGTH), bool))}, "cannot follow mask.pairs or mask.rule"),
         ({"mask": jf.Mask(rule=lambda at: at.key > 0)}, "cannot follow mask.pairs or mask.rule"),

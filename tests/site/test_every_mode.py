@@ -33,6 +33,8 @@ def init_users_lora(key, cfg):
 OTHERS = {
     "remembering": (changed_parts.init_remembering, changed_parts.twin, CFG),
     "attending": (changed_parts.init_attending, changed_parts.twin, WINDOWS),
+    "mixing": (changed_parts.init_mixing, changed_parts.twin, CFG),
+    "mixing in windows": (changed_parts.init_mixing, changed_parts.twin, TWO_LAYERS.replace(window=3)),
     "hybrid": (todays_blocks.init_hybrid, todays_blocks.twin, todays_blocks.HYBRID),
     "latent": (todays_blocks.init_latent, todays_blocks.twin, todays_blocks.LATENT),
     "diffusion": (init_diffusion, twins.diffusion, TWO_LAYERS, lambda x: jnp.cos(jnp.nan_to_num(x))),
@@ -57,6 +59,8 @@ CASES = [
     for mode in ("alone", "batched", "padded", "packed", "decoded", "in_beams", "scanned_with_remat", "saved", *MESHES)
 ]
 CASES += [(name, "with_resets") for name in ("remembering", "attending", "hybrid", "latent")]
+CASES += [("mixing", mode) for mode in MODES if "work" not in mode]
+CASES += [("mixing in windows", mode) for mode in ("packed", "decoded", "with_resets", "in_beams", "Explicit batch")]
 # The examples of mixers. Each also runs `check` on itself, in tests/test_examples.py.
 CASES += [(name, mode) for name in twins.TWINS for mode in ("packed", "decoded", "saved", "Explicit batch")]
 CASES += [(name, MESHES[1 + index % 3]) for index, name in enumerate(twins.TWINS)]

@@ -177,7 +177,10 @@ def in_heads(h):
         (lambda h, site: site.previous(h, 10**6), "at most 4,096"),
         (lambda h, site: site.scan(lambda s, x: (x, x), 0.0, h), "a state like init"),
         (lambda h, site: site.scan(lambda s, x: (x[0], x), 0, h), "its init has int32"),
-        (lambda h, site: site.scan(lambda s, x: (s, site.tap("x", x)), 0.0, h), "inside the step"),
+        (
+            lambda h, site: site.scan(lambda s, x: (s, site.tap("x", x)), 0.0, h),
+            "inside the function that it gave to site.scan",
+        ),
     ],
 )
 def test_a_wrong_call_says_why(fn, message):

@@ -1,0 +1,241 @@
+"""The steps of `Site.map_queries`: which keys there are, which of them each query sees, and the loop over tiles.
+
+What a query sees comes from the same `Scoring` as attention's, with other keys along its last axis.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxformer._core import checks, cpu_tuning, layouts
+from jaxformer._core.callables import Closure
+from jaxformer._core.dtypes import widened
+from jaxformer.inputs import masks
+from jaxformer.kernels.scoring import Scoring, of_keys
+from jaxformer.site import attend
+from jaxformer.site.cache import MAPPED_KEYS, ring_size, slots_for
+from jaxformer.site.entries import Entries, Placement
+from jaxformer.site.recur import as_output, over_rows
+from jaxformer.site.relations import Relations
+from jaxformer.site.scope import Scope
+
+METHOD = "site.map_queries"
+MOST_EVERY = 4096
+TILE = 64  # Queries of each row. A tile's scores then take as much memory as keys of this width.
+
+
+def map_queries(scope: Scope, fn: Callable[[Any, Any, Array], Any], queries: Any, keys: Any, every: int) -> Any:
+    every, relations = checks.positive_int("every", every, MOST_EVERY), attend.relations_of(scope, METHOD)
+    if not callable(fn):
+        raise TypeError(f"{METHOD} takes a function fn(query, keys, visible) first, got {type(fn).__name__}")
+    scope.has_tokens, scoring = True, _what_hides_keys(scope, relations)
+    # Padding is given ones, since a function that divides by zeros would put NaN into the gradient.
+    queries = jax.tree.map(lambda x: masks.fill_padding(scope.per_token(METHOD, x), scope.call.mask.valid, 1), queries)
+    keys = jax.tree.map(lambda x: masks.fill_padding(x, relations.source_valid, 1), _checked(scope, relations, keys))
+
+    def over(keys: Any, scoring: Scoring) -> Any:
+        return _over_every_device(scope, Closure.of(fn), queries, keys, scoring)
+
+    if scope.is_cross or scope.layer.entries is None:
+        numbers = (
+            masks.count_positions(scope.call.needed_context().mask, relations.source_shape)
+            if scope.is_cross
+            else scope.earlier_tokens()
+        )
+        return as_output(scope, over(*_kept_keys(scope, relations, keys, scoring, numbers, every)))
+    return as_output(scope, _with_cache(scope, scope.layer.entries, over, keys, scoring, every))
+
+
+def _checked(scope: Scope, relations: Relations, keys: Any) -> Any:
+    """`keys` as arrays, with each row whole on its devices."""
+    keys, shape = jax.tree.map(jnp.asarray, keys), relations.source_shape
+    found = [x.shape for x in jax.tree.leaves(keys)]
+    if not found or any(each[: len(shape)] != shape for each in found):
+        raise ValueError(f"{METHOD} takes keys whose shapes start with [*batch, length] = {shape}, got {found}")
+    return jax.tree.map(lambda x: layouts.place(x, scope.row_layout, scope.layer.stream), keys)
+
+
+def _what_hides_keys(scope: Scope, relations: Relations) -> Scoring:
+    """The layer's scoring, with only what `allowed` reads. The keys that a bias hides go into its `pairs`."""
+    reads, scoring = scope.call.reads, relations.scoring
+    reads.note(scope.layer.cfg, "causal", *["window"] * (not scope.is_cross))
+    if not scope.is_cross:
+        reads.names.update(["mask.pairs", "mask.rule", "mask.bidirectional"])
+    if scoring.pairs is not None and scoring.pairs.shape[-3] != 1:
+        _refuse_heads(scope, "mask.pairs")
+
+    pairs, biases = scoring.pairs, [] if scoring.bias is None else [scoring.bias]
+    if not scoring.cached:  # There, attention refuses the bias of a part.
+        biases += [passed.value for passed in scope.biases if passed.is_for_context == scope.is_cross]
+    for bias in biases:
+        is_seen = ~masks.hidden_by(bias.reshape((1,) * (scoring.key_slot.ndim - bias.ndim) + bias.shape))
+        is_seen = layouts.place(is_seen[..., None, :, :], scope.row_layout, scope.layer.stream)
+        pairs = is_seen if pairs is None else layouts.place(pairs, scope.row_layout, scope.layer.stream) & is_seen
+    of_alibi = dict.fromkeys(["slopes", "query_position", "key_position", "query_remainder", "key_remainder"])
+    return scoring.replace(pairs=pairs, bias=None, rule_sparsity=None, **of_alibi)
+
+
+def _refuse_heads(scope: Scope, name: str) -> None:
+    raise ValueError(f"{scope.who} calls {METHOD}, whose `visible` is the same for all heads, but {name} is by head")
+
+
+def _every_nth(scope: Scope, numbers: Array, valid: Array | None, every: int, most: int) -> tuple[Array, Array]:
+    """The indices [*batch, most] of the tokens whose keys are kept, and which of those indices are in use."""
+    is_kept = ((numbers + 1) % every == 0) & (True if valid is None else valid)
+    is_kept = jnp.broadcast_to(is_kept, (*scope.call.shape[:-1], is_kept.shape[-1]))
+    is_kept = layouts.place(is_kept, scope.row_layout, scope.layer.stream)
+    chosen = jnp.argsort(~is_kept, axis=-1, stable=True)[..., :most]
+    return chosen, layouts.take_by_row(is_kept, chosen)
+
+
+def _kept_keys(
+    scope: Scope, relations: Relations, keys: Any, scoring: Scoring, numbers: Array, every: int
+) -> tuple[Any, Scoring]:
+    """With no cache: the keys that `every` keeps, and the scoring for them."""
+    if every == 1:
+        return keys, scoring
+    *batch, length = relations.source_shape
+    chosen, is_used = _every_nth(scope, numbers, relations.source_valid, every, slots_for(length, every))
+
+    def of_chosen(x: Array) -> Array:
+        if x.shape[len(batch) + 2] == 1:
+            return x
+        by_key = jnp.moveaxis(jnp.broadcast_to(x, (*batch, *x.shape[len(batch) :])), -1, len(batch))
+        return jnp.moveaxis(layouts.take_by_row(by_key, chosen), len(batch), -1)
+
+    scoring = jax.tree.map(of_chosen, scoring).replace(valid=of_keys(is_used))
+    return jax.tree.map(lambda x: layouts.take_by_row(x, chosen), keys), scoring
+
+
+class _Keys(NamedTuple):
+    """Keys under a cache. Each array leads with [*batch, S], and `Placement` says what the names mean."""
+
+    values: Any
+    numbers: Array
+    places: Array
+    starts: Array
+    is_used: Array
+
+
+def _with_cache(scope: Scope, entries: Entries, over: Any, new: Any, scoring: Scoring, every: int) -> Any:
+    """Store the new keys, and call `over(keys, scoring)` for all that the new queries may see."""
+    placement, (*batch, length) = entries.placement, scope.call.shape
+    flat = jax.tree.map(lambda x: x.reshape(*batch, length, math.prod(x.shape[len(batch) + 1 :])), new)
+    before, after = entries.add_mapped_keys(
+        scope.layer.numbered(f"{MAPPED_KEYS}{every} in {scope.path}"), flat, every, scope.layer.cfg, scope.who
+    )
+
+    def run(keys: _Keys) -> Any:
+        def as_given(x: Array, given: Array) -> Array:
+            return x.reshape(*x.shape[:-1], *given.shape[len(batch) + 1 :]).astype(given.dtype)
+
+        for_keys = scoring.replace(
+            key_slot=of_keys(keys.places - placement.first),
+            valid=of_keys(keys.is_used),
+            key_segment=None if placement.starts is None else of_keys(keys.starts),
+            at=None if scoring.at is None else scoring.at._replace(key=of_keys(keys.numbers)),
+        )
+        return over(jax.tree.map(as_given, keys.values, new), for_keys)
+
+    if (
+        ring_size(entries.stores) is None and placement.starts is None
+    ):  # The store itself is in order, and has them all.
+        slots = jax.tree.leaves(after)[0].shape[-2]
+        return cpu_tuning.over_filled_slots(
+            lambda count: run(_held(entries.read_mapped_keys(after, count), placement.after, every, rolls=False)),
+            jax.core.min_dim(slots, slots_for(placement.keys, every)),
+            None if placement.filled is None else placement.filled // every,
+        )
+    held = _held(
+        entries.read_mapped_keys(before),
+        jnp.where(placement.is_fresh[..., None], 0, placement.before),
+        every,
+        rolls=True,
+    )
+    return run(_followed_by(scope, held, flat, placement, every))
+
+
+def _held(stored: Any, length: Array, every: int, *, rolls: bool) -> _Keys:
+    """The keys in a store, oldest first, for sequences of `length` [*batch, 1] tokens."""
+    slots, count = jax.tree.leaves(stored)[0].shape[-2], length // every
+    oldest = jnp.maximum(count - slots, 0) if rolls else jnp.zeros_like(count)
+    indices = oldest + jnp.arange(slots, dtype=jnp.int32).reshape(*[1] * (length.ndim - 1), slots)
+    numbers, is_used = (indices + 1) * every - 1, indices < count
+    if rolls:  # What a reset has left behind may be NaN.
+        stored = jax.tree.map(lambda x: masks.fill_padding(layouts.take_by_row(x, indices % slots), is_used, 1), stored)
+    return _Keys(stored, numbers, numbers, jnp.zeros_like(numbers), is_used)
+
+
+def _followed_by(scope: Scope, held: _Keys, new: Any, placement: Placement, every: int) -> _Keys:
+    """A copy of the `held` keys, and then the new ones. In the store, those overwrite keys that earlier ones see."""
+    chosen, is_used = _every_nth(
+        scope, placement.numbers, placement.is_kept, every, slots_for(scope.call.shape[-1], every)
+    )
+    starts = jnp.zeros_like(placement.places) if placement.starts is None else placement.starts
+    arrays = (new, placement.numbers, placement.places, starts)
+    arrays = jax.tree.map(lambda x: layouts.place(x, scope.row_layout, scope.layer.stream), arrays)
+    values, numbers, places, starts = jax.tree.map(lambda x: layouts.take_by_row(x, chosen), arrays)
+
+    def joined(old: Array, new: Array) -> Array:
+        return jnp.concatenate([layouts.like(old, new), new.astype(old.dtype)], axis=chosen.ndim - 1)
+
+    return jax.tree.map(joined, held, _Keys(values, numbers, places, starts, is_used))
+
+
+def _over_every_device(scope: Scope, fn: Closure, queries: Any, keys: Any, scoring: Scoring) -> Any:
+    """Each device takes its own queries, and all the keys of their rows."""
+    batch_axes, tokens, rows = len(scope.row_layout), scope.token_layout, scope.row_layout
+    valid = scope.call.mask.valid
+    is_real = jnp.broadcast_to(True if valid is None else valid, scope.call.shape)
+
+    def on_device(fn: Closure, queries: Any, is_real: Array, keys: Any, scoring: Scoring) -> Any:
+        def one_tile(queries: Any, is_real: Array, keys: Any, scoring: Scoring) -> Any:
+            allowed, count = scoring.allowed(), scoring.key_slot.shape[-1]
+            if allowed is not None and allowed.shape[-3] != 1:
+                _refuse_heads(scope, "mask.rule")
+            visible = jnp.broadcast_to(True if allowed is None else allowed[..., 0, :, :], (*is_real.shape, count))
+            if valid is not None:  # A padded query sees one key, since a softmax over none is NaN.
+                visible = jnp.where(
+                    is_real[..., None], visible, lax.broadcasted_iota(jnp.int32, visible.shape, batch_axes + 1) == 0
+                )
+            with scope.closed(METHOD):
+                return over_rows(jax.vmap(fn, (0, None, 0)), batch_axes)(queries, keys, visible)
+
+        return _in_tiles(one_tile, queries, is_real, keys, scoring)
+
+    splits = ((), tokens, tokens, rows, (*rows, None, tokens[-1]))
+    return layouts.per_device(on_device, (fn, queries, is_real, keys, scoring), splits, tokens, is_plain_jax=True)
+
+
+def _in_tiles(one_tile: Any, queries: Any, is_real: Array, keys: Any, scoring: Scoring) -> Any:
+    """`one_tile` on a few queries at a time. The backward pass keeps nothing of a tile, and computes it again."""
+    axis, length = is_real.ndim - 1, is_real.shape[-1]
+    if isinstance(length, int) and length <= TILE:
+        return one_tile(queries, is_real, keys, scoring)
+    count = (length + TILE - 1) // TILE
+    size = (length + count - 1) // count if isinstance(length, int) else TILE
+    wide_keys = jax.tree.map(widened, keys)  # Their gradients are sums over the tiles.
+
+    def by_tile(x: Array, axis: int) -> Array:
+        """The last tile is filled up with copies of the last query."""
+        indices = jnp.arange(count * size, dtype=jnp.int32).reshape(count, size)
+        return jnp.moveaxis(jnp.take(x, indices, axis, mode="clip"), axis, 0)
+
+    def run(tile: tuple[Any, Array]) -> Any:
+        own, start = tile
+        indices = start + jnp.arange(size, dtype=jnp.int32)
+        of_tile = jax.tree.map(
+            lambda x: x if x.shape[axis + 1] == 1 else jnp.take(x, indices, axis + 1, mode="clip"), scoring
+        )
+        return one_tile(*own, jax.tree.map(lambda x, given: x.astype(given.dtype), wide_keys, keys), of_tile)
+
+    def joined(y: Array) -> Array:
+        y = jnp.moveaxis(y, 0, axis)
+        return lax.slice_in_dim(y.reshape(*y.shape[:axis], count * size, *y.shape[axis + 2 :]), 0, length, axis=axis)
+
+    tiles = jax.tree.map(lambda x: by_tile(x, axis), (queries, is_real)), size * jnp.arange(count, dtype=jnp.int32)
+    return jax.tree.map(joined, lax.map(jax.checkpoint(run, prevent_cse=False), tiles))
