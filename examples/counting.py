@@ -19,10 +19,13 @@ def sequences(key, count):
     return (start + (1 + stride % 3) * jnp.arange(10)) % VOCAB
 
 
-def train(params, cfg, steps=300):
+def next_token_loss(params, tokens, cfg):
+    return training.next_token_loss(jf.transformer(params, tokens, cfg), tokens)
+
+
+def train(params, cfg, steps=300, loss=next_token_loss):
     def loss_fn(params, _, key):
-        tokens = sequences(key, 32)
-        return training.next_token_loss(jf.transformer(params, tokens, cfg), tokens)
+        return loss(params, sequences(key, 32), cfg)
 
     optimizer = optax.adam(3e-3)
     state, step = training.init_state(params, optimizer, jax.random.key(1)), training.make_step(loss_fn, optimizer)
@@ -31,9 +34,9 @@ def train(params, cfg, steps=300):
     return state.params
 
 
-def demonstrate(init, cfg):
+def demonstrate(init, cfg, loss=next_token_loss):
     """Train a model, check that it gives one answer per token, and let it count. Returns the trained params."""
-    params = train(init(jax.random.key(0), cfg), cfg)
+    params = train(init(jax.random.key(0), cfg), cfg, loss=loss)
     print(jf.check(params, sequences(jax.random.key(2), 2), cfg))
     print(PROMPT, "goes on as", jf.generate(params, jnp.array(PROMPT), cfg, max_new_tokens=5).tolist())
     return params

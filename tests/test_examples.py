@@ -140,14 +140,16 @@ def test_examples_that_learn(name, expected):
 @pytest.mark.parametrize(
     ("name", "ending"),
     [
+        ("compressed_keys", "Its cache is 34% of the stock model's"),
+        ("delta_product", ""),
         ("forgetting_attention", ""),
-        ("gated_attention", r"The mean gate of each layer: \[0\.\d+ +0\.\d+ *\]"),
         ("gru_mixer", r"A cache for 10 tokens takes (\d+) bytes\nA cache for 10000 tokens takes \1 bytes"),
         ("hyper_connections", ""),
-        ("looped_block", ""),
+        ("rg_lru", ""),
+        ("rwkv7", ""),
         ("shared_keys", "Its cache is 50% of the stock model's"),
-        ("short_convolution", ""),
-        ("value_residual", ""),
+        ("sparse_attention", r"The indexer's loss is 0\.0\d+"),
+        ("stick_breaking", ""),
     ],
 )
 def test_examples_of_parts_pass_the_check_and_count(name, ending, capsys, monkeypatch):

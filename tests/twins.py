@@ -54,22 +54,6 @@ def stack_with(mix, p, x, cfg):
     return normed(p.final_norm, x, cfg)
 
 
-def gated_attention(p, x, cfg):
-    def mix(part, h):
-        z = joined_heads(queries(part.attention, h, cfg), *keys_and_values(part.attention, h, cfg), cfg)
-        return linear(part.attention.out, z * sigmoid(linear(part.gate, h)))
-
-    return stack_with(mix, p, x, cfg)
-
-
-def short_convolution(p, x, cfg):
-    def mix(part, h):
-        convolved = [np.convolve(channel, w)[: len(h)] for channel, w in zip(h.T, f64(part.weights).T, strict=True)]
-        return reference.multi_head(part.attention, h + np.transpose(convolved), cfg)
-
-    return stack_with(mix, p, x, cfg)
-
-
 def gru_mixer(p, x, cfg):
     def mix(part, h):
         u_r, u_z = np.split(f64(part.gates.kernel), 2, axis=1)
@@ -89,6 +73,119 @@ def forgetting_attention(p, x, cfg):
         kept = np.array([[f[j + 1 : i + 1].prod(axis=0) for j in at] for i in at])  # Of key j, by the time of query i.
         q, (k, v) = queries(part.attention, h, cfg), keys_and_values(part.attention, h, cfg)
         return linear(part.attention.out, joined_heads(q, k, v, cfg, bias=np.log(kept).transpose(2, 0, 1)))
+
+    return stack_with(mix, p, x, cfg)
+
+
+def for_each_query_head(x, cfg):
+    return np.repeat(x, cfg.num_heads // x.shape[1], axis=1)
+
+
+def unit_length(x):
+    return x / np.sqrt((x**2).sum(axis=-1, keepdims=True) + 1e-6)
+
+
+def sparse_attention(p, x, cfg):
+    def mix(part, h):
+        q, (k, v) = queries(part.attention, h, cfg), keys_and_values(part.attention, h, cfg)
+        w = linear(part.index_weights, h)
+        index_q = linear(part.index_query, h).reshape(*w.shape, -1)
+        index_k = normed(part.index_norm, linear(part.index_key, h), cfg)[:, None]
+        if cfg.positions == "rope":
+            index_q, index_k = (reference.rope(y, np.arange(len(h)), cfg.rope_base) for y in (index_q, index_k))
+        z = []
+        for t in range(len(h)):
+            index = [w[t] @ np.maximum(index_q[t] @ index_k[s, 0], 0) for s in range(t + 1)]
+            chosen = np.argsort(-np.array(index), kind="stable")[: part.top_k]  # The earlier token wins a tie.
+            z.append(reference.attention(q[t : t + 1], k[chosen], v[chosen]).ravel())
+        return linear(part.attention.out, np.array(z))
+
+    return stack_with(mix, p, x, cfg)
+
+
+def stick_breaking(p, x, cfg):
+    """It has no positions, whatever `cfg` says."""
+
+    def mix(part, h):
+        unrotated = cfg.replace(positions="none")
+        q, z = queries(part.attention, h, unrotated), []
+        k, v = (for_each_query_head(y, cfg) for y in keys_and_values(part.attention, h, unrotated))
+        for t in range(len(h)):
+            stick, total = 1.0, np.zeros_like(v[t])
+            for s in reversed(range(t)):
+                beta = sigmoid((q[t] * k[s]).sum(axis=-1, keepdims=True) / np.sqrt(q.shape[-1]))
+                stick, total = stick * (1 - beta), total + stick * beta * v[s]
+            z.append(total.ravel())
+        return linear(part.attention.out, np.array(z))
+
+    return stack_with(mix, p, x, cfg)
+
+
+def compressed_keys(p, x, cfg):
+    def mix(part, h):
+        q, (k, v) = queries(part.attention, h, cfg), keys_and_values(part.attention, h, cfg)
+        gates, block_keys, block_values, z = sigmoid(linear(part.gates, h)).reshape(len(h), -1, 2), [], [], []
+        for t in range(len(h)):
+            latest = list(range(t, -1, -1))[: part.block]
+            if (t + 1) % part.block == 0:
+                block_keys.append(linear(part.compress_key, np.hstack(k[latest])))
+                block_values.append(linear(part.compress_value, np.hstack(v[latest])))
+            y = gates[t, :, 1:] * reference.attention(q[t : t + 1], k[latest], v[latest])
+            if block_keys:
+                y += gates[t, :, :1] * reference.attention(q[t : t + 1], np.array(block_keys), np.array(block_values))
+            z.append(y.ravel())
+        return linear(part.attention.out, np.array(z))
+
+    return stack_with(mix, p, x, cfg)
+
+
+def rg_lru(p, x, cfg):
+    def mix(part, h):
+        (inputs, gate), unit = np.split(linear(part.inputs, h), 2, axis=-1), part.unit
+        filters, states = f64(part.conv.filters)[::-1], [0.0]
+        for t in range(len(h)):
+            u = sum(w * inputs[t - back] for back, w in enumerate(filters[: t + 1]))
+            r, i = sigmoid(linear(unit.recurrence_gate, u)), sigmoid(linear(unit.input_gate, u))
+            a = sigmoid(f64(unit.decay_logit)) ** (8 * r)
+            states.append(a * states[-1] + np.sqrt(1 - a**2) * i * u)
+        return linear(part.out, np.array(states[1:]) * reference.ACTIVATIONS["gelu_tanh"](gate))
+
+    return stack_with(mix, p, x, cfg)
+
+
+def delta_product(p, x, cfg):
+    def mix(part, h):
+        silu, by_write = reference.ACTIVATIONS["silu"], (len(h), part.writes, cfg.num_heads, -1)
+        q = unit_length(silu(linear(part.query, h)).reshape(len(h), cfg.num_heads, -1))
+        k, v = unit_length(silu(linear(part.key, h)).reshape(by_write)), silu(linear(part.value, h)).reshape(by_write)
+        beta, z, identity = 2 * sigmoid(linear(part.beta, h)).reshape(by_write), np.zeros(q.shape), np.eye(q.shape[-1])
+        for head in range(cfg.num_heads):
+            state = 0 * identity
+            for t in range(len(h)):
+                product, added = identity, 0 * identity
+                for key, value, b in zip(k[t, :, head], v[t, :, head], beta[t, :, head], strict=True):
+                    householder = identity - b * np.outer(key, key)
+                    product, added = householder @ product, householder @ added + b * np.outer(key, value)
+                state = product @ state + added
+                z[t, head] = state.T @ q[t, head]
+        return linear(part.out, normed(part.norm, z, cfg).reshape(h.shape))
+
+    return stack_with(mix, p, x, cfg)
+
+
+def rwkv7(p, x, cfg):
+    def mix(part, h):
+        mu, before = f64(part.shift), np.vstack([np.zeros_like(h[:1]), h[:-1]])
+        inputs = np.split(linear(part.inputs, (1 - mu) * h + mu * before), 5, axis=-1)
+        r, k, v, d, a = (y.reshape(len(h), cfg.num_heads, -1) for y in inputs)
+        w, a, alpha = np.exp(-sigmoid(d) / np.sqrt(np.e)), sigmoid(a), f64(part.replacement)
+        kappa, k, z = unit_length(k * f64(part.removal)), k * (1 - alpha + alpha * a), np.zeros(v.shape)
+        for head in range(cfg.num_heads):
+            state = np.zeros((v.shape[-1], k.shape[-1]))
+            for at in ((t, head) for t in range(len(h))):
+                state = state @ (np.diag(w[at]) - np.outer(kappa[at], a[at] * kappa[at])) + np.outer(v[at], k[at])
+                z[at] = r[at] @ state.T
+        return linear(part.out, normed(part.norm, z, cfg).reshape(h.shape))
 
     return stack_with(mix, p, x, cfg)
 
@@ -174,12 +271,14 @@ def users_lora(p, x, cfg):
 
 
 TWINS = {
+    "compressed_keys": compressed_keys,
+    "delta_product": delta_product,
     "forgetting_attention": forgetting_attention,
-    "gated_attention": gated_attention,
     "gru_mixer": gru_mixer,
     "hyper_connections": hyper_connections,
-    "looped_block": looped_block,
+    "rg_lru": rg_lru,
+    "rwkv7": rwkv7,
     "shared_keys": shared_keys,
-    "short_convolution": short_convolution,
-    "value_residual": value_residual,
+    "sparse_attention": sparse_attention,
+    "stick_breaking": stick_breaking,
 }

@@ -281,7 +281,7 @@ class TestSoundModels:
         report = jf.check(params, normal(2, 15, 5), cfg, mask=jf.Mask(np.arange(15) < np.array([[15], [9]])))
         assert skipped(report) == {"padded middle", *PACKED, *CAUSAL, "bfloat16 state"}
 
-    @pytest.mark.parametrize("name", ["gated_attention", "logit_lens", "stochastic_depth", "agent_memory"])
+    @pytest.mark.parametrize("name", ["logit_lens", "stochastic_depth", "agent_memory"])
     def test_examples_of_language_models(self, name):
         module = example(name)
         assert not skipped(jf.check(module.init(jax.random.key(0), module.CFG), TOKENS % 4, module.CFG))
