@@ -95,7 +95,7 @@ class TestKimiDeltaAttention:
 
     def test_the_output_and_the_gradient(self, pair):
         mixer, expected = pair
-        close(ours_both_ways(lambda x: (mixed(mixer, x, self.CFG),), [self.X], [self.COTANGENT]), expected, 5e-5)
+        close(ours_both_ways(lambda x: (mixed(mixer, x, self.CFG),), [self.X], [self.COTANGENT]), expected)
 
     def test_decoded_in_pieces(self, pair):
         mixer, ((expected,), _) = pair
@@ -104,7 +104,7 @@ class TestKimiDeltaAttention:
         for piece in np.split(self.X, [74, 75, 76], axis=1):
             y, cache = jf.decode_stack(stack, piece, self.CFG, cache)
             outputs.append(np.asarray(y) - piece)
-        close(np.concatenate(outputs, axis=1), expected, 5e-5)
+        close(np.concatenate(outputs, axis=1), expected)
 
     def test_the_kernel_with_heads_of_128_and_all_gradients(self):
         from transformers.models.kimi_linear.modeling_kimi_linear import chunk_kimi_delta_attention
@@ -119,7 +119,7 @@ class TestKimiDeltaAttention:
         state, d_state = normal(2, 1, 2, 128, 128)
         k, log_decay = k / np.linalg.norm(k, axis=-1, keepdims=True), -np.exp(rates + 1.5 * normal(2, 128) - 4)
         arguments = [q, k, v, log_decay, 1 / (1 + np.exp(normal(1, 150, 2))), state], [d_out, d_state]
-        close(ours_both_ways(ours, *arguments), theirs_both_ways(theirs, *arguments), 5e-5)
+        close(ours_both_ways(ours, *arguments), theirs_both_ways(theirs, *arguments))
 
 
 def test_the_sparse_example_chooses_the_keys_that_deepseeks_indexer_does():
