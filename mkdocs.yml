@@ -11,8 +11,6 @@ nav:
   - Building models:
       - The block and models: guide.md
       - Changing the block: changing.md
-      - Hybrid models: mixers.md
-      - Score and mask functions: programmable.md
   - Using models:
       - Generating: generating.md
       - Other libraries' models: other-libraries.md

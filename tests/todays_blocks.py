@@ -37,6 +37,11 @@ def init_hybrid(key, cfg):
     return with_blocks(jf.init_transformer(key, cfg), lambda block, index: block.replace(attention=mixers[index]))
 
 
+def init_kda(key, cfg):
+    mixer = jf.init_gated_delta(key, cfg, heads=4, key_heads=2, key_dim=3, max_beta=2.0, channel_decay=True)
+    return jf.modify(jf.init_transformer(key, cfg), "stack.blocks.*.attention", lambda _: mixer)
+
+
 def init_latent(key, cfg):
     """Each layer has every field of `Experts` that the other lacks."""
     count, d, norm = cfg.num_experts, cfg.d_model, jf.init_norm(cfg)
@@ -80,12 +85,13 @@ def gated_delta(p, h, cfg):
     """The paper's form: S ← α S (I − β k kᵀ) + β v kᵀ."""
     q, k, v, step = features_and_steps(p, h, p.key_heads or len(p.log_rate))
     q, k = (x / np.sqrt((x**2).sum(-1, keepdims=True) + 1e-6) for x in (q, k))
-    alpha, beta, z = np.exp(-np.exp(f64(p.log_rate)) * step), sigmoid(linear(p.beta, h)), np.zeros(v.shape)
+    alpha = np.exp(-np.exp(f64(p.log_rate))[:, None] * step.reshape(*v.shape[:2], -1))  # For a head, or its channels
+    beta, z = p.max_beta * sigmoid(linear(p.beta, h)), np.zeros(v.shape)
     for head in range(v.shape[1]):
         state = np.zeros((v.shape[2], k.shape[2]))
         for t in range(len(h)):
             erase = np.eye(k.shape[2]) - beta[t, head] * np.outer(k[t, head], k[t, head])
-            state = alpha[t, head] * state @ erase + beta[t, head] * np.outer(v[t, head], k[t, head])
+            state = (alpha[t, head] * state) @ erase + beta[t, head] * np.outer(v[t, head], k[t, head])
             z[t, head] = state @ q[t, head] / np.sqrt(k.shape[2])
     return linear(p.out, normed(p.norm, z, cfg).reshape(len(h), -1) * silu(linear(p.gate, h)))
 

@@ -42,8 +42,8 @@ class Mask(struct.PyTreeNode):
         pairs: The keys that each query may see, as booleans `[T, S]` or `[*batch, heads or 1, T, S]`.
         rule: A function `rule(at)` that returns booleans, and says the same as `pairs` without storing a `[T, S]`
             array. It must work element by element. Four arrays of `at` broadcast against each other: `at.batch`
-            is the row's flat index, `at.head` is the query head, and `at.query` and `at.key` are positions. See "Score
-            and mask functions" in the manual.
+            is the row's flat index, `at.head` is the query head, and `at.query` and `at.key` are positions. See
+            "Changing the block" in the manual.
         bidirectional: Tokens that are exempt from causality, `[*batch, S]`, as booleans or 0/1 integers. The tokens in
             each contiguous run of marked tokens see each other in both directions. Use it for the prefix of a prefix
             language model, or for an image's patches. Padding does not break a run. The window and the other fields

@@ -75,7 +75,7 @@ def attention(
         score: A function `score(scores, at)` that returns new scores, element by element. It runs after the bias and
             before the mask. `at` has four integer arrays that broadcast against the scores. `at.batch` is the index of
             the row in the flattened batch, and `at.head` is the query head. `at.query` and `at.key` are the positions
-            of the two tokens, which skip padding and restart in each packed sequence. See "Score and mask functions"
+            of the two tokens, which skip padding and restart in each packed sequence. See "Changing the block"
             in the manual.
         return_logsumexp: Whether to also return, for each query, the log of the sum of `exp(score)` over the keys
             that it sees.

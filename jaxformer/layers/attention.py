@@ -47,7 +47,7 @@ class AttentionParams(Part):
             together.
         key_norm: The same for the keys, of shape `[head_dim]` or `[num_kv_heads * head_dim]`, or None.
         score: A function `score(scores, at)` that changes the attention scores, such as a `RelativeBias`, or None. See
-            "Score and mask functions" in the manual.
+            "Changing the block" in the manual.
         gate: The output gate (Qiu et al., 2025), a `Linear` from `d_model` to `num_heads * head_dim`, or None. The
             heads' outputs are multiplied by `sigmoid(gate(x))` before `out`.
         sinks: Learned attention sinks (OpenAI, 2025, gpt-oss), `[num_heads]`, or None. A sink is one more score in a

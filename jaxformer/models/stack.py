@@ -39,7 +39,7 @@ class StackParams(Part):
             leading axis instead, as `stack_layers` returns them.
         final_norm: The `Norm` that is applied after the last block, with a scale of `[d_model]`, or `None`.
         score: A score function, such as a `RelativeBias`, that the self-attention of every layer shares, or `None`. It
-            acts before a layer's own score function. See "Score and mask functions" in the manual.
+            acts before a layer's own score function. See "Changing the block" in the manual.
     """
 
     blocks: Annotated[Any, BlockParams] = field("layers")

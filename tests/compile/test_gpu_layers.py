@@ -102,6 +102,44 @@ def test_a_decoding_step_with_a_relative_bias():
     assert not program.count(COND)
 
 
+def top_k(h, *, site):
+    def attend(q, keys, visible):
+        scores, chosen = jax.lax.top_k(jnp.where(visible, keys @ q, -jnp.inf), min(64, len(keys)))
+        return jax.nn.softmax(scores) @ keys[chosen]
+
+    return site.map_queries(attend, h, h, every=4)
+
+
+def parallel_scan(h, *, site):
+    return site.associative_scan(lambda a, b: (a[0] * b[0], b[0] * a[1] + b[1]), (1, 0), (jnp.cos(h), h))[1]
+
+
+def serial_scan(h, *, site):
+    return site.scan(lambda state, x: (jnp.tanh(state + x),) * 2, jnp.zeros(h.shape[-1]), h)
+
+
+def two_writes_that_erase(h, *, site):
+    q = h.reshape(*h.shape[:-1], 2, 64)
+    k = jnp.stack([q, jnp.sin(q)], axis=-3)
+    return site.linear_attention(q, k, k, erase=jnp.cos(k), log_decay=-abs(q)).reshape(h.shape)
+
+
+@pytest.mark.parametrize(
+    ("part", "lengths"),
+    [(top_k, {64}), (parallel_scan, set()), (serial_scan, {128, 32}), (two_writes_that_erase, {128})],
+)
+def test_the_loops_of_a_mixer_have_known_lengths(part, lengths):
+    cfg = jf.Config(d_model=128, num_heads=2, num_layers=1, causal=True, positions="none", dtype=BF16)
+    stack, x = jf.StackParams((jax.tree_util.Partial(part),)), jax.ShapeDtypeStruct((2, 4096, 128), BF16)
+    ids = jax.ShapeDtypeStruct((2, 4096), jnp.int32)
+    program = gradients(lambda x, ids: jf.stack(stack, x, cfg, mask=jf.Mask(ids > 0, ids)), x, ids)
+    assert set(turns(program)) == lengths and program.count(WHILE) == len(turns(program)) and not program.count(COND)
+
+    cache = jax.eval_shape(lambda: jf.init_cache(cfg, 2, 4096, params=stack))
+    step = build(jf.decode_stack, stack, jax.ShapeDtypeStruct((2, 1, 128), BF16), cfg, cache, chip="h100")
+    assert not step.count(WHILE) and not step.count(COND)
+
+
 def test_top_p_takes_a_known_number_of_turns():
     logits = jax.ShapeDtypeStruct((64, 128_000), F32)
     program = build(Sampler(top_p=0.9).choose, logits, KEY, chip="h100")

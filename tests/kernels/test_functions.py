@@ -1,14 +1,13 @@
 """Score and mask functions, and the logsumexp, against the formula with every score in memory."""
 
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from helpers import ROOT, close, compile_fully, make, normal, run_jitted, strict
+from helpers import ROOT, close, compile_fully, example, make, normal, run_jitted, strict
 from jax.tree_util import Partial
 
 import jaxformer as jf
@@ -238,13 +237,13 @@ def test_relative_bias_has_t5s_buckets(buckets, reach, both):
 
 
 @pytest.mark.slow
-def test_the_gallery_against_masks_that_are_built_pair_by_pair(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    shown, names = {}, {"jax": jax, "jnp": jnp, "jf": jf, "plt": pytest.importorskip("matplotlib.pyplot")}
-    names["show"] = lambda name, **options: shown.update({name: options})
-    gallery = (ROOT / "docs/programmable.md").read_text().split("\n## Gallery\n")[1]
-    for code in re.findall(r"```python\n(.*?)```", gallery, re.DOTALL)[1:]:  # The first defines `show`.
-        exec(code, names)
+def test_the_example_of_patterns_against_masks_that_are_built_pair_by_pair(tmp_path):
+    patterns = example("attention_patterns")
+    shown = patterns.PATTERNS
+    patterns.draw(tmp_path / "prefix.png", shown["prefix"])
+    np.testing.assert_array_equal(
+        *(patterns.plt.imread(x / "prefix.png")[..., :3] for x in (tmp_path, ROOT / "docs/figures"))
+    )
 
     def table(fn):
         return np.array([[fn(i, j) for j in range(64)] for i in range(64)])
@@ -266,11 +265,6 @@ def test_the_gallery_against_masks_that_are_built_pair_by_pair(tmp_path, monkeyp
     for name, options in shown.items():
         out = jf.attention(q, k, v, backend="tiled", **options)
         close(out, reference.batched_attention(q, k, v, **expected[name]))
-
-    sinks, bias = normal(4), np.zeros((1, 4, 64, 65))
-    bias[..., 0] = sinks[:, None]
-    with_a_null_key = [np.pad(x, [(0, 0), (1, 0), (0, 0), (0, 0)]) for x in (k, v)]
-    close(names["with_sinks"](q, k, v, sinks), reference.batched_attention(q, *with_a_null_key, causal=True, bias=bias))
 
 
 @pytest.mark.slow

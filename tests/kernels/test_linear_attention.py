@@ -15,34 +15,50 @@ LENGTH = 150  # Two whole steps of 64 tokens, and a part of one.
 
 def recurrence(inputs, sequences):
     """`sequences` [batch, length] numbers each token's sequence, with -1 at padding."""
-    x = jax.tree.map(f64, inputs)
-    q, k = (np.repeat(x[name], x["v"].shape[2] // x[name].shape[2], axis=2) for name in "qk")
-    out, states = np.zeros(x["v"].shape), x["state"].copy()
+    x = {name: x if np.iscomplexobj(x) else f64(x) for name, x in inputs.items()}
+    dtype = np.result_type(*x.values())
+    if x["k"].ndim == 4:  # One write for each token
+        x |= {name: x[name][:, :, None] for name in x.keys() & {"k", "v", "beta", "erase"}}
+    (*_, writes, heads, value_dim), states = x["v"].shape, x["state"].astype(dtype)
+    q, k = (np.repeat(x[name], heads // x[name].shape[-2], axis=-2) for name in "qk")
+    out = np.zeros((*sequences.shape, heads, value_dim), dtype)
     for row, state in enumerate(states):
         current = None
         for t in np.flatnonzero(sequences[row] >= 0):
             if current not in (None, sequences[row, t]):
                 state[...] = 0
-            current, u = sequences[row, t], x["v"][row, t]
+            current = sequences[row, t]
             if "log_decay" in x:
-                state *= np.exp(x["log_decay"][row, t])[:, None, None]
-            if "beta" in x:
-                u = x["beta"][row, t][:, None] * (u - np.einsum("hkv,hk->hv", state, k[row, t]))
-            state += k[row, t][:, :, None] * u[:, None, :]
+                state *= np.exp(x["log_decay"][row, t]).reshape(heads, -1, 1)
+            for at in ((row, t, write) for write in range(writes)):
+                u = x["v"][at]
+                if "beta" in x:
+                    u = x["beta"][at][:, None] * (u - np.einsum("hkv,hk->hv", state, k[at]))
+                if "erase" in x:
+                    u = u - np.einsum("hkv,hk->hv", state, x["erase"][at])
+                state += k[at][:, :, None] * u[:, None, :]
             out[row, t] = np.einsum("hkv,hk->hv", state, q[row, t])
     return out, states
 
 
-def draw(batch=2, length=LENGTH, key_heads=2, heads=4, key_dim=5, value_dim=3):
-    k, rng = normal(batch, length, key_heads, key_dim, seed=1), np.random.default_rng(0)
-    return {
-        "q": normal(*k.shape),
-        "k": k / np.linalg.norm(k, axis=-1, keepdims=True),
-        "v": normal(batch, length, heads, value_dim),
-        "log_decay": -0.2 * rng.random((batch, length, heads), np.float32),
-        "beta": rng.random((batch, length, heads), np.float32),
+def draw(batch=2, length=LENGTH, key_heads=2, heads=4, key_dim=5, value_dim=3, *, form="delta"):
+    """`form` has "delta", "erase" or neither. It may also have "channels" and "writes"."""
+    tokens = (batch, length)
+    writes, channels = (*tokens, 3) if "writes" in form else tokens, (key_dim,) * ("channels" in form)
+    k, rng = normal(*writes, key_heads, key_dim, seed=1), np.random.default_rng(0)
+    k /= np.linalg.norm(k, axis=-1, keepdims=True)
+    inputs = {
+        "q": normal(*tokens, key_heads, key_dim),
+        "k": k,
+        "v": normal(*writes, heads, value_dim),
+        "log_decay": -0.2 * rng.random((*tokens, heads, *channels), np.float32),
         "state": normal(batch, heads, key_dim, value_dim),
     }
+    if "delta" in form:
+        inputs["beta"] = rng.random((*writes, heads), np.float32)
+    if "erase" in form:
+        inputs["erase"] = k.repeat(heads // key_heads, axis=-2) * rng.random((*writes, heads, key_dim), np.float32)
+    return inputs
 
 
 def packing(length=LENGTH):
@@ -66,10 +82,11 @@ def with_derivatives(inputs, mask, tangents, cotangents):
 
 
 def check(inputs, sequences, tolerance=1e-5, put=lambda name, x: x):
-    """The results, the `jvp`, and each input's gradient along a direction, against central differences."""
+    """The results, the `jvp`, and each input's gradient along a direction, against complex-step derivatives."""
     dtype = inputs["v"].dtype
     tangents = {name: normal(*x.shape, seed=2, dtype=x.dtype) for name, x in inputs.items()}
-    cotangents = normal(*inputs["v"].shape, seed=3, dtype=dtype), normal(*inputs["state"].shape, seed=3, dtype=dtype)
+    shapes = (*sequences.shape, *inputs["v"].shape[-2:]), inputs["state"].shape
+    cotangents = tuple(normal(*shape, seed=3, dtype=dtype) for shape in shapes)
     dirty = {name: x.copy() for name, x in inputs.items()}
     for name in dirty.keys() - {"state"}:
         dirty[name][sequences < 0] = np.nan
@@ -80,10 +97,8 @@ def check(inputs, sequences, tolerance=1e-5, put=lambda name, x: x):
 
     total = [0, 0]
     for name, along in tangents.items():
-        ahead, behind = (
-            recurrence(inputs | {name: f64(inputs[name]) + h * f64(along)}, sequences) for h in (1e-5, -1e-5)
-        )
-        differences = [(a - b) / 2e-5 for a, b in zip(ahead, behind, strict=True)]
+        moved = recurrence(inputs | {name: f64(inputs[name]) + 1e-20j * f64(along)}, sequences)
+        differences = [x.imag / 1e-20 for x in moved]
         total = [a + b for a, b in zip(total, differences, strict=True)]
         expected = sum((x * cotangent).sum() for x, cotangent in zip(differences, cotangents, strict=True))
         terms = f64(gradients[name]) * along
@@ -91,12 +106,19 @@ def check(inputs, sequences, tolerance=1e-5, put=lambda name, x: x):
     close(slopes, tuple(total), max(tolerance, 1e-8))
 
 
-def test_packed_and_padded_with_a_state():
-    check(draw(), packing())
+FORMS = ["delta", "delta channels", "channels", "erase", "erase channels writes", "delta writes"]
+
+
+@pytest.mark.parametrize("form", slow_except(FORMS, "delta"))
+def test_packed_and_padded_with_a_state(form):
+    check(draw(form=form), packing())
 
 
 EXTREMES = {
     "a decay of -200 throughout": lambda x: x["log_decay"].fill(-200),
+    "-25 over a whole chunk": lambda x: x["log_decay"][:, 32:64].fill(-25),
+    "-25 throughout": lambda x: x["log_decay"].fill(-25),
+    "-inf in the first channel or head": lambda x: x["log_decay"][:, ::5, ..., 0].fill(-np.inf),
     "-200 among small decays": lambda x: x["log_decay"][:, ::7].fill(-200),
     "-inf among small decays": lambda x: x["log_decay"][:, ::9].fill(-np.inf),
     "-inf throughout": lambda x: x["log_decay"].fill(-np.inf),
@@ -106,10 +128,18 @@ EXTREMES = {
 }
 
 
+@pytest.mark.parametrize("form", ["delta", slow("delta channels")])
 @pytest.mark.parametrize("extreme", EXTREMES)
-def test_extremes(extreme):
-    EXTREMES[extreme](inputs := draw())
+def test_extremes(extreme, form):
+    EXTREMES[extreme](inputs := draw(form=form))
     check(inputs, np.zeros((2, LENGTH), int))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["erase", "erase channels writes", "delta writes"])
+@pytest.mark.parametrize("extreme", ["-25 over a whole chunk", "-inf among small decays"])
+def test_extreme_decays_in_other_forms(extreme, form):
+    test_extremes(extreme, form)
 
 
 def test_a_row_of_padding_keeps_its_state():
@@ -122,21 +152,27 @@ def test_without_decay_or_the_delta_rule(left_out):
     check({name: x for name, x in draw().items() if name not in left_out}, packing())
 
 
-@pytest.mark.parametrize("length", slow_except([1, 2, 13, 32, 33, 64], 1))
-def test_short_lengths(length):
-    check(draw(length=length), np.stack([np.arange(length) // 5, np.arange(length) % 2 - 1]))
+SHORT = [(length, "delta") for length in (1, 2, 13, 32, 33, 64)]
+SHORT += [(1, "erase channels"), (1, "delta writes"), (2, "channels"), (7, "delta channels")]
+
+
+@pytest.mark.parametrize(("length", "form"), slow_except(SHORT, (1, "delta"), (1, "erase channels")))
+def test_short_lengths(length, form):
+    check(draw(length=length, form=form), np.stack([np.arange(length) // 5, np.arange(length) % 2 - 1]))
 
 
 @pytest.mark.slow
-def test_float64():
+@pytest.mark.parametrize("form", ["delta", "erase channels writes"])
+def test_float64(form):
     with jax.enable_x64():
-        check(jax.tree.map(f64, draw()), packing(), 1e-12)
+        check(jax.tree.map(f64, draw(form=form)), packing(), 1e-12)
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("form", ["delta", "delta channels"])
 @pytest.mark.parametrize("shape", [(1, 5000, 1, 2, 64, 64), (1, 1000, 2, 2, 128, 128)], ids=str)
-def test_real_sizes(shape):
-    inputs = draw(*shape)
+def test_real_sizes(shape, form):
+    inputs = draw(*shape, form=form)
     check(inputs | {"log_decay": inputs["log_decay"] / 50}, np.zeros(shape[:2], int))
 
 
@@ -228,6 +264,11 @@ def test_no_tokens():
         ({"v": normal(2, LENGTH, 3, 3)}, "a multiple of its heads"),
         ({"beta": normal(2, LENGTH, 2)}, r"beta must have shape \[\*batch, length, heads\] = \(2, 150, 4\)"),
         ({"log_decay": normal(2, LENGTH, 4, 3)}, "log_decay must have shape"),
+        ({"erase": normal(2, LENGTH, 4, 5)}, "beta or erase, not both"),
+        ({"beta": None, "erase": normal(2, LENGTH, 2, 5)}, r"erase must have shape .* = \(2, 150, 4, 5\)"),
+        ({"k": normal(2, LENGTH, 3, 2, 5)}, "v must have the leading axes of k"),
+        ({"k": normal(2, LENGTH, 3, 2, 5), "v": normal(2, LENGTH, 3, 4, 3)}, "beta must .*length, writes, heads"),
+        ({"k": normal(2, LENGTH, 65, 2, 5)}, "the number of writes for each token must be .*64"),
         ({"state": normal(2, 4, 3, 5)}, r"state must have shape .* = \(2, 4, 5, 3\)"),
         ({"mask": jf.Mask(pairs=np.ones((LENGTH, LENGTH), bool))}, "cannot follow mask.pairs or mask.rule"),
         ({"mask": jf.Mask(rule=lambda at: at.key > 0)}, "cannot follow mask.pairs or mask.rule"),

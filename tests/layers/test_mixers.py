@@ -294,6 +294,16 @@ def test_a_setting_is_saved(tmp_path, changes):
     assert jf.load(tmp_path / "model.safetensors")[1] == SMALL.replace(**changes)
 
 
+def test_the_options_of_the_delta_rule_are_saved(tmp_path):
+    mixer = make(lambda key, cfg: jf.init_gated_delta(key, cfg, max_beta=2, channel_decay=True), SMALL)
+    jf.save(tmp_path / "mixer.safetensors", mixer, SMALL)
+    loaded = jf.load(tmp_path / "mixer.safetensors")[0]
+    assert (loaded.max_beta, loaded.channel_decay, loaded.step_bias.shape) == (2.0, True, (16,))
+    chex.assert_trees_all_equal(loaded, mixer)
+    with pytest.raises(ValueError, match="max_beta must be above 0 and at most 2"):
+        jf.init_gated_delta(jax.random.key(0), SMALL, max_beta=2.5)
+
+
 def test_flax_holds_a_hybrid_with_the_same_specs_and_decay():
     params, mesh = make(jf.init_transformer, EVERY_MIXER), jax.sharding.AbstractMesh((2, 2), ("data", "model"))
     variables = linen.Transformer.from_params(params)

@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import small_parts
 import todays_blocks
 import twins
-from harness import CFG, MODES, Case
-from helpers import LoRA, example, make, normal, slow_except
+from harness import CFG, MODES, PACKED, PADDED, Case, inputs, packing
+from helpers import LoRA, example, make, normal, run_jitted, slow_except
+from reference import f64
 
 import jaxformer as jf
 
@@ -36,6 +38,9 @@ OTHERS = {
     "mixing": (changed_parts.init_mixing, changed_parts.twin, CFG),
     "mixing in windows": (changed_parts.init_mixing, changed_parts.twin, TWO_LAYERS.replace(window=3)),
     "hybrid": (todays_blocks.init_hybrid, todays_blocks.twin, todays_blocks.HYBRID),
+    "kda": (todays_blocks.init_kda, todays_blocks.twin, TWO_LAYERS),
+    "value_residual": (small_parts.init_value_residual, twins.value_residual, CFG),
+    "looped_block": (small_parts.init_looped_block, twins.looped_block, CFG),
     "latent": (todays_blocks.init_latent, todays_blocks.twin, todays_blocks.LATENT),
     "diffusion": (init_diffusion, twins.diffusion, TWO_LAYERS, lambda x: jnp.cos(jnp.nan_to_num(x))),
     "stochastic_depth": (example("stochastic_depth").init, twins.stochastic_depth, TWO_LAYERS, lambda x: 0.5),
@@ -61,9 +66,11 @@ CASES = [
 CASES += [(name, "with_resets") for name in ("remembering", "attending", "hybrid", "latent")]
 CASES += [("mixing", mode) for mode in MODES if "work" not in mode]
 CASES += [("mixing in windows", mode) for mode in ("packed", "decoded", "with_resets", "in_beams", "Explicit batch")]
-# The examples of mixers. Each also runs `check` on itself, in tests/test_examples.py.
-CASES += [(name, mode) for name in twins.TWINS for mode in ("packed", "decoded", "saved", "Explicit batch")]
-CASES += [(name, MESHES[1 + index % 3]) for index, name in enumerate(twins.TWINS)]
+# Each example of a mixer also runs `check` on itself, in tests/test_examples.py.
+SMALL_CASES = [*twins.TWINS, "kda", "value_residual", "looped_block"]
+CASES += [(name, mode) for name in SMALL_CASES for mode in ("packed", "decoded", "saved", "Explicit batch")]
+CASES += [(name, MESHES[1 + index % 3]) for index, name in enumerate(SMALL_CASES)]
+CASES += [(name, "with_resets") for name in ("kda", "compressed_keys", "rg_lru")]
 # Parts that mix no tokens, and a block that lacks a part.
 CASES += [
     (name, mode)
@@ -75,6 +82,26 @@ CASES += [
 @pytest.mark.parametrize(("name", "mode"), slow_except(CASES, ("remembering", "decoded"), ("hybrid", "packed")))
 def test_against_a_twin(name, mode):
     MODES[mode](case(name))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mixing", "kda", *twins.TWINS])
+def test_in_bfloat16(name):
+    """Packed with gradients, and decoded. It takes the median error, since rounding can change a choice of keys."""
+    params, half = case(name).params, case(name).cfg.replace(dtype=jnp.bfloat16)
+
+    def loss(stack):
+        y = jf.stack(stack, inputs(PACKED), half, mask=packing(PACKED))
+        return y.astype(jnp.float32).sum(), y
+
+    gradients, whole = run_jitted(jax.grad(loss, has_aux=True), params.stack)
+    cache = jf.init_cache(half, 4, 8, params=params.stack)
+    decoded, cache = jf.decode_stack(params.stack, inputs(PADDED), half, cache, mask=jf.Mask(PADDED >= 0))
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(gradients))
+    for found, sequences in ((whole, PACKED), (decoded, PADDED)):
+        expected = case(name).expected(inputs(sequences), sequences)
+        assert found.dtype == jnp.bfloat16
+        assert np.median(abs(f64(found) - expected)[sequences >= 0]) < 0.02 * abs(expected).max()
 
 
 @pytest.mark.slow
