@@ -162,15 +162,15 @@ def _decayed_by_channel(q: Array, erase: Array | None, k: Array, log_decay: Arra
     *leading, n, width = log_decay.shape
     q, k = (jnp.broadcast_to(x, log_decay.shape) for x in (q, k))
     readers = [x * jnp.exp(log_decay) for x in (q, erase) if x is not None]
-    # XLA 0.10's CPU runtime crashes on sums over arrays with many axes, so the leading ones become one.
-    count = math.prod(leading) * n
+    # Before JAX 0.12, a CPU crashes on arrays with too many axes. The rows and the groups stay easy for a mesh to split.
+    tokens = *leading[:2], math.prod(leading[2:]) * n
     runs = _Runs(
-        readers=reshaped(jnp.stack(readers, axis=-2), (count, len(readers), width)),
-        keys=reshaped(k, (count, 1, width)),
-        log_decay=reshaped(log_decay, (count, 1, width)),
-        products=jnp.zeros((count, len(readers), 1), k.dtype),
+        readers=reshaped(jnp.stack(readers, axis=-2), (*tokens, len(readers), width)),
+        keys=reshaped(k, (*tokens, 1, width)),
+        log_decay=reshaped(log_decay, (*tokens, 1, width)),
+        products=jnp.zeros((*tokens, len(readers), 1), k.dtype),
     )
-    while (length := runs.keys.shape[1]) < n:
+    while (length := runs.keys.shape[-2]) < n:
         runs = _joined(runs, min(RUNS_JOINED, n // length))
 
     decayed_q, *decayed_erase = jnp.unstack(reshaped(runs.readers, (*leading, n, len(readers), width)), axis=-2)
@@ -189,28 +189,29 @@ def _decayed_by_channel(q: Array, erase: Array | None, k: Array, log_decay: Arra
 class _Runs(NamedTuple):
     """Runs of n consecutive tokens. Each token has r readers: its q, and its `erase` if it has one."""
 
-    readers: Array  # [runs, n · r, key_dim], decayed from the run's start.
-    keys: Array  # [runs, n, key_dim], decayed to the run's end.
-    log_decay: Array  # [runs, 1, key_dim], over the whole run.
-    products: Array  # [runs, n · r, n], of each reader with the earlier keys of its run.
+    readers: Array  # [..., runs, n · r, key_dim], decayed from the run's start.
+    keys: Array  # [..., runs, n, key_dim], decayed to the run's end.
+    log_decay: Array  # [..., runs, 1, key_dim], over the whole run.
+    products: Array  # [..., runs, n · r, n], of each reader with the earlier keys of its run.
 
 
 def _joined(runs: _Runs, count: int) -> _Runs:
     """Each `count` consecutive runs as one."""
 
     def side_by_side(x: Array) -> Array:
-        return reshaped(x, (x.shape[0] // count, count, *x.shape[1:]))
+        return reshaped(x, (*x.shape[:-3], x.shape[-3] // count, count, *x.shape[-2:]))
 
-    pieces = (runs.readers, runs.keys, jnp.exp(runs.log_decay), runs.products)
-    first, *later = zip(*(jnp.unstack(side_by_side(x), axis=1) for x in pieces), strict=True)
-    readers, keys, so_far, products = [first[0]], first[1], first[2], [first[3]]
-    for own_readers, own_keys, decay, own_products in later:
-        products.append(jnp.concatenate([own_readers @ keys.mT, own_products], axis=2))
-        readers.append(own_readers * so_far)
-        keys, so_far = jnp.concatenate([keys * decay, own_keys], axis=1), so_far * decay
-    products = [pad_axis(x, 2, keys.shape[1]) for x in products]
-    log_decay = side_by_side(runs.log_decay).sum(axis=1)
-    return _Runs(jnp.concatenate(readers, axis=1), keys, log_decay, jnp.concatenate(products, axis=1))
+    arrays = (runs.readers, runs.keys, jnp.exp(runs.log_decay), runs.products)
+    own_readers, own_keys, decays, own_products = (jnp.unstack(side_by_side(x), axis=-3) for x in arrays)
+    readers, keys, decay_so_far, products = [own_readers[0]], own_keys[0], decays[0], [own_products[0]]
+    for run in range(1, count):
+        products.append(jnp.concatenate([own_readers[run] @ keys.mT, own_products[run]], axis=-1))
+        readers.append(own_readers[run] * decay_so_far)
+        keys = jnp.concatenate([keys * decays[run], own_keys[run]], axis=-2)
+        decay_so_far *= decays[run]
+    products = [pad_axis(x, -1, keys.shape[-2]) for x in products]
+    log_decay = side_by_side(runs.log_decay).sum(axis=-3)
+    return _Runs(jnp.concatenate(readers, axis=-2), keys, log_decay, jnp.concatenate(products, axis=-2))
 
 
 def _decays(log_decay: Array) -> tuple[Array, Array]:
