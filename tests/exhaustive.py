@@ -22,7 +22,7 @@ REPEATS = {
     "test_under_strict_settings_and_in_bfloat16": r"sharing",
     "test_faults_from_a_seed": r"^(?!0$)",
     "test_examples_of_language_models": r"^(?!agent_memory)",
-    "test_examples_of_parts_pass_the_check_and_count": r"^(hyper_connections|looped_block|value_residual|short_conv)",
+    "test_examples_of_parts_pass_the_check_and_count": r"^(?!sparse_att|compressed|rg_lru|stick)",
     "test_each_learns_from_scratch_in_bfloat16": r"mamba2|latent",
     "test_logits_gradients_and_the_last_cache": r"rope|function",
     "test_outputs_and_gradients": r"(row_by_row|top_tokens|product)-length|(bare_arrays|pair_bias)-batch",

@@ -72,7 +72,7 @@ def linear_attention(
         beta: How much of the value stored under its key each write replaces, `[*batch, length, heads]`. The delta rule
             is stable while `beta` times the squared length of the key lies between 0 and 2.
         erase: The key whose stored value each write subtracts from its own, `[*batch, length, heads, key_dim]`. It
-            reads the state after the decay.
+            reads the state after the decay. To read it before, as RWKV-7 does, divide `erase` by the decay.
         mask: A `Mask` with `valid`, `segments` or both. Padded tokens leave the state unchanged. Each packed sequence
             after the first in a row starts from a state of zeros.
         state: The state before each row's first real token, `[*batch, heads, key_dim, value_dim]`. Pass the state

@@ -41,12 +41,7 @@ def map_queries(scope: Scope, fn: Callable[[Any, Any, Array], Any], queries: Any
         return _over_every_device(scope, Closure.of(fn), queries, keys, scoring)
 
     if scope.is_cross or scope.layer.entries is None:
-        numbers = (
-            masks.count_positions(scope.call.needed_context().mask, relations.source_shape)
-            if scope.is_cross
-            else scope.earlier_tokens()
-        )
-        return as_output(scope, over(*_kept_keys(scope, relations, keys, scoring, numbers, every)))
+        return as_output(scope, over(*_kept_keys(scope, relations, keys, scoring, every)))
     return as_output(scope, _with_cache(scope, scope.layer.entries, over, keys, scoring, every))
 
 
@@ -56,7 +51,12 @@ def _checked(scope: Scope, relations: Relations, keys: Any) -> Any:
     found = [x.shape for x in jax.tree.leaves(keys)]
     if not found or any(each[: len(shape)] != shape for each in found):
         raise ValueError(f"{METHOD} takes keys whose shapes start with [*batch, length] = {shape}, got {found}")
-    return jax.tree.map(lambda x: layouts.place(x, scope.row_layout, scope.layer.stream), keys)
+    return _by_rows(scope, keys)
+
+
+def _by_rows(scope: Scope, tree: Any) -> Any:
+    """Arrays [*batch, …], split by rows like the tokens, and otherwise whole."""
+    return jax.tree.map(lambda x: layouts.place(x, scope.row_layout, scope.layer.stream), tree)
 
 
 def _what_hides_keys(scope: Scope, relations: Relations) -> Scoring:
@@ -73,8 +73,8 @@ def _what_hides_keys(scope: Scope, relations: Relations) -> Scoring:
         biases += [passed.value for passed in scope.biases if passed.is_for_context == scope.is_cross]
     for bias in biases:
         is_seen = ~masks.hidden_by(bias.reshape((1,) * (scoring.key_slot.ndim - bias.ndim) + bias.shape))
-        is_seen = layouts.place(is_seen[..., None, :, :], scope.row_layout, scope.layer.stream)
-        pairs = is_seen if pairs is None else layouts.place(pairs, scope.row_layout, scope.layer.stream) & is_seen
+        is_seen = _by_rows(scope, is_seen[..., None, :, :])
+        pairs = is_seen if pairs is None else _by_rows(scope, pairs) & is_seen
     of_alibi = dict.fromkeys(["slopes", "query_position", "key_position", "query_remainder", "key_remainder"])
     return scoring.replace(pairs=pairs, bias=None, rule_sparsity=None, **of_alibi)
 
@@ -83,23 +83,20 @@ def _refuse_heads(scope: Scope, name: str) -> None:
     raise ValueError(f"{scope.who} calls {METHOD}, whose `visible` is the same for all heads, but {name} is by head")
 
 
-def _every_nth(scope: Scope, numbers: Array, valid: Array | None, every: int, most: int) -> tuple[Array, Array]:
-    """The indices [*batch, most] of the tokens whose keys are kept, and which of those indices are in use."""
-    is_kept = ((numbers + 1) % every == 0) & (True if valid is None else valid)
-    is_kept = jnp.broadcast_to(is_kept, (*scope.call.shape[:-1], is_kept.shape[-1]))
-    is_kept = layouts.place(is_kept, scope.row_layout, scope.layer.stream)
-    chosen = jnp.argsort(~is_kept, axis=-1, stable=True)[..., :most]
+def _every_nth(scope: Scope, numbers: Array, valid: Array | None, every: int) -> tuple[Array, Array]:
+    """The indices [*batch, S] of the tokens whose keys are kept, and which of those indices are in use."""
+    is_kept, length = ((numbers + 1) % every == 0) & (True if valid is None else valid), numbers.shape[-1]
+    is_kept = _by_rows(scope, jnp.broadcast_to(is_kept, (*scope.call.shape[:-1], length)))
+    chosen = jnp.argsort(~is_kept, axis=-1, stable=True)[..., : slots_for(length, every)]
     return chosen, layouts.take_by_row(is_kept, chosen)
 
 
-def _kept_keys(
-    scope: Scope, relations: Relations, keys: Any, scoring: Scoring, numbers: Array, every: int
-) -> tuple[Any, Scoring]:
+def _kept_keys(scope: Scope, relations: Relations, keys: Any, scoring: Scoring, every: int) -> tuple[Any, Scoring]:
     """With no cache: the keys that `every` keeps, and the scoring for them."""
     if every == 1:
         return keys, scoring
-    *batch, length = relations.source_shape
-    chosen, is_used = _every_nth(scope, numbers, relations.source_valid, every, slots_for(length, every))
+    batch, mask = scope.call.shape[:-1], scope.call.needed_context().mask if scope.is_cross else scope.call.mask
+    chosen, is_used = _every_nth(scope, masks.count_positions(mask, relations.source_shape), mask.valid, every)
 
     def of_chosen(x: Array) -> Array:
         if x.shape[len(batch) + 2] == 1:
@@ -125,9 +122,8 @@ def _with_cache(scope: Scope, entries: Entries, over: Any, new: Any, scoring: Sc
     """Store the new keys, and call `over(keys, scoring)` for all that the new queries may see."""
     placement, (*batch, length) = entries.placement, scope.call.shape
     flat = jax.tree.map(lambda x: x.reshape(*batch, length, math.prod(x.shape[len(batch) + 1 :])), new)
-    before, after = entries.add_mapped_keys(
-        scope.layer.numbered(f"{MAPPED_KEYS}{every} in {scope.path}"), flat, every, scope.layer.cfg, scope.who
-    )
+    name = scope.layer.numbered(f"{MAPPED_KEYS}{every} in {scope.path}")
+    before, after = entries.add_mapped_keys(name, flat, every, scope.layer.cfg, scope.who)
 
     def run(keys: _Keys) -> Any:
         def as_given(x: Array, given: Array) -> Array:
@@ -141,43 +137,41 @@ def _with_cache(scope: Scope, entries: Entries, over: Any, new: Any, scoring: Sc
         )
         return over(jax.tree.map(as_given, keys.values, new), for_keys)
 
-    if (
-        ring_size(entries.stores) is None and placement.starts is None
-    ):  # The store itself is in order, and has them all.
-        slots = jax.tree.leaves(after)[0].shape[-2]
-        return cpu_tuning.over_filled_slots(
-            lambda count: run(_held(entries.read_mapped_keys(after, count), placement.after, every, rolls=False)),
-            jax.core.min_dim(slots, slots_for(placement.keys, every)),
-            None if placement.filled is None else placement.filled // every,
-        )
-    held = _held(
-        entries.read_mapped_keys(before),
-        jnp.where(placement.is_fresh[..., None], 0, placement.before),
-        every,
-        rolls=True,
-    )
-    return run(_followed_by(scope, held, flat, placement, every))
+    def over_first(count: int) -> Any:
+        slots = jnp.zeros_like(placement.after) + _counting(count, placement.after)
+        return run(_stored_keys(entries.read_mapped_keys(after, count), slots, placement.after, every))
+
+    # In a rolling store, and after a reset, new keys overwrite some that earlier new tokens still see.
+    if ring_size(entries.stores) is not None or placement.starts is not None:
+        held = _oldest_first(entries.read_mapped_keys(before), placement, every)
+        return run(_followed_by(scope, held, flat, placement, every))
+    filled = None if placement.filled is None else placement.filled // every
+    return cpu_tuning.over_filled_slots(over_first, slots_for(placement.keys, every), filled)
 
 
-def _held(stored: Any, length: Array, every: int, *, rolls: bool) -> _Keys:
-    """The keys in a store, oldest first, for sequences of `length` [*batch, 1] tokens."""
-    slots, count = jax.tree.leaves(stored)[0].shape[-2], length // every
-    oldest = jnp.maximum(count - slots, 0) if rolls else jnp.zeros_like(count)
-    indices = oldest + jnp.arange(slots, dtype=jnp.int32).reshape(*[1] * (length.ndim - 1), slots)
-    numbers, is_used = (indices + 1) * every - 1, indices < count
-    if rolls:  # What a reset has left behind may be NaN.
-        stored = jax.tree.map(lambda x: masks.fill_padding(layouts.take_by_row(x, indices % slots), is_used, 1), stored)
-    return _Keys(stored, numbers, numbers, jnp.zeros_like(numbers), is_used)
+def _counting(count: int, like: Array) -> Array:
+    return jnp.arange(count, dtype=jnp.int32).reshape(*[1] * (like.ndim - 1), count)
+
+
+def _stored_keys(values: Any, indices: Array, length: Array, every: int) -> _Keys:
+    """The keys with these `indices` among those of their sequence, which has `length` [*batch, 1] tokens."""
+    numbers = (indices + 1) * every - 1
+    return _Keys(values, numbers, numbers, jnp.zeros_like(numbers), is_used=numbers < length)
+
+
+def _oldest_first(stored: Any, placement: Placement, every: int) -> _Keys:
+    """The keys that a store held before this call, if their sequence goes on. The others may be NaN, and are cleared."""
+    slots, length = jax.tree.leaves(stored)[0].shape[-2], jnp.where(placement.is_fresh[..., None], 0, placement.before)
+    indices = jnp.maximum(length // every - slots, 0) + _counting(slots, length)
+    keys = _stored_keys(jax.tree.map(lambda x: layouts.take_by_row(x, indices % slots), stored), indices, length, every)
+    return keys._replace(values=jax.tree.map(lambda x: masks.fill_padding(x, keys.is_used, 1), keys.values))
 
 
 def _followed_by(scope: Scope, held: _Keys, new: Any, placement: Placement, every: int) -> _Keys:
-    """A copy of the `held` keys, and then the new ones. In the store, those overwrite keys that earlier ones see."""
-    chosen, is_used = _every_nth(
-        scope, placement.numbers, placement.is_kept, every, slots_for(scope.call.shape[-1], every)
-    )
+    """A copy of the `held` keys, and then the new ones that `every` keeps."""
+    chosen, is_used = _every_nth(scope, placement.numbers, placement.is_kept, every)
     starts = jnp.zeros_like(placement.places) if placement.starts is None else placement.starts
-    arrays = (new, placement.numbers, placement.places, starts)
-    arrays = jax.tree.map(lambda x: layouts.place(x, scope.row_layout, scope.layer.stream), arrays)
+    arrays = _by_rows(scope, (new, placement.numbers, placement.places, starts))
     values, numbers, places, starts = jax.tree.map(lambda x: layouts.take_by_row(x, chosen), arrays)
 
     def joined(old: Array, new: Array) -> Array:

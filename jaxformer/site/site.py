@@ -349,8 +349,9 @@ class Site:
         packed sequence, padding or empty slots, and may lie anywhere. A token may have no visible key, as before the
         first that `every` keeps.
 
-        Nothing is rotated, scaled or dropped out for you, and ALiBi and `bias=` are not added. A `bias=` of -1e4 or
-        less in every head does hide its key. In a block's `cross_attention` slot, the keys are the context's.
+        Nothing is rotated, scaled, widened to float32 or dropped out for you, and ALiBi and `bias=` are not added. A
+        `bias=` of -1e4 or less in every head does hide its key. In a block's `cross_attention` slot, the keys are the
+        context's.
 
         Args:
             fn: A function `fn(query, keys, visible) -> y` for one token of one row. `query` is that token's `queries`.
