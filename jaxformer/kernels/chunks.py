@@ -162,7 +162,7 @@ def _decayed_by_channel(q: Array, erase: Array | None, k: Array, log_decay: Arra
     *leading, n, width = log_decay.shape
     q, k = (jnp.broadcast_to(x, log_decay.shape) for x in (q, k))
     readers = [x * jnp.exp(log_decay) for x in (q, erase) if x is not None]
-    # Before JAX 0.12, a CPU crashes on arrays with too many axes. The rows and the groups stay easy for a mesh to split.
+    # Before JAX 0.12, a CPU crashes on arrays with too many axes. A mesh can still split the rows and the groups.
     tokens = *leading[:2], math.prod(leading[2:]) * n
     runs = _Runs(
         readers=reshaped(jnp.stack(readers, axis=-2), (*tokens, len(readers), width)),

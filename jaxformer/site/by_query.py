@@ -3,6 +3,7 @@
 What a query sees comes from the same `Scoring` as attention's, with other keys along its last axis.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -160,7 +161,7 @@ def _stored_keys(values: Any, indices: Array, length: Array, every: int) -> _Key
 
 
 def _oldest_first(stored: Any, placement: Placement, every: int) -> _Keys:
-    """The keys that a store held before this call, if their sequence goes on. The others may be NaN, and are cleared."""
+    """The keys that a store held before this call, if their sequence goes on. Others may be NaN, and are cleared."""
     slots, length = jax.tree.leaves(stored)[0].shape[-2], jnp.where(placement.is_fresh[..., None], 0, placement.before)
     indices = jnp.maximum(length // every - slots, 0) + _counting(slots, length)
     keys = _stored_keys(jax.tree.map(lambda x: layouts.take_by_row(x, indices % slots), stored), indices, length, every)
@@ -182,54 +183,46 @@ def _followed_by(scope: Scope, held: _Keys, new: Any, placement: Placement, ever
 
 def _over_every_device(scope: Scope, fn: Closure, queries: Any, keys: Any, scoring: Scoring) -> Any:
     """Each device takes its own queries, and all the keys of their rows."""
-    batch_axes, tokens, rows = len(scope.row_layout), scope.token_layout, scope.row_layout
-    valid = scope.call.mask.valid
+    tokens, rows, valid = scope.token_layout, scope.row_layout, scope.call.mask.valid
     is_real = jnp.broadcast_to(True if valid is None else valid, scope.call.shape)
-
-    def on_device(fn: Closure, queries: Any, is_real: Array, keys: Any, scoring: Scoring) -> Any:
-        def one_tile(queries: Any, is_real: Array, keys: Any, scoring: Scoring) -> Any:
-            allowed, count = scoring.allowed(), scoring.key_slot.shape[-1]
-            if allowed is not None and allowed.shape[-3] != 1:
-                _refuse_heads(scope, "mask.rule")
-            visible = jnp.broadcast_to(True if allowed is None else allowed[..., 0, :, :], (*is_real.shape, count))
-            if valid is not None:  # A padded query sees one key, since a softmax over none is NaN.
-                visible = jnp.where(
-                    is_real[..., None], visible, lax.broadcasted_iota(jnp.int32, visible.shape, batch_axes + 1) == 0
-                )
-            with scope.closed(METHOD):
-                return over_rows(jax.vmap(fn, (0, None, 0)), batch_axes)(queries, keys, visible)
-
-        return _in_tiles(one_tile, queries, is_real, keys, scoring)
-
-    splits = ((), tokens, tokens, rows, (*rows, None, tokens[-1]))
-    return layouts.per_device(on_device, (fn, queries, is_real, keys, scoring), splits, tokens, is_plain_jax=True)
+    arguments, splits = (fn, queries, is_real, keys, scoring), ((), tokens, tokens, rows, (*rows, None, tokens[-1]))
+    return layouts.per_device(functools.partial(_in_tiles, scope), arguments, splits, tokens, is_plain_jax=True)
 
 
-def _in_tiles(one_tile: Any, queries: Any, is_real: Array, keys: Any, scoring: Scoring) -> Any:
-    """`one_tile` on a few queries at a time. The backward pass keeps nothing of a tile, and computes it again."""
+def _in_tiles(scope: Scope, fn: Closure, queries: Any, is_real: Array, keys: Any, scoring: Scoring) -> Any:
+    """A few queries at a time. The backward pass keeps nothing of a tile, and computes it again."""
     axis, length = is_real.ndim - 1, is_real.shape[-1]
     if isinstance(length, int) and length <= TILE:
-        return one_tile(queries, is_real, keys, scoring)
+        return _one_tile(scope, fn, queries, is_real, keys, scoring)
     count = (length + TILE - 1) // TILE
     size = (length + count - 1) // count if isinstance(length, int) else TILE
+    tiles = jnp.arange(count * size, dtype=jnp.int32).reshape(count, size)
     wide_keys = jax.tree.map(widened, keys)  # Their gradients are sums over the tiles.
 
-    def by_tile(x: Array, axis: int) -> Array:
-        """The last tile is filled up with copies of the last query."""
-        indices = jnp.arange(count * size, dtype=jnp.int32).reshape(count, size)
-        return jnp.moveaxis(jnp.take(x, indices, axis, mode="clip"), axis, 0)
+    def take(x: Array, indices: Array, axis: int) -> Array:
+        return jnp.take(x, indices, axis, mode="clip")  # The last tile is filled up with copies of the last query.
 
-    def run(tile: tuple[Any, Array]) -> Any:
-        own, start = tile
-        indices = start + jnp.arange(size, dtype=jnp.int32)
-        of_tile = jax.tree.map(
-            lambda x: x if x.shape[axis + 1] == 1 else jnp.take(x, indices, axis + 1, mode="clip"), scoring
-        )
-        return one_tile(*own, jax.tree.map(lambda x, given: x.astype(given.dtype), wide_keys, keys), of_tile)
+    def run(tile: tuple[Any, Array, Array]) -> Any:
+        queries, is_real, indices = tile
+        of_tile = jax.tree.map(lambda x: x if x.shape[axis + 1] == 1 else take(x, indices, axis + 1), scoring)
+        as_given = jax.tree.map(lambda wide, given: wide.astype(given.dtype), wide_keys, keys)
+        return _one_tile(scope, fn, queries, is_real, as_given, of_tile)
 
     def joined(y: Array) -> Array:
         y = jnp.moveaxis(y, 0, axis)
         return lax.slice_in_dim(y.reshape(*y.shape[:axis], count * size, *y.shape[axis + 2 :]), 0, length, axis=axis)
 
-    tiles = jax.tree.map(lambda x: by_tile(x, axis), (queries, is_real)), size * jnp.arange(count, dtype=jnp.int32)
-    return jax.tree.map(joined, lax.map(jax.checkpoint(run, prevent_cse=False), tiles))
+    by_tile = jax.tree.map(lambda x: jnp.moveaxis(take(x, tiles, axis), axis, 0), (queries, is_real))
+    return jax.tree.map(joined, lax.map(jax.checkpoint(run, prevent_cse=False), (*by_tile, tiles)))
+
+
+def _one_tile(scope: Scope, fn: Closure, queries: Any, is_real: Array, keys: Any, scoring: Scoring) -> Any:
+    allowed, shape = scoring.allowed(), (*is_real.shape, scoring.key_slot.shape[-1])
+    if allowed is not None and allowed.shape[-3] != 1:
+        _refuse_heads(scope, "mask.rule")
+    visible = jnp.broadcast_to(True if allowed is None else allowed[..., 0, :, :], shape)
+    if scope.call.mask.valid is not None:  # A padded query sees one key, since a softmax over none is NaN.
+        is_first = lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1) == 0
+        visible = jnp.where(is_real[..., None], visible, is_first)
+    with scope.closed(METHOD):
+        return over_rows(jax.vmap(fn, (0, None, 0)), is_real.ndim - 1)(queries, keys, visible)
