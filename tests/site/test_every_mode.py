@@ -38,7 +38,11 @@ OTHERS = {
     "mixing": (changed_parts.init_mixing, changed_parts.twin, CFG),
     "mixing in windows": (changed_parts.init_mixing, changed_parts.twin, TWO_LAYERS.replace(window=3)),
     "hybrid": (todays_blocks.init_hybrid, todays_blocks.twin, todays_blocks.HYBRID),
-    "kda": (todays_blocks.init_kda, todays_blocks.twin, TWO_LAYERS.replace(qk_norm=False, num_kv_heads=None)),
+    "kda": (
+        todays_blocks.init_kda,
+        todays_blocks.twin,
+        TWO_LAYERS.replace(mixer="gated_delta", qk_norm=False, num_kv_heads=None),
+    ),
     "value_residual": (small_parts.init_value_residual, twins.value_residual, CFG),
     "looped_block": (small_parts.init_looped_block, twins.looped_block, CFG),
     "latent": (todays_blocks.init_latent, todays_blocks.twin, todays_blocks.LATENT),
