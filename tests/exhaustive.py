@@ -8,7 +8,7 @@ import re
 
 REPEATS = {
     # Families. Each is still compared with Transformers, in its outputs, gradients and decoding.
-    "test_published_families": r"^(?!(T5|Llama|GPT2LMHead|ViT|Bert)$)",
+    "test_published_families": r"^(?!(Llama|ViT|Bert)$)",
     "test_whole_packed_and_decoded_both_looped_and_scanned": r"^(?!Qwen3_5Moe|(Gemma4|DeepseekV3)ForCausalLM0)",
     "test_published_models": r"bert-base|roberta|SmolLM2",
     "test_published_models_under_their_own_settings": r"bart-large|gpt2",
@@ -17,12 +17,20 @@ REPEATS = {
     "test_the_default_run_learns_to_copy": r"seed=[1-4]|float16",
     "test_other_mixers_learn_to_copy": r"latent|mamba2",
     "test_on_a_mesh_as_on_one_device": r"^(?!odd experts-length.*Explicit|sharing-batch.*Auto)",
-    "test_against_a_twin": r"^(?!remembering|attending|gru|lora|hybrid-Explicit batch).*(Explicit|Auto)|d hybrid-in_b",
+    "test_against_a_twin": (
+        r"^(?!(remembering|attending|mixing)-(Explicit batch|Auto length)|(hybrid|sparse_attention)-Explicit batch|lora)"
+        r".*(Explicit|Auto)|d hybrid-in_b|^mixing-(padded|in_beams|scanned|twice)|^mixing in windows-in_beams"
+    ),
+    "test_in_bfloat16": r"^(?!mixing|kda|stick)",
+    "test_extreme_decays_in_other_forms": r"-(erase|delta writes)$",
     "test_check_passes_and_finds_a_gradient_for_each_weight": r"hybrid|sharing",
     "test_under_strict_settings_and_in_bfloat16": r"sharing",
     "test_faults_from_a_seed": r"^(?!0$)",
     "test_examples_of_language_models": r"^(?!agent_memory)",
     "test_examples_of_parts_pass_the_check_and_count": r"^(?!sparse_att|compressed|rg_lru|stick)",
+    "test_examples_that_learn": r"^(reverse_digits|balance_experts|stochastic_depth|vision|logit_lens)",
+    "test_experiments": r"^(copy_lengths|norm_placement)",
+    "test_real_sizes": r"5000.*channels",
     "test_each_learns_from_scratch_in_bfloat16": r"mamba2|latent",
     "test_logits_gradients_and_the_last_cache": r"rope|function",
     "test_outputs_and_gradients": r"(row_by_row|top_tokens|product)-length|(bare_arrays|pair_bias)-batch",

@@ -205,6 +205,7 @@ def test_the_chat_with_a_kept_cache_is_that_of_transformers():
 
 @pytest.mark.torch
 @pytest.mark.download
+@pytest.mark.exhaustive
 def test_the_lora_goes_back_to_transformers(tmp_path):
     import transformers
 
@@ -224,6 +225,7 @@ def test_8_bits_move_distilgpt2s_loss_by_under_a_twentieth(monkeypatch):
 
 @pytest.mark.torch
 @pytest.mark.download
+@pytest.mark.exhaustive
 def test_the_classifier_goes_back_to_transformers(tmp_path):
     import transformers
 
@@ -251,4 +253,11 @@ def test_the_attention_benchmark_finds_jaxs_own_equal():
 @pytest.mark.torch
 def test_the_linear_attention_benchmark_finds_transformers_equal():
     printed = python(ROOT / "benchmarks/linear_attention.py", "--shapes", "1,100,2,8", "--rounds", 1, **QUICK).stdout
-    assert "| 1, 100, 2, 8 |" in printed
+    assert "| Transformers |" in printed and "| 1, 100, 2, 8 | channel |" in printed
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_the_examples_mixers():
+    flags = ["--lengths", 16, "--examples", "stick_breaking", "--rounds", 1]
+    printed = python(ROOT / "benchmarks/own_mixers.py", *flags, **QUICK).stdout
+    assert re.search(r"\| stick_breaking \| 16 \| .* \| 16\.4 \|", printed)  # 16 keys and values of 128 floats
