@@ -18,8 +18,8 @@ REPEATS = {
     "test_other_mixers_learn_to_copy": r"latent|mamba2",
     "test_on_a_mesh_as_on_one_device": r"^(?!odd experts-length.*Explicit|sharing-batch.*Auto)",
     "test_against_a_twin": (
-        r"^(?!(remembering|attending|mixing)-(Explicit batch|Auto length)|(hybrid|sparse_attention)-Explicit batch|lora)"
-        r".*(Explicit|Auto)|d hybrid-in_b|^mixing-(padded|in_beams|scanned|twice)|^mixing in windows-in_beams"
+        r"^(?!(remembering|attending|mixing)-(Explicit batch|Auto length)|(hybrid|sparse_attention)-Explicit batch"
+        r"|lora).*(Explicit|Auto)|d hybrid-in_b|^mixing-(padded|in_beams|scanned|twice)|^mixing in windows-in_beams"
     ),
     "test_in_bfloat16": r"^(?!mixing|kda|stick)",
     "test_extreme_decays_in_other_forms": r"-(erase|delta writes)$",

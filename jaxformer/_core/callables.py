@@ -16,6 +16,8 @@ from jaxformer._core import parts
 from jaxformer._core.dtypes import widened
 from jaxformer._core.snapshots import Snapshot, is_library
 
+_JITTED: Any = type(jax.jit(abs))
+
 
 def as_pytree(fn: Any) -> Any:
     """A function as a pytree, which can be an argument of `jit`. What is no function stays as it is."""
@@ -141,7 +143,7 @@ class Closure(struct.PyTreeNode):
 
     @classmethod
     def of(cls, fn: Any) -> Self:
-        arrays, make = take_apart(fn)
+        arrays, make = take_apart(fn.__wrapped__ if isinstance(fn, _JITTED) else fn)  # `jit` would hide them.
         return cls([widened(x) for x in arrays], tuple(x.dtype for x in arrays), make)
 
     def __call__(self, *args: Any) -> Any:

@@ -42,7 +42,7 @@ def init_cache(
             and not recurrent or rolling layers.
         dtype: The dtype of the keys and values. The default is `cfg.dtype`. If that is `None`, the cache starts in
             `cfg.param_dtype`, and widens at the first call whose activations are wider. Recurrent state is kept in at
-            least float32.
+            least float32, and the keys of `site.map_queries` in their own dtypes.
         rolling: Whether a layer with a sliding window stores only the tokens in its window. If every attention layer
             rolls, each gets room for a whole window, and a row can go on past `max_len`. A layer that shares its keys
             never rolls.
@@ -54,7 +54,7 @@ def init_cache(
             with a `repetition_penalty` or an n-gram ban.
 
     Returns:
-        A `Cache` of zeros, in which every row has length 0.
+        An empty `Cache`, in which every row has length 0.
 
     Raises:
         ValueError: If `max_len` is out of range, or `cond` is given without `params`.

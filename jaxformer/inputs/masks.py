@@ -297,15 +297,10 @@ def has_split_sequence(mask: Mask) -> Array:
     return (~is_other[..., 1:] & (ids[..., 1:] == ids[..., :-1])).any(axis=-1)
 
 
-def hidden_by(bias: Array) -> Array:
-    """The pairs that a bias [T, S] or [*batch, heads or 1, T, S] hides in every head, without the axis of heads."""
-    is_hidden = bias < _HIDING_BIAS
-    return is_hidden if is_hidden.ndim == 2 else is_hidden.all(axis=-3)
-
-
 def hides_earlier_tokens(bias: Array, mask: Mask, x: Array) -> Array:
     """[*batch]: whether a checked bias hides, in every head, an earlier token of some token's own sequence."""
-    is_hidden = hidden_by(bias)
+    is_hidden = bias < _HIDING_BIAS
+    is_hidden = is_hidden if is_hidden.ndim == 2 else is_hidden.all(axis=-3)
     is_hidden = is_hidden.reshape((1,) * (x.ndim - is_hidden.ndim) + is_hidden.shape)
     rows, slots = layouts.spec(x)[:-2], jnp.arange(x.shape[-2]).reshape(*[1] * (x.ndim - 2), -1)
     conditions = [is_hidden, slots[..., :, None] > slots[..., None, :]]

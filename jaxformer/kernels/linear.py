@@ -202,7 +202,7 @@ def _recur_by_writes(tokens: Tokens, valid: Array | None, state: Array) -> tuple
     rows, length, writes = tokens.v.shape[:3]
 
     def only_in(write: int, x: Array) -> Array:
-        return jnp.stack([x if each == write else jnp.zeros_like(x) for each in range(writes)], axis=2)
+        return jnp.stack([jnp.where(each == write, x, 0) for each in range(writes)], axis=2)
 
     by_write = tokens._replace(q=only_in(writes - 1, tokens.q), log_decay=only_in(0, tokens.log_decay))
     valid = None if valid is None else jnp.stack([valid] * writes, axis=2)

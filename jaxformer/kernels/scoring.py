@@ -18,6 +18,8 @@ from jaxformer.inputs.masks import Mask
 from jaxformer.kernels import functions
 from jaxformer.kernels.functions import At, UserFunction
 
+_HIDING_GAP = 1000.0  # A bias hides a key if it lies this far below the highest in its row. Users write 1e4 or more.
+
 
 def _array(feature: str | None) -> Any:
     return struct.field(default=None, metadata={"feature": feature})
@@ -107,6 +109,17 @@ class Scoring(struct.PyTreeNode):
         if self.rule is not None:
             rules.append(self.rule(self.at) & jnp.ones_like(self.key_slot, bool))
         return functools.reduce(operator.and_, rules) if rules else None
+
+    def seen(self) -> Array:
+        """Whether each query may see each key, and the bias leaves it any weight."""
+        is_seen, allowed = jnp.ones_like(self.query_slot, bool), self.allowed()
+        if allowed is not None:
+            is_seen &= allowed
+        if self.bias is None:
+            return is_seen
+        bias = jnp.where(is_seen, widened(self.bias), -jnp.inf)
+        peak = bias.max(axis=-1, keepdims=True, initial=jnp.finfo(bias.dtype).min)
+        return is_seen & (bias - peak > -_HIDING_GAP)
 
     def offsets(self, dtype: Any) -> Array | None:
         """What is added to the scores: the bias and ALiBi's -slope · distance."""

@@ -18,7 +18,7 @@ from jaxformer._core.dtypes import widened
 from jaxformer.inputs import masks
 from jaxformer.kernels.scoring import Scoring, of_keys
 from jaxformer.site import attend
-from jaxformer.site.cache import MAPPED_KEYS, ring_size, slots_for
+from jaxformer.site.cache import MAPPED_KEYS, ring_size, slot_count, slots_for
 from jaxformer.site.entries import Entries, Placement
 from jaxformer.site.recur import as_output, over_rows
 from jaxformer.site.relations import Relations
@@ -69,15 +69,15 @@ def _what_hides_keys(scope: Scope, relations: Relations) -> Scoring:
     if scoring.pairs is not None and scoring.pairs.shape[-3] != 1:
         _refuse_heads(scope, "mask.pairs")
 
-    pairs, biases = scoring.pairs, [] if scoring.bias is None else [scoring.bias]
+    of_alibi = dict.fromkeys(["slopes", "query_position", "key_position", "query_remainder", "key_remainder"])
+    scoring, biases = scoring.replace(rule_sparsity=None, **of_alibi), [] if scoring.bias is None else [scoring.bias]
     if not scoring.cached:  # There, attention refuses the bias of a part.
         biases += [passed.value for passed in scope.biases if passed.is_for_context == scope.is_cross]
-    for bias in biases:
-        is_seen = ~masks.hidden_by(bias.reshape((1,) * (scoring.key_slot.ndim - bias.ndim) + bias.shape))
-        is_seen = _by_rows(scope, is_seen[..., None, :, :])
-        pairs = is_seen if pairs is None else _by_rows(scope, pairs) & is_seen
-    of_alibi = dict.fromkeys(["slopes", "query_position", "key_position", "query_remainder", "key_remainder"])
-    return scoring.replace(pairs=pairs, bias=None, rule_sparsity=None, **of_alibi)
+    if not biases:
+        return scoring
+    biases = [widened(x).reshape((1,) * (scoring.key_slot.ndim - x.ndim) + x.shape) for x in biases]
+    is_seen = _by_rows(scope, scoring.replace(bias=sum(_by_rows(scope, biases)))).seen()
+    return scoring.replace(pairs=is_seen.any(axis=-3, keepdims=True), bias=None)
 
 
 def _refuse_heads(scope: Scope, name: str) -> None:
@@ -144,7 +144,7 @@ def _with_cache(scope: Scope, entries: Entries, over: Any, new: Any, scoring: Sc
 
     # In a rolling store, and after a reset, new keys overwrite some that earlier new tokens still see.
     if ring_size(entries.stores) is not None or placement.starts is not None:
-        held = _oldest_first(entries.read_mapped_keys(before), placement, every)
+        held = _oldest_first(entries.read_mapped_keys(before), slot_count(entries.stores), placement, every)
         return run(_followed_by(scope, held, flat, placement, every))
     filled = None if placement.filled is None else placement.filled // every
     return cpu_tuning.over_filled_slots(over_first, slots_for(placement.keys, every), filled)
@@ -160,12 +160,13 @@ def _stored_keys(values: Any, indices: Array, length: Array, every: int) -> _Key
     return _Keys(values, numbers, numbers, jnp.zeros_like(numbers), is_used=numbers < length)
 
 
-def _oldest_first(stored: Any, placement: Placement, every: int) -> _Keys:
-    """The keys that a store held before this call, if their sequence goes on. Others may be NaN, and are cleared."""
+def _oldest_first(stored: Any, room: int, placement: Placement, every: int) -> _Keys:
+    """The keys of the last `room` tokens before this call, if their sequence goes on. Other slots may hold old NaN."""
     slots, length = jax.tree.leaves(stored)[0].shape[-2], jnp.where(placement.is_fresh[..., None], 0, placement.before)
     indices = jnp.maximum(length // every - slots, 0) + _counting(slots, length)
     keys = _stored_keys(jax.tree.map(lambda x: layouts.take_by_row(x, indices % slots), stored), indices, length, every)
-    return keys._replace(values=jax.tree.map(lambda x: masks.fill_padding(x, keys.is_used, 1), keys.values))
+    is_used = keys.is_used & (keys.numbers >= length - room)
+    return keys._replace(values=jax.tree.map(lambda x: masks.fill_padding(x, is_used, 1), keys.values), is_used=is_used)
 
 
 def _followed_by(scope: Scope, held: _Keys, new: Any, placement: Placement, every: int) -> _Keys:
@@ -184,6 +185,8 @@ def _followed_by(scope: Scope, held: _Keys, new: Any, placement: Placement, ever
 def _over_every_device(scope: Scope, fn: Closure, queries: Any, keys: Any, scoring: Scoring) -> Any:
     """Each device takes its own queries, and all the keys of their rows."""
     tokens, rows, valid = scope.token_layout, scope.row_layout, scope.call.mask.valid
+    if layouts.mesh_of(queries, keys).manual_axes:  # Inside a user's `shard_map`, ours cannot split the queries.
+        tokens = (*rows, None)
     is_real = jnp.broadcast_to(True if valid is None else valid, scope.call.shape)
     arguments, splits = (fn, queries, is_real, keys, scoring), ((), tokens, tokens, rows, (*rows, None, tokens[-1]))
     return layouts.per_device(functools.partial(_in_tiles, scope), arguments, splits, tokens, is_plain_jax=True)
@@ -199,12 +202,9 @@ def _in_tiles(scope: Scope, fn: Closure, queries: Any, is_real: Array, keys: Any
     tiles = jnp.arange(count * size, dtype=jnp.int32).reshape(count, size)
     wide_keys = jax.tree.map(widened, keys)  # Their gradients are sums over the tiles.
 
-    def take(x: Array, indices: Array, axis: int) -> Array:
-        return jnp.take(x, indices, axis, mode="clip")  # The last tile is filled up with copies of the last query.
-
     def run(tile: tuple[Any, Array, Array]) -> Any:
         queries, is_real, indices = tile
-        of_tile = jax.tree.map(lambda x: x if x.shape[axis + 1] == 1 else take(x, indices, axis + 1), scoring)
+        of_tile = jax.tree.map(lambda x: x if x.shape[axis + 1] == 1 else _take(x, indices, axis + 1), scoring)
         as_given = jax.tree.map(lambda wide, given: wide.astype(given.dtype), wide_keys, keys)
         return _one_tile(scope, fn, queries, is_real, as_given, of_tile)
 
@@ -212,8 +212,14 @@ def _in_tiles(scope: Scope, fn: Closure, queries: Any, is_real: Array, keys: Any
         y = jnp.moveaxis(y, 0, axis)
         return lax.slice_in_dim(y.reshape(*y.shape[:axis], count * size, *y.shape[axis + 2 :]), 0, length, axis=axis)
 
-    by_tile = jax.tree.map(lambda x: jnp.moveaxis(take(x, tiles, axis), axis, 0), (queries, is_real))
+    by_tile = jax.tree.map(lambda x: jnp.moveaxis(_take(x, tiles, axis), axis, 0), (queries, is_real))
     return jax.tree.map(joined, lax.map(jax.checkpoint(run, prevent_cse=False), (*by_tile, tiles)))
+
+
+def _take(x: Array, indices: Array, axis: int) -> Array:
+    """Past the end it takes the last query again, which fills up the last tile."""
+    layout = layouts.sharding(layouts.spec(x)[:axis], x)
+    return x.at[(slice(None),) * axis + (indices,)].get(mode="clip", out_sharding=layout)
 
 
 def _one_tile(scope: Scope, fn: Closure, queries: Any, is_real: Array, keys: Any, scoring: Scoring) -> Any:

@@ -5,7 +5,8 @@ A layer's stores are a dict, whose arrays all lead with the batch axes:
 - "k", "v" and "data" are those of its first call of `attend`, each [*batch, heads, slots, width]. Those of later
   calls are "k#2", "v#2" and so on.
 - "keys every 4 in attention" is the pytree of keys of one call of `map_queries`, each array [*batch, 1, slots, width].
-  It has one slot for every 4 tokens. Its layer also has a note, "holds 128", that says for how many tokens.
+  It has one slot for every 4 tokens. Its layer also has a note, "holds 128", that says for how many tokens. Its empty
+  slots hold ones, as its padding does, since a user's function may divide by a key's norm.
 - A name that starts with "state" holds what one call of `previous`, a scan or `set_state` left, at any shape.
 - Notes have the value None. "rolling" says that token i is in slot i modulo the number of slots. "rolls at 128" says
   that it will be so once the cache has grown to that many. "rounds" says that the user chose the keys' dtype.
@@ -150,7 +151,12 @@ class Cache(struct.PyTreeNode):
 
 @jax.jit
 def _emptied(cache: Cache, rows: Array) -> Cache:
+    def empty_slots(name: str, x: Array) -> Array:
+        return by_row(rows, jnp.full_like(x, _blank(name)), x)
+
     emptied = jax.tree.map(lambda x: by_row(rows, jnp.zeros_like(x), x), cache)
+    layers = [_map_slots(empty_slots, stores) for stores in _groups(emptied.layers)]
+    emptied = emptied.replace(layers=_like_layers(layers, cache))
     if cache.tokens is None:
         return emptied
     return emptied.replace(tokens=_cleared(emptied.tokens, -1, emptied.length, NO_TOKEN))
@@ -189,7 +195,11 @@ def _shortened(cache: Cache, n: Array) -> Cache:
 def without_stale_slots(cache: Cache) -> Cache:
     """Clears the slots past each row's length. A hidden key still gets a weight of 0, and it may be NaN."""
     length = cache.length
-    layers = [_map_slots(lambda x, every: _cleared(x, -2, length // every), stores) for stores in _groups(cache.layers)]
+
+    def cleared(name: str, x: Array) -> Array:
+        return _cleared(x, -2, length // _tokens_per_slot(name), _blank(name))
+
+    layers = [_map_slots(cleared, stores) for stores in _groups(cache.layers)]
     cache = _map_records(lambda x: _cleared(x, -1, length), cache).replace(layers=_like_layers(layers, cache))
     return cache if cache.tokens is None else cache.replace(tokens=_cleared(cache.tokens, -1, length, NO_TOKEN))
 
@@ -221,7 +231,9 @@ def _grown(cache: Cache, room: int) -> Cache:
             return stores
         note = next((name for name in stores if name.startswith(ROLLS_AT)), None)
         slots = room if note is None else min(room, int(note.removeprefix(ROLLS_AT)))
-        stores = _map_slots(lambda x, every: _padded(x, -2, slots_for(slots, every)), stores)
+        stores = _map_slots(
+            lambda name, x: _padded(x, -2, slots_for(slots, _tokens_per_slot(name)), _blank(name)), stores
+        )
         stores = {f"{HOLDS}{slots}" if name.startswith(HOLDS) else name: x for name, x in stores.items()}
         return stores if slots == room else {ROLLING if name == note else name: x for name, x in stores.items()}
 
@@ -260,12 +272,13 @@ def _most_slots(groups: Sequence[Stores]) -> int:
     return functools.reduce(jax.core.max_dim, map(slot_count, filter(has_keys, groups)), 1)
 
 
-def _map_slots(fn: Callable[[Array, int], Array], stores: Stores) -> Stores:
-    """`stores` with `fn(array, tokens for each slot)` in place of each array [..., slots, width]."""
-    return {
-        name: entry if is_state(name) else jax.tree.map(lambda x, name=name: fn(x, _tokens_per_slot(name)), entry)
-        for name, entry in stores.items()
-    }
+def _map_slots(fn: Callable[[str, Array], Array], stores: Stores) -> Stores:
+    """`stores` with `fn(name, array)` in place of each array [..., slots, width]."""
+    return {name: x if is_state(name) else jax.tree.map(functools.partial(fn, name), x) for name, x in stores.items()}
+
+
+def _blank(name: str) -> int:
+    return 1 if name.startswith(MAPPED_KEYS) else 0
 
 
 def _tokens_per_slot(name: str) -> int:
@@ -419,14 +432,14 @@ def empty(
     cfg: Config, batch: tuple[int, ...], max_len: int, dtype: Any, groups: list[Group], outside: Any,
     *, rolling: bool = False, may_grow: bool = False, rounds: bool = False,
 ) -> Cache:  # fmt: skip
-    """A cache of zeros. Only a window that is shorter than `max_len` rolls, until the cache grows."""
+    """An empty cache. Only a window that is shorter than `max_len` rolls, until the cache grows."""
 
-    def zeros(name: str, x: Any, layer_axis: tuple[int, ...], slots: int) -> Array:
+    def blank(name: str, x: Any, layer_axis: tuple[int, ...], slots: int) -> Array:
         shape = x.shape[len(batch) :]
         if not is_state(name):
             shape = (shape[0], slots_for(slots, _tokens_per_slot(name)), shape[2])
         is_key_or_value = name.partition("#")[0] in ("k", "v")
-        return jnp.zeros((*batch, *layer_axis, *shape), dtype if is_key_or_value else x.dtype)
+        return jnp.full((*batch, *layer_axis, *shape), _blank(name), dtype if is_key_or_value else x.dtype)
 
     def for_group(layers: list[int], shapes: Stores) -> Stores:
         window = _window(cfg, layers, shapes) if rolling and has_keys(shapes) else None
@@ -439,7 +452,7 @@ def empty(
         }
         stores: Stores = {note: None for note, holds in notes.items() if holds}
         for name in shapes.keys() - {SHARES}:
-            stores[name] = jax.tree.map(lambda x, name=name: zeros(name, x, layer_axis, slots), shapes[name])
+            stores[name] = jax.tree.map(lambda x, name=name: blank(name, x, layer_axis, slots), shapes[name])
         return dict(sorted(stores.items()))
 
     def for_alibi() -> Array | None:

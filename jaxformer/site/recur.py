@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from jaxformer._core import checks, layouts
 from jaxformer._core.callables import Closure
-from jaxformer._core.dtypes import widened
+from jaxformer._core.dtypes import floats_of, is_narrow, widened
 from jaxformer._core.parts import as_shapes
 from jaxformer.inputs import masks
 from jaxformer.inputs.masks import Mask
@@ -69,7 +69,9 @@ def previous(scope: Scope, x: Any, n: int) -> Array:
 
 def scan(scope: Scope, step: Callable[[Any, Any], tuple[Any, Any]], init: Any, xs: Any) -> Any:
     _begin(scope, "site.scan")
-    batch, step = scope.call.shape[:-1], Closure.of(step)
+    batch = scope.call.shape[:-1]
+    if any(is_narrow(x.dtype) for x in floats_of(scope.part)):  # Their gradients are sums over the tokens.
+        step = Closure.of(step)
     xs = jax.tree.map(lambda x: scope.per_token("site.scan", x), xs)
     # Padding is given ones, since a step that divides by zeros would put NaN into the gradient.
     xs = jax.tree.map(lambda x: masks.fill_padding(x, scope.call.mask.valid, 1), xs)
@@ -179,7 +181,7 @@ def _checked_identity(scope: Scope, identity: Any, xs: Any) -> Any:
     token = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[len(scope.call.shape) :], x.dtype), xs)
     try:
         identity = jax.tree.map(lambda x, to: jnp.broadcast_to(jnp.asarray(x, to.dtype), to.shape), identity, token)
-    except (ValueError, TypeError, AttributeError) as error:
+    except (ValueError, TypeError, AttributeError, OverflowError) as error:
         raise ValueError(
             f"the identity of site.associative_scan must broadcast to one token of xs, {as_shapes(token)}, "
             f"got {as_shapes(identity)}"

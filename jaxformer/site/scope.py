@@ -149,10 +149,12 @@ class Scope:
         """This scope for a method of the site, if the running part may call it."""
         if method in self.refusals:
             raise ValueError(f"{self.who} cannot call site.{method}: {self.refusals[method]}")
-        if self.layer.open_loops and method != "receive":
+        # The others run in a `shard_map`, which must be given every array that they read.
+        may_read = method in ("receive", "cond") and self.layer.open_loops[-1:] == ["site.scan"]
+        if self.layer.open_loops and not may_read:
             raise ValueError(
-                f"{self.who} calls site.{method} inside the function that it gave to {self.layer.open_loops[-1]}, "
-                f"which sees one token of one row. Call it before or after. In that function, call a Linear directly"
+                f"{self.who} uses site.{method} inside the function that it gave to {self.layer.open_loops[-1]}, "
+                f"which sees one token of one row. Use it before or after. In that function, call a Linear directly"
             )
         return self
 

@@ -127,7 +127,7 @@ class Site:
         Use it for conditioning, such as the time step of a diffusion model. Every part gets the same pytree. In an
         array `[*batch, length, ...]`, any NaN at padded tokens has become zero.
         """
-        return self._scope.call.cond
+        return self._scope.opened("cond").call.cond
 
     @property
     def context(self) -> Array | None:
@@ -345,20 +345,19 @@ class Site:
         It runs on tiles of queries, and the backward pass recomputes each tile. So memory is linear in the length. When
         decoding, the cache keeps the keys, and a step costs one query.
 
-        The function must depend only on the visible keys and on their order. The others may be later tokens, another
-        packed sequence, padding or empty slots, and may lie anywhere. A token may have no visible key, as before the
-        first that `every` keeps.
+        The function must depend only on the visible keys and on their order. A hidden key may sit at any index. It
+        holds another token's values, or ones. A token may have no visible key, as before the first that `every` keeps.
 
-        Nothing is rotated, scaled, widened to float32 or dropped out for you, and ALiBi and `bias=` are not added. A
-        `bias=` of -1e4 or less in every head does hide its key. In a block's `cross_attention` slot, the keys are the
-        context's.
+        Nothing is rotated, scaled, widened to float32 or dropped out for you, and ALiBi and `bias=` are not added. But
+        a key that a bias hides from the model's attention, in every head, is hidden here too. In a block's
+        `cross_attention` slot, the keys are the context's.
 
         Args:
             fn: A function `fn(query, keys, visible) -> y` for one token of one row. `query` is that token's `queries`.
                 `keys` is a pytree of `[S, ...]` arrays, in order of arrival, from this call and the cache. `visible`
                 is `[S]`, and says which of them the token may see under the mask, causality and the window. `S` is at
-                least 1, and differs between calls. The function may close over the part's weights. It may not call
-                the site's methods.
+                least 1, and differs between calls, so `y` cannot have an axis of that size. The function may close over
+                the part's weights. It may not call the site's methods.
             queries: A pytree of `[*batch, length, ...]` arrays.
             keys: A pytree of `[*batch, length, ...]` arrays, with all that a query needs of another token, such as its
                 key, its value and its position. The cache keeps them in their own dtypes.
@@ -444,7 +443,8 @@ class Site:
         cache keeps the state from one call to the next. The scan cannot follow a mask's `pairs` or `rule`, and raises
         unless the mask is `attention_only`.
 
-        The backward pass keeps the state once in 32 tokens, and recomputes the rest.
+        The backward pass keeps the state once in 32 tokens, and runs the step again for the rest. So the step must be a
+        pure function.
 
         Args:
             step: A function `step(state, x) -> (state, y)` for one token of one row, so its arrays have no batch or

@@ -333,7 +333,6 @@ def _in_slices(
     return logsumexp, of_targets.sum(axis=0)
 
 
-_HIDING_GAP = 1000.0  # A bias hides a key if it lies this far below the highest in its row. Users write 1e4 or more.
 _QUERIES_AT_ONCE = 128
 
 
@@ -372,14 +371,7 @@ def _furthest_key(scoring: Scoring) -> Array:
     def of_tile(start: Array) -> Array:
         queries = jnp.minimum(start + lax.iota(jnp.int32, size), length - 1)
         tile = jax.tree.map(lambda x: x if x.shape[axis] == 1 else _take(x, queries, axis), scoring)
-        is_seen, allowed = jnp.ones_like(tile.query_slot, bool), tile.allowed()
-        if allowed is not None:
-            is_seen &= allowed
-        if tile.bias is not None:
-            bias = jnp.where(is_seen, widened(tile.bias), -jnp.inf)
-            peak = bias.max(axis=-1, keepdims=True, initial=jnp.finfo(bias.dtype).min)
-            is_seen &= bias - peak > -_HIDING_GAP
-        return jnp.where(is_seen, tile.key_slot, 0).max(axis=(-3, -1))
+        return jnp.where(tile.seen(), tile.key_slot, 0).max(axis=(-3, -1))
 
     tiles = jnp.moveaxis(lax.map(of_tile, size * lax.iota(jnp.int32, math.ceil(length / size))), 0, -2)
     return tiles.reshape(*tiles.shape[:-2], tiles.shape[-2] * size)[..., :length]

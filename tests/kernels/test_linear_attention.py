@@ -217,6 +217,16 @@ def test_under_vmap_with_no_batch_axis_and_no_state():
 
 
 @pytest.mark.slow
+def test_several_writes_under_vmap_over_a_split_batch():
+    inputs = draw(length=13, form="erase channels writes")
+    with jax.set_mesh(mesh_of((2, 2))):
+        found = run_jitted(
+            jax.vmap(lambda inputs: jf.linear_attention(**inputs)), jax.device_put(inputs, jax.P("data"))
+        )
+    close(found, recurrence(inputs, np.zeros((2, 13), int)))
+
+
+@pytest.mark.slow
 def test_exported_with_a_symbolic_length():
     inputs = draw()
     shapes = {name: "2, 4, 5, 3" if name == "state" else "2, length, ..." for name in inputs}

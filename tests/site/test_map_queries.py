@@ -110,11 +110,14 @@ def test_a_bias_that_hides_keys_from_attention_hides_them_here():
         return site.apply(Ranked(), h) + 0 * site.apply(attention, h)
 
     def with_a_bias(inner, h, *, site):
-        return site.apply(inner, h, bias=np.where(KEY % 5 == 0, -1e4, 0))
+        return site.apply(inner, h, bias=np.where(KEY % 5 == 0, -2000.0, 0))
 
     part = jax.tree_util.Partial(beside_attention, make(jf.init_attention, CFG))
-    found = jf.stack(alone(jax.tree_util.Partial(with_a_bias, part)), X, CFG, bias=np.where(PAIRS, 1, -np.inf))
-    close(found, expected(X, 0 * SEQUENCES, 1, lambda i, j: (j <= i) & PAIRS[:, 0] & (j % 5 > 0)))
+    found = jf.stack(
+        alone(jax.tree_util.Partial(with_a_bias, part)), X, CFG, bias=np.where(PAIRS | (KEY == 1), 5000, -np.inf)
+    )
+    seen = expected(X, 0 * SEQUENCES, 1, lambda i, j: (j <= i) & (PAIRS[:, 0] | (j == 1)) & (j % 5 > 0))
+    close(found[:, 1:], seen[:, 1:])  # The first token has no other key to prefer.
 
 
 @pytest.mark.slow
@@ -143,6 +146,39 @@ def test_decoded_in_uneven_pieces(window, every, rule):
 
     close(np.concatenate(outputs, axis=1), expected(X, sequences, every, allowed))
     assert [x.shape for x in jax.tree.leaves(cache.layers)] == [(2, 1, -(-(window or 2000) // every), 4)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("window", [None, 4])
+def test_unused_slots_are_harmless(window):
+    """They are not zeros, which have no direction, and a reset leaves no NaN in them."""
+
+    def directions(h, *, site):
+        return site.map_queries(lambda q, k, seen: seen @ (k / jnp.linalg.norm(k, axis=-1)[:, None]), h, h, every=3)
+
+    cfg, stack, x = CFG.replace(window=window), alone(directions), X[0, :8]
+    empty = jf.init_cache(cfg, (), 20, params=stack, rolling=True)
+    spoilt = jf.decode_stack(stack, np.full((10, 4), np.nan, np.float32), cfg, empty)[1]
+    units = x / np.linalg.norm(x, axis=-1, keepdims=True)
+    for cache, reset in ((empty, None), (spoilt, np.arange(7) == 0), (spoilt.reset(True), None)):
+        cache = jf.decode_stack(stack, x[:7], cfg, cache, reset=reset)[1]
+        close(jf.decode_stack(stack, x[7:], cfg, cache)[0][0], units[5] + (window is None) * units[2])
+
+
+@pytest.mark.slow
+def test_a_jitted_function_with_weights_on_a_mesh_and_inside_a_shard_map():
+    def scaled(gain, h, *, site):
+        return site.map_queries(jax.jit(lambda q, keys, visible: gain * (visible @ keys)), h, h)
+
+    def run(gain, x):
+        return jf.stack(alone(jax.tree_util.Partial(scaled, gain)), x, CFG)
+
+    sums = f64(X[:, :150]).cumsum(axis=1)
+    with jax.set_mesh(mesh_of((2, 2))):
+        gain, x = jnp.ones(4), jax.device_put(X[:, :150], jax.P("data", "model"))
+        close(jax.jit(jax.grad(lambda gain, x: run(gain, x).sum()))(gain, x), sums.sum(axis=(0, 1)))
+        by_rows = jax.shard_map(run, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P("data"), axis_names={"data"})
+        close(jax.jit(by_rows)(gain, x), sums)
 
 
 def test_a_full_cache_refuses_more_and_a_rewound_one_is_as_it_was():
@@ -244,6 +280,7 @@ def first_visible(query, keys, visible):
         (lambda site, h: site.map_queries(first_visible, h[0], h), None, r"start with \[\*batch, length\] = \(2, 5\)"),
         (lambda site, h: site.map_queries(first_visible, h, h[:, 1:]), None, "takes keys whose shapes start with"),
         (lambda site, h: site.map_queries(lambda q, *_: site.tap("q", q), h, h), None, "gave to site.map_queries"),
+        (lambda site, h: site.map_queries(lambda q, *_: site.cond, h, h), None, "uses site.cond inside the function"),
         (lambda site, h: site.map_queries(first_visible, h, h), jf.Mask(rule=lambda at: at.head > 0), "is by head"),
         (lambda site, h: site.map_queries(first_visible, h, h), jf.Mask(pairs=np.ones((1, 2, 5, 5), bool)), "by head"),
     ],
