@@ -163,7 +163,8 @@ def _decayed_by_channel(q: Array, erase: Array | None, k: Array, log_decay: Arra
     q, k = (jnp.broadcast_to(x, log_decay.shape) for x in (q, k))
     readers = [x * jnp.exp(log_decay) for x in (q, erase) if x is not None]
     # Before JAX 0.12, a CPU crashes on arrays with too many axes. A mesh can still split the rows and the groups.
-    tokens = *leading[:2], math.prod(leading[2:]) * n
+    # With an axis of size 1 among them, the whole gradient would take nearly twice as long.
+    tokens = *(size for size in leading[:2] if size != 1), math.prod(leading[2:]) * n
     runs = _Runs(
         readers=reshaped(jnp.stack(readers, axis=-2), (*tokens, len(readers), width)),
         keys=reshaped(k, (*tokens, 1, width)),

@@ -207,5 +207,10 @@ def _recur_by_writes(tokens: Tokens, valid: Array | None, state: Array) -> tuple
     by_write = tokens._replace(q=only_in(writes - 1, tokens.q), log_decay=only_in(0, tokens.log_decay))
     valid = None if valid is None else jnp.stack([valid] * writes, axis=2)
     flat, valid = jax.tree.map(lambda x: reshaped(x, (rows, length * writes, *x.shape[3:])), (by_write, valid))
+    if length == 1:  # In a step of decoding, a few plain updates are quicker than a chunk.
+        for write in range(writes):
+            token, is_real = jax.tree.map(lambda x, write=write: x[:, write, None], (flat, valid))
+            out, state = recur(token, is_real, state)
+        return out, state
     out, state = recur(flat, valid, state)
     return reshaped(out, tokens.v.shape)[:, :, -1], state

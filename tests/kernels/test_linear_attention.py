@@ -227,9 +227,10 @@ def test_several_writes_under_vmap_over_a_split_batch():
 
 
 @pytest.mark.slow
-def test_exported_with_a_symbolic_length():
-    inputs = draw()
-    shapes = {name: "2, 4, 5, 3" if name == "state" else "2, length, ..." for name in inputs}
+@pytest.mark.parametrize("form", ["delta", "erase channels writes"])
+def test_exported_with_a_symbolic_batch_and_length(form):
+    inputs = draw(form=form)
+    shapes = {name: "batch, 4, 5, 3" if name == "state" else "batch, length, ..." for name in inputs}
     specs = jax.export.symbolic_args_specs(inputs, shapes)
     exported = jax.export.export(jax.jit(lambda inputs: jf.linear_attention(**inputs)))(specs)
     close(exported.call(inputs), recurrence(inputs, np.zeros((2, LENGTH), int)))
