@@ -41,8 +41,9 @@ class Tokens(NamedTuple):
 class _Decayed(NamedTuple):
     """The terms of a chunk's equations that do not depend on the state."""
 
-    q: Array  # γ Q
-    erase: Any  # γ E, or None. In this and in `overlaps`, the delta rule's E is K, with no β yet.
+    q: Array
+    erase: Any  # E, or None. For the delta rule it is K, with no β yet.
+    from_start: Any  # γ, or None if `q` and `erase` hold it already.
     k: Array  # K̃
     whole: Array  # γ[last], as a column.
     weights: Array  # ⟨Q, K⟩
@@ -108,8 +109,8 @@ def _erased(tokens: Tokens) -> Array | None:
     return tokens.erase if tokens.beta is None else tokens.k
 
 
-def _scaled(beta: Array | None, x: Array) -> Array:
-    return x if beta is None else beta * x
+def _scaled(factor: Array | None, x: Array) -> Array:
+    return x if factor is None else factor * x
 
 
 def _one_token(state: Array, token: Tokens) -> tuple[Array, Array]:
@@ -125,42 +126,46 @@ def _one_token(state: Array, token: Tokens) -> tuple[Array, Array]:
 def _chunks_in_turn(state: Array, chunks: Tokens) -> tuple[Array, Array]:
     """The equations at the top. What does not depend on the state is worked out for all the chunks at once."""
     decay = _decayed_by_head if chunks.log_decay.shape[-1] == 1 else _decayed_by_channel
-    decayed, inverses = decay(chunks.q, _erased(chunks), chunks.k, chunks.log_decay), None
+    decayed, inverses = decay(chunks), None
     if decayed.overlaps is not None:
-        decayed = decayed._replace(overlaps=_scaled(chunks.beta, decayed.overlaps))
         inverses = _inverse(lax.stop_gradient(decayed.overlaps))
 
     def one_chunk(state: Array, chunk: tuple[_Decayed, Array, Any, Any]) -> tuple[Array, Array]:
         decayed, u, beta, inverse = chunk
         if decayed.erase is not None:
-            u = _solve(decayed.overlaps, inverse, _scaled(beta, u - decayed.erase @ state))
-        return decayed.whole * state + decayed.k.mT @ u, decayed.q @ state + decayed.weights @ u
+            held = _scaled(decayed.from_start, decayed.erase) @ state
+            u = _solve(decayed.overlaps, inverse, _scaled(beta, u - held))
+        out = _scaled(decayed.from_start, decayed.q) @ state + decayed.weights @ u
+        return decayed.whole * state + decayed.k.mT @ u, out
 
     return lax.scan(one_chunk, state, (decayed, chunks.v, chunks.beta, inverses), unroll=True)
 
 
-def _decayed_by_head(q: Array, erase: Array | None, k: Array, log_decay: Array) -> _Decayed:
+def _decayed_by_head(chunks: Tokens) -> _Decayed:
     """With one decay for all channels, it is a factor on each plain product."""
-    from_start, between = _decays(log_decay[..., 0])
+    q, k, erase = chunks.q, chunks.k, _erased(chunks)
+    from_start, between = _decays(chunks.log_decay[..., 0])
     is_earlier = np.tri(q.shape[-2], k=-1, dtype=bool).reshape(1, 1, 1, 1, *between.shape[-2:])
     return _Decayed(
-        q=from_start * q,
-        erase=None if erase is None else from_start * erase,
+        q=q,
+        erase=erase,
+        from_start=from_start,
         k=between[..., -1, :, None] * k,
         whole=from_start[..., -1:, :],
         weights=between * (q @ k.mT),
-        overlaps=None if erase is None else jnp.where(is_earlier, between, 0) * (erase @ k.mT),
+        overlaps=None if erase is None else _scaled(chunks.beta, jnp.where(is_earlier, between, 0)) * (erase @ k.mT),
     )
 
 
-def _decayed_by_channel(q: Array, erase: Array | None, k: Array, log_decay: Array) -> _Decayed:
+def _decayed_by_channel(chunks: Tokens) -> _Decayed:
     """With a decay for each channel, it lies inside each product's sum.
 
     It cannot be split as q · γ and k / γ, which overflows. So each token starts as a run of its own, and neighbouring
     runs are joined until one is the chunk. That only ever multiplies by decays.
     """
-    *leading, n, width = log_decay.shape
-    q, k = (jnp.broadcast_to(x, log_decay.shape) for x in (q, k))
+    *leading, n, width = (log_decay := chunks.log_decay).shape
+    q, k = (jnp.broadcast_to(x, log_decay.shape) for x in (chunks.q, chunks.k))
+    erase = _erased(chunks)
     readers = [x * jnp.exp(log_decay) for x in (q, erase) if x is not None]
     # Before JAX 0.12, a CPU crashes on arrays with too many axes. A mesh can still split the rows and the groups.
     # With an axis of size 1 among them, the whole gradient would take nearly twice as long.
@@ -179,11 +184,12 @@ def _decayed_by_channel(q: Array, erase: Array | None, k: Array, log_decay: Arra
     is_own = np.eye(n, dtype=bool).reshape(*[1] * len(leading), n, n)
     return _Decayed(
         q=decayed_q,
+        from_start=None,
         erase=None if erase is None else decayed_erase[0],
         k=reshaped(runs.keys, k.shape),
         whole=reshaped(jnp.exp(runs.log_decay), (*leading, width, 1)),
         weights=jnp.where(is_own, (q * k).sum(axis=-1, keepdims=True), weights),
-        overlaps=None if erase is None else overlaps[0],
+        overlaps=None if erase is None else _scaled(chunks.beta, overlaps[0]),
     )
 
 
