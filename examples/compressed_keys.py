@@ -70,9 +70,4 @@ def init(key, cfg, block=3):
 
 
 if __name__ == "__main__":
-    params = counting.demonstrate(init, CFG)
-    ours, stock = (
-        sum(x.nbytes for x in jax.tree.leaves(cache))
-        for cache in (jf.init_cache(CFG, (), 1000, params=params), jf.init_cache(CFG, (), 1000))
-    )
-    print(f"Its cache is {ours / stock:.0%} of the stock model's")
+    counting.print_cache_share(counting.demonstrate(init, CFG), CFG)

@@ -40,3 +40,11 @@ def demonstrate(init, cfg, loss=next_token_loss):
     print(jf.check(params, sequences(jax.random.key(2), 2), cfg))
     print(PROMPT, "goes on as", jf.generate(params, jnp.array(PROMPT), cfg, max_new_tokens=5).tolist())
     return params
+
+
+def print_cache_share(params, cfg):
+    ours, stock = (
+        sum(x.nbytes for x in jax.tree.leaves(cache))
+        for cache in (jf.init_cache(cfg, (), 1000, params=params), jf.init_cache(cfg, (), 1000))
+    )
+    print(f"Its cache is {ours / stock:.0%} of the stock model's")

@@ -8,7 +8,6 @@ A layer that reads has no key or value weights, and stores nothing, so the cache
 import itertools
 
 import counting
-import jax
 
 import jaxformer as jf
 
@@ -38,9 +37,4 @@ def init(key, cfg, group=2):
 
 
 if __name__ == "__main__":
-    params = counting.demonstrate(init, CFG)
-    ours, stock = (
-        sum(x.nbytes for x in jax.tree.leaves(cache))
-        for cache in (jf.init_cache(CFG, (), 1000, params=params), jf.init_cache(CFG, (), 1000))
-    )
-    print(f"Its cache is {ours / stock:.0%} of the stock model's")
+    counting.print_cache_share(counting.demonstrate(init, CFG), CFG)
