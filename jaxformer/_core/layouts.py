@@ -115,6 +115,11 @@ def rows_of(table: Array, ids: Array) -> Array:
     return rows.get(mode="fill", fill_value=0, wrap_negative_indices=False, out_sharding=out_sharding)
 
 
+def take(x: Array, indices: Array, axis: int) -> Array:
+    """The entries at `indices` along an axis, or the last for those past its end. Only earlier axes may be split."""
+    return x.at[(slice(None),) * axis + (indices,)].get(mode="clip", out_sharding=sharding(spec(x)[:axis], x))
+
+
 def take_by_row(x: Array, order: Array) -> Array:
     """The entries of `x` [*batch, n, …] in each row's `order` [*batch, m]."""
     rows = spec(order)[:-1]

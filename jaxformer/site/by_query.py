@@ -20,7 +20,7 @@ from jaxformer.kernels.scoring import Scoring, of_keys
 from jaxformer.site import attend
 from jaxformer.site.cache import MAPPED_KEYS, ring_size, slot_count, slots_for
 from jaxformer.site.entries import Entries, Placement
-from jaxformer.site.recur import as_output, over_rows
+from jaxformer.site.recur import as_output, counting, over_rows
 from jaxformer.site.relations import Relations
 from jaxformer.site.scope import Scope
 
@@ -52,10 +52,10 @@ def _checked(scope: Scope, relations: Relations, keys: Any) -> Any:
     found = [x.shape for x in jax.tree.leaves(keys)]
     if not found or any(each[: len(shape)] != shape for each in found):
         raise ValueError(f"{METHOD} takes keys whose shapes start with [*batch, length] = {shape}, got {found}")
-    return _by_rows(scope, keys)
+    return _only_by_rows(scope, keys)
 
 
-def _by_rows(scope: Scope, tree: Any) -> Any:
+def _only_by_rows(scope: Scope, tree: Any) -> Any:
     """Arrays [*batch, …], split by rows like the tokens, and otherwise whole."""
     return jax.tree.map(lambda x: layouts.place(x, scope.row_layout, scope.layer.stream), tree)
 
@@ -76,7 +76,7 @@ def _what_hides_keys(scope: Scope, relations: Relations) -> Scoring:
     if not biases:
         return scoring
     biases = [widened(x).reshape((1,) * (scoring.key_slot.ndim - x.ndim) + x.shape) for x in biases]
-    is_seen = _by_rows(scope, scoring.replace(bias=sum(_by_rows(scope, biases)))).seen()
+    is_seen = _only_by_rows(scope, scoring.replace(bias=sum(_only_by_rows(scope, biases)))).seen()
     return scoring.replace(pairs=is_seen.any(axis=-3, keepdims=True), bias=None)
 
 
@@ -87,7 +87,7 @@ def _refuse_heads(scope: Scope, name: str) -> None:
 def _every_nth(scope: Scope, numbers: Array, valid: Array | None, every: int) -> tuple[Array, Array]:
     """The indices [*batch, S] of the tokens whose keys are kept, and which of those indices are in use."""
     is_kept, length = ((numbers + 1) % every == 0) & (True if valid is None else valid), numbers.shape[-1]
-    is_kept = _by_rows(scope, jnp.broadcast_to(is_kept, (*scope.call.shape[:-1], length)))
+    is_kept = _only_by_rows(scope, jnp.broadcast_to(is_kept, (*scope.call.shape[:-1], length)))
     chosen = jnp.argsort(~is_kept, axis=-1, stable=True)[..., : slots_for(length, every)]
     return chosen, layouts.take_by_row(is_kept, chosen)
 
@@ -139,7 +139,7 @@ def _with_cache(scope: Scope, entries: Entries, over: Any, new: Any, scoring: Sc
         return over(jax.tree.map(as_given, keys.values, new), for_keys)
 
     def over_first(count: int) -> Any:
-        slots = jnp.zeros_like(placement.after) + _counting(count, placement.after)
+        slots = jnp.zeros_like(placement.after) + counting(count, placement.after.ndim)
         return run(_stored_keys(entries.read_mapped_keys(after, count), slots, placement.after, every))
 
     # In a rolling store, and after a reset, new keys overwrite some that earlier new tokens still see.
@@ -148,10 +148,6 @@ def _with_cache(scope: Scope, entries: Entries, over: Any, new: Any, scoring: Sc
         return run(_followed_by(scope, held, flat, placement, every))
     filled = None if placement.filled is None else placement.filled // every
     return cpu_tuning.over_filled_slots(over_first, slots_for(placement.keys, every), filled)
-
-
-def _counting(count: int, like: Array) -> Array:
-    return jnp.arange(count, dtype=jnp.int32).reshape(*[1] * (like.ndim - 1), count)
 
 
 def _stored_keys(values: Any, indices: Array, length: Array, every: int) -> _Keys:
@@ -163,7 +159,7 @@ def _stored_keys(values: Any, indices: Array, length: Array, every: int) -> _Key
 def _oldest_first(stored: Any, room: int, placement: Placement, every: int) -> _Keys:
     """The keys of the last `room` tokens before this call, if their sequence goes on. Other slots may hold old NaN."""
     slots, length = jax.tree.leaves(stored)[0].shape[-2], jnp.where(placement.is_fresh[..., None], 0, placement.before)
-    indices = jnp.maximum(length // every - slots, 0) + _counting(slots, length)
+    indices = jnp.maximum(length // every - slots, 0) + counting(slots, length.ndim)
     keys = _stored_keys(jax.tree.map(lambda x: layouts.take_by_row(x, indices % slots), stored), indices, length, every)
     is_used = keys.is_used & (keys.numbers >= length - room)
     return keys._replace(values=jax.tree.map(lambda x: masks.fill_padding(x, is_used, 1), keys.values), is_used=is_used)
@@ -173,7 +169,7 @@ def _followed_by(scope: Scope, held: _Keys, new: Any, placement: Placement, ever
     """A copy of the `held` keys, and then the new ones that `every` keeps."""
     chosen, is_used = _every_nth(scope, placement.numbers, placement.is_kept, every)
     starts = jnp.zeros_like(placement.places) if placement.starts is None else placement.starts
-    arrays = _by_rows(scope, (new, placement.numbers, placement.places, starts))
+    arrays = _only_by_rows(scope, (new, placement.numbers, placement.places, starts))
     values, numbers, places, starts = jax.tree.map(lambda x: layouts.take_by_row(x, chosen), arrays)
 
     def joined(old: Array, new: Array) -> Array:
@@ -199,12 +195,12 @@ def _in_tiles(scope: Scope, fn: Closure, queries: Any, is_real: Array, keys: Any
         return _one_tile(scope, fn, queries, is_real, keys, scoring)
     count = (length + TILE - 1) // TILE
     size = (length + count - 1) // count if isinstance(length, int) else TILE
-    tiles = jnp.arange(count * size, dtype=jnp.int32).reshape(count, size)
+    tiles = jnp.arange(count * size, dtype=jnp.int32).reshape(count, size)  # The last one repeats the last query.
     wide_keys = jax.tree.map(widened, keys)  # Their gradients are sums over the tiles.
 
     def run(tile: tuple[Any, Array, Array]) -> Any:
         queries, is_real, indices = tile
-        of_tile = jax.tree.map(lambda x: x if x.shape[axis + 1] == 1 else _take(x, indices, axis + 1), scoring)
+        of_tile = jax.tree.map(lambda x: x if x.shape[axis + 1] == 1 else layouts.take(x, indices, axis + 1), scoring)
         as_given = jax.tree.map(lambda wide, given: wide.astype(given.dtype), wide_keys, keys)
         return _one_tile(scope, fn, queries, is_real, as_given, of_tile)
 
@@ -212,14 +208,8 @@ def _in_tiles(scope: Scope, fn: Closure, queries: Any, is_real: Array, keys: Any
         y = jnp.moveaxis(y, 0, axis)
         return lax.slice_in_dim(y.reshape(*y.shape[:axis], count * size, *y.shape[axis + 2 :]), 0, length, axis=axis)
 
-    by_tile = jax.tree.map(lambda x: jnp.moveaxis(_take(x, tiles, axis), axis, 0), (queries, is_real))
+    by_tile = jax.tree.map(lambda x: jnp.moveaxis(layouts.take(x, tiles, axis), axis, 0), (queries, is_real))
     return jax.tree.map(joined, lax.map(jax.checkpoint(run, prevent_cse=False), (*by_tile, tiles)))
-
-
-def _take(x: Array, indices: Array, axis: int) -> Array:
-    """Past the end it takes the last query again, which fills up the last tile."""
-    layout = layouts.sharding(layouts.spec(x)[:axis], x)
-    return x.at[(slice(None),) * axis + (indices,)].get(mode="clip", out_sharding=layout)
 
 
 def _one_tile(scope: Scope, fn: Closure, queries: Any, is_real: Array, keys: Any, scoring: Scoring) -> Any:

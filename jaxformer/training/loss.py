@@ -370,12 +370,8 @@ def _furthest_key(scoring: Scoring) -> Array:
 
     def of_tile(start: Array) -> Array:
         queries = jnp.minimum(start + lax.iota(jnp.int32, size), length - 1)
-        tile = jax.tree.map(lambda x: x if x.shape[axis] == 1 else _take(x, queries, axis), scoring)
+        tile = jax.tree.map(lambda x: x if x.shape[axis] == 1 else layouts.take(x, queries, axis), scoring)
         return jnp.where(tile.seen(), tile.key_slot, 0).max(axis=(-3, -1))
 
     tiles = jnp.moveaxis(lax.map(of_tile, size * lax.iota(jnp.int32, math.ceil(length / size))), 0, -2)
     return tiles.reshape(*tiles.shape[:-2], tiles.shape[-2] * size)[..., :length]
-
-
-def _take(x: Array, indices: Array, axis: int) -> Array:
-    return x.at[(slice(None),) * axis + (indices,)].get(out_sharding=layouts.sharding(layouts.spec(x), x))
