@@ -212,6 +212,7 @@ def multi_head_attention(
     slot = Slot("attention", params, ("embed",), has_tokens=True, is_cross=call.context is not None)
     y = run_part(slot, x, scope)
     call.refuse_unread(params, [cfg] if cfg.num_layers == 1 and call.context is None else [])
+    scope.refuse_leaks()
     return call.poison_faulty_rows(y)
 
 

@@ -263,9 +263,10 @@ def block(
     call = scope.call
     relations = for_self_attention(x, call.mask, keywords.get("bias"), call.positions, cfg)
     layer = functools.partial(run_layer, scope.for_layers(x, cfg, relations))
-    y, _, captured = (jax.checkpoint(layer) if cfg.remat else layer)(static_leaves.hide(params), x, {})
+    y, sent, captured = (jax.checkpoint(layer) if cfg.remat else layer)(static_leaves.hide(params), x, {})
     call.refuse_unread(params, [cfg] if cfg.num_layers == 1 else [])  # Otherwise another layer may read a setting.
     scope.layer.taps.captured |= with_layer_axis(captured)
+    scope.with_layer(sent=sent).refuse_leaks()
     return call.poison_faulty_rows(y)
 
 

@@ -150,6 +150,7 @@ def run_stack(params: StackParams, x: Array, scope: Scope) -> Array:
         y = pieces.in_pieces(of_rows, params, (x, call.mask, call.positions, call.coordinates), rows)
     else:
         y = run_layers(params, x, scope)[0]
+    scope.refuse_leaks()
     return call.poison_faulty_rows(y)
 
 

@@ -214,7 +214,7 @@ def _begin(scope: Scope, method: str, cannot_follow: tuple[str, ...] = ("pairs",
     scope.call.reads.names.add("recurrence")
     scope.has_tokens, mask = True, scope.call.mask
     for bias in scope.biases:
-        bias.was_ignored = not (bias.is_for_context or mask.attention_only)
+        bias.meets_recurrence = not (bias.is_for_context or mask.attention_only)
     for name in () if mask.attention_only else cannot_follow:
         if getattr(mask, name) is not None:
             raise ValueError(

@@ -26,6 +26,7 @@ _WITHOUT_TOKENS = dict.fromkeys(
     ["previous", "scan", "associative_scan", "linear_attention", "map_queries", "get_state", "set_state"],
     "its input has no axis for the tokens, as after a head has pooled them",
 )
+_LEAKS = "leaks past a bias"  # Among what is sent, which is the one way out of a layer.
 
 
 @dataclasses.dataclass
@@ -35,7 +36,7 @@ class Bias:
     value: Array
     is_for_context: bool
     was_read: bool = False
-    was_ignored: bool = False  # By a recurrence, which has read the tokens that it hides.
+    meets_recurrence: bool = False  # One that cannot follow it, and for which it is meant too.
 
 
 @dataclasses.dataclass
@@ -181,6 +182,22 @@ class Scope:
         if call.positions_are_counted:
             return call.positions
         return masks.count_positions(call.mask, call.shape) if entries is None else entries.placement.numbers
+
+    def poison_leaks(self, bias: Array, out: Array) -> Array:
+        """`out` with NaN in each row where a recurrence has read what a part's `bias` hides. See `refuse_leaks`."""
+        leaks = masks.hides_earlier_tokens(bias, self.call.mask, out)
+        self.layer.sent[_LEAKS] = leaks.any() | self.layer.sent.get(_LEAKS, False)
+        return masks.poison(out, leaks)
+
+    def refuse_leaks(self) -> None:
+        """Call it once the layers have run, outside them."""
+        if _LEAKS in self.layer.sent:
+            entry.fail_if(
+                self.layer.sent[_LEAKS],
+                "a part gives site.apply a bias that hides earlier tokens, but what it applies has a recurrence or a "
+                "convolution, which reads them anyway. Give the bias only to the attention, or say that it is meant "
+                "for attention alone with Mask(attention_only=True)",
+            )
 
     def with_harmless_padding(self, x: Array) -> Array:
         """Zeros at padding. Where `x` may only look like the tokens, finite numbers are left as they are."""

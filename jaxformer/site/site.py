@@ -12,7 +12,7 @@ from jaxtyping import ArrayLike
 
 from jaxformer._core import checks, layouts, parts
 from jaxformer._core.dtypes import floats_of, with_floats
-from jaxformer.inputs import entry, masks
+from jaxformer.inputs import entry
 from jaxformer.inputs.config import Config
 from jaxformer.kernels import dispatch
 from jaxformer.kernels.chunks import Tokens
@@ -163,8 +163,9 @@ class Site:
             h: The part's input, `[*batch, length, features]`. A part that mixes no tokens, such as a `Linear`, also
                 takes arrays with other leading axes, such as `cond` or `context`.
             bias: Added to the scores of all the self-attention in `part`, as for `attend`. If `part` is itself a
-                cross-attention, it is added to those scores. A recurrence in `part` cannot follow it, so a row in which
-                it hides an earlier token from one becomes NaN, unless the mask is `attention_only`.
+                cross-attention, it is added to those scores. A recurrence in `part` cannot follow it, so hiding an
+                earlier token from one is an error, unless the mask is `attention_only`. Under your own `jit`, that row
+                becomes NaN.
 
         Returns:
             The part's output. The output of an attention or a block has zeros at padded tokens.
@@ -184,9 +185,7 @@ class Site:
         out = _run(slot, jnp.asarray(h), caller.replace(biases=(*caller.biases, passed)))
         if not passed.was_read:
             raise ValueError(f"{caller.who} gives bias= to a {type(part).__name__}, in which no attention reads it")
-        if passed.was_ignored:
-            out = masks.poison(out, masks.hides_earlier_tokens(passed.value, caller.call.mask, out))
-        return out
+        return caller.poison_leaks(passed.value, out) if passed.meets_recurrence else out
 
     def dropout(self, x: ArrayLike, rate: ArrayLike) -> Array:
         """Apply dropout with this part's key. Each call draws anew.

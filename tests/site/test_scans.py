@@ -98,7 +98,7 @@ def test_sums_over_16_bit_tokens_are_in_float32():
 
 
 @pytest.mark.slow
-def test_a_parts_bias_that_hides_earlier_tokens_from_a_recurrence_spoils_its_row():
+def test_a_parts_bias_that_hides_earlier_tokens_from_a_recurrence_is_refused():
     def both(attention, h, *, site):
         return site.apply(attention, h) + site.apply(in_parallel, h)
 
@@ -106,7 +106,11 @@ def test_a_parts_bias_that_hides_earlier_tokens_from_a_recurrence_spoils_its_row
         return site.apply(inner, h, bias=np.array([-3, -np.inf]).reshape(2, 1, 1, 1) * np.ones((5, 5), np.float32))
 
     part = Partial(biased, Partial(both, make(jf.init_attention, CFG)))
-    assert np.isnan(run(part, X[:, :5])).all(axis=(1, 2)).tolist() == [False, True]
+    scanned = jf.StackParams(jf.stack_layers([part] * 3)), CFG.replace(num_layers=3, scan_layers=True, remat=True)
+    for fn, params, cfg in ((jf.stack, *scanned), (jf.block, part, CFG), (jf.multi_head_attention, part, CFG)):
+        with pytest.raises(ValueError, match=r"gives site\.apply a bias that hides earlier tokens"):
+            fn(params, X[:, :5], cfg)
+    assert np.isnan(jax.jit(lambda x: run(part, x))(X[:, :5])).all(axis=(1, 2)).tolist() == [False, True]
     assert np.isfinite(run(part, X[:, :5], jf.Mask(attention_only=True))).all()
 
 
