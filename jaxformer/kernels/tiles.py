@@ -55,6 +55,8 @@ def tile_size(call: Call, target: Target, *, small: bool = False) -> Tile:
     size = with_side(call, side)
     if target.devices > 1:  # The batch and the heads may be sharded, and slicing those would gather them.
         return size
+    if target.platform == "cpu" and not small and math.prod(whole(call)) <= 2 * budget:  # Quicker than two turns.
+        return size
     kv_heads = call.k.shape[2]
     group = heads // kv_heads
     room = budget // (group * size.queries * size.keys)
