@@ -8,13 +8,15 @@ Parameters are parts: frozen dataclasses of arrays, with `None` for an absent pa
 none.
 
 Start with `block` for one layer, `transformer` for a whole model and `generate` for sampling. Losses and the training
-step are in `jaxformer.training`.
+step are in `jaxformer.training`. Tasks and sweeps are in `jaxformer.study`.
 """
 
 from jaxformer._core.parts import Part, field
+from jaxformer._core.roles import roles
 from jaxformer.analysis.checking.check import check
 from jaxformer.analysis.checking.report import Report as _Report
 from jaxformer.analysis.checking.report import Result as _Result
+from jaxformer.analysis.cost import cost
 from jaxformer.analysis.summary import summary
 from jaxformer.analysis.tracing import trace
 from jaxformer.decoding.beams import beam_search
@@ -118,6 +120,7 @@ __all__ = [
     "block",
     "cache_context",
     "check",
+    "cost",
     "decode",
     "decode_stack",
     "dequantize",
@@ -159,6 +162,7 @@ __all__ = [
     "quantize",
     "residual",
     "rms_norm",
+    "roles",
     "rope",
     "save",
     "save_pretrained",

@@ -1,4 +1,4 @@
-"""Pictures of attention and of the positional encoding. Needs the `plot` extra.
+"""Pictures of attention, of the positional encoding and of sweeps. Needs the `plot` extra.
 
 Each function returns a Matplotlib `Figure` and leaves pyplot's state alone: call `.savefig(path)` on it.
 """
@@ -12,13 +12,14 @@ from jaxtyping import ArrayLike
 
 from jaxformer._core import checks
 from jaxformer.inputs.positions import sinusoidal_encoding
+from jaxformer.study.results import has_no_result, label
 
 try:
     from matplotlib.figure import Figure
 except ImportError as error:
     raise ImportError("jaxformer.plot needs Matplotlib: install jaxformer's plot extra") from error
 
-__all__ = ["attention", "positional_encoding"]
+__all__ = ["attention", "positional_encoding", "sweep"]
 
 _MAX_HEADS, _MAX_LABELS, _MAX_LABEL_LENGTH = 256, 64, 20
 _AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
@@ -125,3 +126,99 @@ def positional_encoding(length: int, dim: int, *, base: float = 10_000.0) -> Fig
     figure.colorbar(right.imshow(encoding @ encoding.T, aspect="auto"))
     right.set(title="PE(p) · PE(q)", xlabel="q", ylabel="p")
     return figure
+
+
+def sweep(results: Any, *, x: str, y: str, by: str | Sequence[str] | None = None, figure: Any = None) -> Figure:
+    """Draw one result of a sweep, with a point for each seed and a line through their median.
+
+    A run that failed or diverged is a cross at the top, and leaves a gap in its line. Numbers that span a wide range
+    get a log scale.
+
+    Args:
+        results: What `study.sweep` or `study.coordinate_check` returned, or a list of some of its `rows`.
+        x: The name for the horizontal axis. It is an axis of the sweep, or something that the runs returned.
+        y: The name of a scalar that the runs returned. Of a curve, the last entry is drawn.
+        by: The name or names whose values each get a line. The default is all the other axes that vary.
+        figure: A Matplotlib figure or subfigure to draw into. By default a new figure is made.
+
+    Returns:
+        The Matplotlib figure. Call its `savefig` method to write it to a file.
+
+    Raises:
+        ValueError: If the rows lack a name, or if runs with different values would share a point of one line.
+    """
+    rows = list(getattr(results, "rows", results))
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    axes = [name for name in names[: names.index("seed") if "seed" in names else -1] if name not in (x, y)]
+    varying = [name for name in axes if len({_value(row.get(name)) for row in rows}) > 1]
+    by = varying if by is None else [by] if isinstance(by, str) else list(by)
+    if unknown := [name for name in (x, y, *by) if name not in names]:
+        raise ValueError(f"the results have no {unknown[0]!r}. They have {', '.join(names) or 'no rows'}")
+
+    lines: dict[tuple[Any, ...], dict[Any, list[float]]] = {}
+    places: dict[Any, Any] = {}
+    for row in (row for row in rows if x in row):
+        line, at = tuple(_value(row.get(name)) for name in by), _value(row[x])
+        first = places.setdefault((line, at), row)
+        if unlike := [name for name in varying if _value(first.get(name)) != _value(row.get(name))]:
+            raise ValueError(
+                f"runs that differ in {unlike[0]!r} would share a point. Add it to by=, or pass fewer rows"
+            )
+        lines.setdefault(line, {}).setdefault(at, []).append(
+            np.nan if has_no_result(row) else _value(row.get(y, np.nan))
+        )
+
+    figure = Figure(figsize=(7, 4), layout="constrained") if figure is None else figure
+    panel, ticks = figure.add_subplot(), list(dict.fromkeys(at for _, at in places))
+    are_numbers = all(isinstance(at, int | float) and not isinstance(at, bool) for at in ticks)
+    for number, (line, points) in enumerate(lines.items()):
+        placed = sorted((at if are_numbers else ticks.index(at), values) for at, values in points.items())
+        style = {"color": f"C{number % 10}", "linestyle": ["-", "--", ":", "-."][number // 10 % 4]}
+        _draw_line(panel, placed, ", ".join(map(label, line)), style if are_numbers else style | {"linestyle": ""})
+    _set_scales(
+        panel, ticks, are_numbers, [value for points in lines.values() for each in points.values() for value in each]
+    )
+    panel.set_xlabel(x, **_AS_TEXT)
+    panel.set_ylabel(y, **_AS_TEXT)
+    if by:
+        handles = [line for line in panel.lines if line.get_gid()]
+        legend = panel.legend(
+            handles,
+            [line.get_gid() for line in handles],
+            title=", ".join(by),
+            fontsize=9,
+            loc="center left",
+            bbox_to_anchor=(1, 0.5),
+        )
+        for text in (legend.get_title(), *legend.get_texts()):
+            text.set(**_AS_TEXT)
+    return figure
+
+
+def _value(value: Any) -> Any:
+    """A Python number, or else text."""
+    if isinstance(value, np.ndarray | np.generic) and value.ndim <= 1 and value.size:
+        return np.ravel(value)[-1].item()
+    return value if isinstance(value, int | float) else label(value)
+
+
+def _draw_line(panel: Any, points: list[tuple[float, list[float]]], name: str, style: dict[str, Any]) -> None:
+    medians = [np.median(values) for _, values in points]
+    panel.plot([at for at, _ in points], medians, marker="_", gid=name, **style)
+    for at, values in points:
+        panel.scatter([at] * len(values), values, s=12, color=style["color"], alpha=0.6)
+        if np.isnan(values).any():
+            panel.scatter(at, 1, marker="x", color=style["color"], transform=panel.get_xaxis_transform(), clip_on=False)
+
+
+def _set_scales(panel: Any, ticks: list[Any], are_numbers: bool, values: list[float]) -> None:
+    def is_wide(numbers: list[float], ratio: float) -> bool:
+        return bool(numbers) and min(numbers) > 0 and max(numbers) >= ratio * min(numbers)
+
+    if is_wide([value for value in values if not np.isnan(value)], 100):
+        panel.set_yscale("log")
+    if are_numbers and is_wide(ticks, 8):
+        panel.set_xscale("log")
+    if not are_numbers or len(ticks) <= 8:
+        panel.set_xticks(ticks if are_numbers else range(len(ticks)), map(label, ticks), **_AS_TEXT)
+        panel.set_xticks([], minor=True)

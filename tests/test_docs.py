@@ -25,7 +25,7 @@ LEVELS = [
     "models",
     "decoding",
     "analysis storage",
-    "training interop plot",
+    "training interop study plot",
 ]
 
 

@@ -10,7 +10,14 @@ import types
 import pytest
 from helpers import ROOT
 
-MODULES = ["jaxformer", "jaxformer.training", "jaxformer.plot", "jaxformer.interop.nnx", "jaxformer.interop.linen"]
+MODULES = [
+    "jaxformer",
+    "jaxformer.training",
+    "jaxformer.study",
+    "jaxformer.plot",
+    "jaxformer.interop.nnx",
+    "jaxformer.interop.linen",
+]
 PUBLIC = {
     f"{module}.{name}": getattr(importlib.import_module(module), name)
     for module in MODULES

@@ -32,6 +32,8 @@ class Axes(NamedTuple):
 
     leading: int  # How many axes come first, of stacked layers or an ensemble.
     meanings: Meanings | None  # Of the others. None if no part has declared them.
+    role: str | None = None  # That which the innermost field above it declares.
+    is_role_its_own: bool = False  # That field holds just this array, and not a part with biases besides.
 
 
 def axes_of(tree: Any, *, by_name: bool = True) -> list[Axes]:
@@ -63,13 +65,15 @@ def _by_type(node: Any, slot: Meanings, layer_axes: int) -> Iterator[Axes]:
     fields = parts.declared(type(node)) if isinstance(node, Part) else {}
     names, children, _ = parts.one_level(node)
     for name, child in zip(names, children, strict=True):
-        axes = fields[name].axes if name in fields else ()
+        axes, role = (fields[name].axes, fields[name].role) if name in fields else ((), None)
         if "layers" in axes:
-            yield from _by_type(child, (), layer_axes + _adds_layer_axis(axes, child))
+            found = _by_type(child, (), layer_axes + _adds_layer_axis(axes, child))
         elif axes and _is_leaf(child) and _ndim(child) >= len(axes):
-            yield _declared_axes(axes, slot, _ndim(child))
+            found = iter([_declared_axes(axes, slot, _ndim(child))])
         else:  # The base of a LoRA means what the LoRA does.
-            yield from _by_type(child, slot if axes == ("in", "out") else axes, layer_axes)
+            found = _by_type(child, slot if axes == ("in", "out") else axes, layer_axes)
+        for each in found:
+            yield each if each.role or not role else each._replace(role=role, is_role_its_own=_is_leaf(child))
 
 
 def _adds_layer_axis(axes: Meanings, layers: Any) -> bool:

@@ -18,12 +18,13 @@ from flax import serialization, struct
 
 T = TypeVar("T")
 
+_ROLES = ("embedding", "matrix", "head", "vector")
 BUILT_IN: dict[str, type] = {}
 _NEWER_FIELDS: dict[type, tuple[str, ...]] = {}
 
 
-def field(*axes: str | None, static: bool = False, default: Any = dataclasses.MISSING) -> Any:
-    """Declare a field of a `Part`: what its axes mean, or that it is a setting.
+def field(*axes: str | None, role: str | None = None, static: bool = False, default: Any = dataclasses.MISSING) -> Any:
+    """Declare a field of a `Part`: what its axes mean, its role, or that it is a setting.
 
     `partition_specs` reads the axes. Tensor parallelism splits `"heads"`, `"kv_heads"`, `"ffn"` and `"experts"`. FSDP
     splits `"embed"`, which is `d_model`. An axis that is `None` is never split. A mistyped axis name raises
@@ -33,6 +34,9 @@ def field(*axes: str | None, static: bool = False, default: Any = dataclasses.MI
         *axes: For an array, the meaning of each axis. For a `Linear`, those of its input and its output. For a part
             that keeps the width, such as a `Norm`, that of its one axis. With axes, `site.apply` holds the part in
             this field to the dtype and the leading axes of its input. A bare array without axes is replicated.
+        role: What the array is to an optimizer: `"embedding"`, `"matrix"`, `"head"` or `"vector"`, as in `roles`. Use
+            `"vector"` for a stack of vectors, such as one for each head. If the field holds a part, this is the role
+            of that part's matrices. By default, the role follows from the number of axes.
         static: Whether the field is a plain, hashable value, such as a size. It is then not a leaf of the pytree.
         default: The value of the field if the constructor is not given one.
 
@@ -40,7 +44,8 @@ def field(*axes: str | None, static: bool = False, default: Any = dataclasses.MI
         A dataclass field.
 
     Raises:
-        TypeError: If an axis is neither a string nor `None`, or a static field has axes.
+        TypeError: If an axis is neither a string nor `None`, or a static field has axes or a role.
+        ValueError: If the role is unknown.
 
     Examples:
         >>> import jax
@@ -54,7 +59,11 @@ def field(*axes: str | None, static: bool = False, default: Any = dataclasses.MI
         raise TypeError(f"field takes the names of axes, such as 'embed', or None; got {axes}. Write default=")
     if static and axes:
         raise TypeError(f"a static field holds no array, so it cannot have the axes {axes}")
-    return struct.field(pytree_node=not static, default=default, metadata={"axes": axes})
+    if role not in (None, *_ROLES):
+        raise ValueError(f"role must be one of {', '.join(map(repr, _ROLES))}; got {role!r}")
+    if static and role:
+        raise TypeError(f"a static field holds no array, so it cannot have the role {role!r}")
+    return struct.field(pytree_node=not static, default=default, metadata={"axes": axes, "role": role})
 
 
 @dataclass_transform(field_specifiers=(field,))
@@ -158,6 +167,7 @@ class Field(NamedTuple):
     kind: type | None  # The built-in part that its annotation names, if it is a slot.
     is_static: bool
     is_required: bool  # It has no default, and cannot be None.
+    role: str | None
 
     @property
     def holds_layers(self) -> bool:
@@ -173,7 +183,8 @@ def _read_fields(owner: type) -> dict[str, Field]:
         kind = next((BUILT_IN[name] for name in names if name in BUILT_IN), None)
         is_required = each.default is dataclasses.MISSING and not {"None", "Optional"} & set(names)
         is_static = not each.metadata.get("pytree_node", True)
-        found[each.name] = Field(owner, each.metadata.get("axes", ()), kind, is_static, is_required)
+        axes, role = each.metadata.get("axes", ()), each.metadata.get("role")
+        found[each.name] = Field(owner, axes, kind, is_static, is_required, role)
     return found
 
 

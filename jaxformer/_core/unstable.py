@@ -4,7 +4,9 @@ Those in `NAMES` are looked up when they are used, as `unstable.splash`. A kerne
 out once one is `missing`.
 """
 
+import functools
 import pkgutil
+import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -12,6 +14,7 @@ import jax
 from jax.core import eval_jaxpr as eval_jaxpr
 from jax.extend.core import Primitive as Primitive
 from jax.extend.core import get_opaque_trace_state
+from jax.extend.core import jaxprs_in_params as jaxprs_in_params
 from jax.interpreters import ad as ad
 from jax.interpreters import batching as batching
 from jax.interpreters import mlir as mlir
@@ -45,6 +48,13 @@ def missing(names: Iterable[str]) -> str | None:
         except (ImportError, AttributeError):
             return f"JAX {jax.__version__} has no {NAMES[name].replace(':', '.')}"
     return None
+
+
+@functools.cache
+def is_jaxs_own(primitive: Any) -> bool:
+    """Whether JAX defines this primitive, apart from cuDNN's. Any other is some library's kernel."""
+    names = [name for name in list(sys.modules) if name.startswith("jax._src.") and ".cudnn" not in name]
+    return any(x is primitive for name in names for x in list(vars(sys.modules[name]).values()))
 
 
 def vmapped_mesh_axes() -> frozenset[str]:

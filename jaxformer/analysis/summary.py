@@ -1,7 +1,7 @@
 """`summary`: params as a table."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -65,8 +65,13 @@ def summary(params: Any) -> str:
     rows.append(_Row(("total",), "", "", sum(row.weights for row in rows), sum(row.bytes for row in rows)))
     cells = [("path", "part", "shape", "count", "bytes")]
     cells += [(".".join(row.path), row.part, row.shape, f"{row.weights:,}", f"{row.bytes:,}") for row in rows]
+    return as_table(cells, "<<<>>")
+
+
+def as_table(cells: Sequence[Sequence[str]], sides: str) -> str:
+    """`sides` has a "<" or a ">" for each column."""
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join(
-        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(line, "<<<>>", widths, strict=True))
+        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(line, sides, widths, strict=True))
         for line in cells
     )

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import ArrayLike, Float
 
-from jaxformer._core import callables, checks, layouts
+from jaxformer._core import callables, checks, counting, layouts
 from jaxformer._core.dtypes import at_least_float32, spread, widened
 from jaxformer._core.static_leaves import Static
 from jaxformer.inputs import entry, masks
@@ -164,6 +164,8 @@ def run_backend(
     q: Array, k: Array, v: Array, scoring: Scoring, key: Array | None, backend: Backend, with_logsumexp: bool = False
 ) -> Sequence[Array]:
     """The output, and the logsumexp if asked for, from checked arrays whose padded keys and values are finite."""
+    if counting.IS_ON.value:
+        return _stand_in(q, k, v, scoring)[: 1 + with_logsumexp]
     if callable(backend):
         if with_logsumexp:
             raise ValueError("a function given as backend does not support return_logsumexp=True. Use backend='auto'")
@@ -181,6 +183,13 @@ def run_backend(
     keys_are_split = layouts.spec(k)[-3] == shards.length and not scoring.cached
     run = functools.partial(_by_kernel, backend, with_logsumexp)
     return shards.run(run, (q, k, v), scoring, whole=0 if keys_are_split else 2)
+
+
+def _stand_in(q: Array, k: Array, v: Array, scoring: Scoring) -> tuple[Array, Array]:
+    """For `cost`. Each visible pair of each head has one product for its score, and one for its value."""
+    pairs = math.prod(q.shape[:-3]) * q.shape[-2] * scoring.count_pairs()
+    out = counting.stand_in(pairs * (q.shape[-1] + v.shape[-1]), (q, k, v), (*q.shape[:-1], v.shape[-1]), v.dtype)
+    return out, out[..., 0].astype(at_least_float32(q.dtype))
 
 
 def run_dense_through(

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import ArrayLike, Float
 
-from jaxformer._core import checks, layouts
+from jaxformer._core import checks, counting, layouts
 from jaxformer._core.dtypes import at_least_float32
 from jaxformer.inputs import entry, masks
 from jaxformer.inputs.masks import Mask
@@ -191,6 +191,11 @@ def _on_device(*arrays: Any) -> tuple[Array, Array]:
     (*batch, length, groups, key_dim), (heads, value_dim) = tokens.q.shape, tokens.v.shape[-2:]
     rows = math.prod(batch)
     tokens, valid = jax.tree.map(lambda x: x.reshape(rows, *x.shape[len(batch) :]), (tokens, valid))
+    if counting.IS_ON.value:  # Each token reads the state once. Each write adds to it, and may read it first.
+        writes = tokens.v.shape[2] if tokens.v.ndim > tokens.q.ndim else 1
+        products = 1 + writes * (1 if tokens.beta is None and tokens.erase is None else 2)
+        shape = (*batch, length, heads, value_dim)
+        return counting.stand_in(products * key_dim * math.prod(shape), tokens, shape, tokens.v.dtype), state
     state = reshaped(state.swapaxes(-2, -3), (rows, groups, heads // groups, key_dim, value_dim))
     out, state = (_recur_by_writes if tokens.v.ndim > tokens.q.ndim else recur)(tokens, valid, state)
     state = reshaped(state, (*batch, heads, key_dim, value_dim))

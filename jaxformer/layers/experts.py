@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxformer._core import checks, gpu_tuning, layouts, parts
+from jaxformer._core import checks, counting, gpu_tuning, layouts, parts
 from jaxformer._core.dtypes import widened
 from jaxformer._core.folding import as_one_batch
 from jaxformer._core.parts import Part, field
@@ -201,6 +201,9 @@ def _mixture(params: Experts, x: Array, logits: Array, chosen: Array, cfg: Confi
 
 def _each_by_its_experts(x: Array, chosen: Array, weights: Weights, hidden_units: HiddenUnits, among: int) -> Array:
     """[tokens, active, d_model], in the form that suits the device."""
+    if counting.IS_ON.value:
+        of_one = sum(math.prod(w.shape[1:]) for w in (weights.up, weights.gate, weights.down) if w is not None)
+        return counting.stand_in(chosen.size * of_one, (x, weights), (*chosen.shape, x.shape[1]), x.dtype)
     batched = functools.partial(in_batches, hidden_units=hidden_units)
     looped = functools.partial(block_by_block, hidden_units=hidden_units, among=among)
     on_any_device = functools.partial(gpu_tuning.on_gpu, batched, looped)

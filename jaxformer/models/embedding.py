@@ -42,6 +42,17 @@ class Signal(Part):
         """
         raise NotImplementedError
 
+    def input_shape(self, length: int) -> tuple[int, ...]:
+        """Work out an input that becomes this many tokens.
+
+        Args:
+            length: The number of tokens.
+
+        Returns:
+            The input's shape, with no batch axis.
+        """
+        raise NotImplementedError
+
     def token_mask(self, mask: Mask | None, length: int) -> Mask | None:
         """Convert a mask that may describe the input to one that describes the tokens.
 
@@ -107,7 +118,7 @@ def init_embedding(key: Array, cfg: Config) -> EmbeddingParams:
     if cfg.vocab_size is None:
         raise ValueError("an embedding needs cfg.vocab_size, got None")
     tokens, positions = jax.random.split(key)
-    deviation = min(0.02, 2 / cfg.d_model) if cfg.tie_embeddings else 1.0
+    deviation = tied_deviation(cfg.d_model) if cfg.tie_embeddings else 1.0
     unscaled = deviation if cfg.tie_embeddings else deviation / (cfg.embedding_scale or 1)
     params = EmbeddingParams(normal(tokens, (cfg.vocab_size, cfg.d_model), unscaled, cfg.param_dtype))
     if cfg.positions != "learned":
@@ -115,6 +126,11 @@ def init_embedding(key: Array, cfg: Config) -> EmbeddingParams:
     if cfg.max_len is None:
         raise ValueError("positions='learned' needs cfg.max_len, got None")
     return params.replace(positions=normal(positions, (cfg.max_len, cfg.d_model), deviation, cfg.param_dtype))
+
+
+def tied_deviation(d_model: int) -> float:
+    """That with which a token table starts, if it is the head's kernel too."""
+    return min(0.02, 2 / d_model)
 
 
 def check_ids(params: EmbeddingParams | Any, tokens: Any, cfg: Config, keywords: Keywords) -> None:

@@ -1,6 +1,7 @@
 """Embeddings of images and of audio, which take the place of a token table."""
 
 import functools
+import math
 from typing import Any, ClassVar
 
 import jax
@@ -62,6 +63,14 @@ class Patches(Signal):
                 f"images must be at least as large as one patch of {height} × {width} pixels, got shape {images.shape}"
             )
         return (*images.shape[:-3], count + (self.class_token is not None))
+
+    def input_shape(self, length: int) -> tuple[int, ...]:
+        (height, width, channels, _), count = self.filters.shape, length - (self.class_token is not None)
+        if self.grid is not None and math.prod(self.grid.shape[:2]) == count:
+            rows = self.grid.shape[0]
+        else:
+            rows = max((rows for rows in range(1, math.isqrt(count) + 1) if count % rows == 0), default=1)
+        return rows * height, count // rows * width, channels
 
     def _embed(self, images: Array, valid: Array | None) -> Array:
         (height, width, channels, d_model), batch = self.filters.shape, images.shape[:-3]
@@ -127,6 +136,9 @@ class Frames(Signal):
                 "Split the audio into shorter clips"
             )
         return (*batch, (frames + 1) // 2)
+
+    def input_shape(self, length: int) -> tuple[int, ...]:
+        return self.frames_per_token * length, self.filters.shape[1]
 
     def token_mask(self, mask: Any, length: int) -> Mask | None:
         shape = () if mask is None or mask.valid is None else jnp.asarray(mask.valid).shape

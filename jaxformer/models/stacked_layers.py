@@ -173,7 +173,7 @@ def _layer_axis_size(stacked: Any) -> int:
         raise ValueError(
             "blocks hold no array with a layer axis: give stack_layers a tuple with an entry for each layer"
         )
-    leading = [leading for leading, meanings in axes_of(stacked, by_name=False) if meanings]
+    leading = [axes.leading for axes in axes_of(stacked, by_name=False) if axes.meanings]
     if len({shape[:1] for shape in shapes}) != 1 or () in shapes or (leading and not any(leading)):
         raise ValueError(
             f"every array of stacked blocks must have the same leading layer axis, got shapes {sorted(set(shapes))}"

@@ -12,15 +12,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxformer._core import checks, cpu_tuning, layouts
+from jaxformer._core import checks, counting, cpu_tuning, layouts
 from jaxformer._core.callables import Closure
 from jaxformer._core.dtypes import widened
+from jaxformer._core.products import flops_by_place
 from jaxformer.inputs import masks
 from jaxformer.kernels.scoring import Scoring, of_keys
 from jaxformer.site import attend
 from jaxformer.site.cache import MAPPED_KEYS, ring_size, slot_count, slots_for
 from jaxformer.site.entries import Entries, Placement
-from jaxformer.site.recur import as_output, counting, over_rows
+from jaxformer.site.recur import as_output, numbered_axis, over_rows
 from jaxformer.site.relations import Relations
 from jaxformer.site.scope import Scope
 
@@ -41,9 +42,33 @@ def map_queries(scope: Scope, fn: Callable[[Any, Any, Array], Any], queries: Any
     def over(keys: Any, scoring: Scoring) -> Any:
         return _over_every_device(scope, Closure.of(fn), queries, keys, scoring)
 
+    if counting.IS_ON.value:
+        return as_output(scope, _stand_in(scope, fn, queries, keys, relations.scoring, every))
     if scope.is_cross or scope.layer.entries is None:
         return as_output(scope, over(*_kept_keys(scope, relations, keys, scoring, every)))
     return as_output(scope, _with_cache(scope, scope.layer.entries, over, keys, scoring, every))
+
+
+def _stand_in(scope: Scope, fn: Any, queries: Any, keys: Any, scoring: Scoring, every: int) -> Any:
+    """For `cost`. One more key shows what a pair costs, and only the visible pairs count."""
+    axis, tokens = len(scope.call.shape) - 1, scope.call.shape
+
+    def traced(count: int) -> Any:
+        query = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[axis + 1 :], x.dtype), queries)
+        held = jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape[axis + 1 :]), x.dtype), keys)
+        with scope.closed(METHOD):
+            return jax.make_jaxpr(fn, return_shape=True)(query, held, jax.ShapeDtypeStruct((count,), bool))
+
+    count = slots_for(scoring.key_slot.shape[-1], every)
+    (program, out), place = traced(count), ((scope.path, type(scope.part).__name__),)
+    of_query = flops_by_place(program, place).total()
+    of_pair = flops_by_place(traced(count + 1)[0], place).total() - of_query
+    if not 0 <= of_pair * count <= of_query:  # Its work is not pair by pair, so it all counts.
+        of_pair = 0
+    hidden_pairs = tokens[-1] * count - scoring.count_pairs(every)
+    flops = math.prod(tokens[:-1]) * (tokens[-1] * of_query - hidden_pairs * of_pair)
+    one = counting.stand_in(flops // 2, (queries, keys), (), jnp.float32)
+    return jax.tree.map(lambda y: jnp.broadcast_to(one, (*tokens, *y.shape)).astype(y.dtype), out)
 
 
 def _checked(scope: Scope, relations: Relations, keys: Any) -> Any:
@@ -139,7 +164,7 @@ def _with_cache(scope: Scope, entries: Entries, over: Any, new: Any, scoring: Sc
         return over(jax.tree.map(as_given, keys.values, new), for_keys)
 
     def over_first(count: int) -> Any:
-        slots = jnp.zeros_like(placement.after) + counting(count, placement.after.ndim)
+        slots = jnp.zeros_like(placement.after) + numbered_axis(count, placement.after.ndim)
         return run(_stored_keys(entries.read_mapped_keys(after, count), slots, placement.after, every))
 
     # In a rolling store, and after a reset, new keys overwrite some that earlier new tokens still see.
@@ -159,7 +184,7 @@ def _stored_keys(values: Any, indices: Array, length: Array, every: int) -> _Key
 def _oldest_first(stored: Any, room: int, placement: Placement, every: int) -> _Keys:
     """The keys of the last `room` tokens before this call, if their sequence goes on. Other slots may hold old NaN."""
     slots, length = jax.tree.leaves(stored)[0].shape[-2], jnp.where(placement.is_fresh[..., None], 0, placement.before)
-    indices = jnp.maximum(length // every - slots, 0) + counting(slots, length.ndim)
+    indices = jnp.maximum(length // every - slots, 0) + numbered_axis(slots, length.ndim)
     keys = _stored_keys(jax.tree.map(lambda x: layouts.take_by_row(x, indices % slots), stored), indices, length, every)
     is_used = keys.is_used & (keys.numbers >= length - room)
     return keys._replace(values=jax.tree.map(lambda x: masks.fill_padding(x, is_used, 1), keys.values), is_used=is_used)

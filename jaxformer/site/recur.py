@@ -56,13 +56,13 @@ def previous(scope: Scope, x: Any, n: int) -> Array:
 
     if scope.layer.entries is not None:
         placement = scope.layer.entries.placement
-        last = layouts.take_by_row(joined, placement.count + counting(n, axis + 1))
+        last = layouts.take_by_row(joined, placement.count + numbered_axis(n, axis + 1))
         if placement.starts is not None:
-            last = masks.zero_padding(last, placement.after + counting(n, axis + 1) >= n)
+            last = masks.zero_padding(last, placement.after + numbered_axis(n, axis + 1) >= n)
         scope.layer.entries.set_state(name, last, scope.who)
     if scope.call.mask.segments is not None:
         earlier = _for_each_token(scope, scope.earlier_tokens())
-        out = masks.zero_padding(out, earlier[..., None] > counting(n, axis + 2))
+        out = masks.zero_padding(out, earlier[..., None] > numbered_axis(n, axis + 2))
     tokens, rest = layouts.spec(scope.layer.stream)[: axis + 1], layouts.spec(x)[axis + 1 :]
     return layouts.place(scope.call.clear(out).astype(given.dtype), (*tokens, None, *rest))
 
@@ -310,6 +310,6 @@ def _for_each_token(scope: Scope, x: Array) -> Array:
     return _with_whole_rows(scope, jnp.broadcast_to(x, scope.call.shape))
 
 
-def counting(n: int, ndim: int) -> Array:
+def numbered_axis(n: int, ndim: int) -> Array:
     """0, 1, …, n - 1 along the last of `ndim` axes."""
     return jnp.arange(n, dtype=jnp.int32).reshape(*[1] * (ndim - 1), n)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import ArrayLike
 
-from jaxformer._core import checks, layouts, parts
+from jaxformer._core import checks, counting, layouts, parts
 from jaxformer._core.dtypes import floats_of, with_floats
 from jaxformer.inputs import entry
 from jaxformer.inputs.config import Config
@@ -652,7 +652,11 @@ def _run(slot: Slot, h: Array, caller: Scope) -> Array:
         part, x = layouts.for_plain_jax(part, x)
     caller.note(f"into {scope.path}", x)
     scope.part = part
-    with entry.inside_a_part(), jax.named_scope(slot.name or "block"), slots.naming_errors(slot.name):
+    with (
+        entry.inside_a_part(),
+        jax.named_scope(counting.scope_name(slot.name, slot.part)),
+        slots.naming_errors(slot.name),
+    ):
         out = _fitted(_call_on_any_mesh(scope, x), h, slot, scope)
     if slot.is_cross and parts.is_built_in(part) and not scope.has_read_context:
         raise TypeError(f"{scope.who} does not read the context, so it cannot be there. Use an AttentionParams")

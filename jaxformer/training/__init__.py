@@ -3,6 +3,7 @@
 from jaxformer.training.balance import balance_loss
 from jaxformer.training.checkpoints import Checkpoints
 from jaxformer.training.loss import model_loss, next_token_loss
+from jaxformer.training.mup import mup
 from jaxformer.training.optimizers import muon, weight_decay_mask
 from jaxformer.training.step import TrainState, init_state, make_step
 
@@ -14,6 +15,7 @@ __all__ = [
     "make_step",
     "model_loss",
     "muon",
+    "mup",
     "next_token_loss",
     "weight_decay_mask",
 ]

@@ -8,18 +8,16 @@ import jax.numpy as jnp
 import optax
 
 from jaxformer._core import layouts
-from jaxformer._core.axes import Axes, map_with_axes, path_names
-
-_TABLES = {"vocab", "positions", "types", "buckets", "taps"}  # Axes of arrays that are no linear maps.
-_OUTSIDE_LAYERS = {"embedding", "head"}
+from jaxformer._core.axes import Axes, map_with_axes
+from jaxformer._core.roles import own_axes, role_of, roles
 
 
 def weight_decay_mask(params: Any) -> Any:
     """Mark the parameters that should get weight decay: matrices and embedding tables, but not biases or norms.
 
-    Pass this function as the `mask` of `optax.adamw`. An axis of layers or experts does not count as a dimension, so
-    the biases of a scanned stack are still treated as vectors. In a recurrent mixer, the rates are vectors and the
-    convolution filters are matrices.
+    Pass this function as the `mask` of `optax.adamw`. It marks every array to which `roles` gives another role than
+    `"vector"`. So the biases of a scanned stack are not decayed. Nor are the rates of a recurrent mixer, though its
+    convolution filters are.
 
     Args:
         params: The parameters. They may be plain params, Linen variables or an NNX state.
@@ -38,7 +36,7 @@ def weight_decay_mask(params: Any) -> Any:
         >>> decayed.ffn.up.kernel, decayed.ffn.up.bias
         (True, False)
     """
-    return map_with_axes(lambda path, x, axes: _own_axes(x, axes) >= 2, params)
+    return jax.tree.map(lambda role: role != "vector", roles(params))
 
 
 def muon(learning_rate: optax.ScalarOrSchedule, **options: Any) -> optax.GradientTransformation:
@@ -48,8 +46,9 @@ def muon(learning_rate: optax.ScalarOrSchedule, **options: Any) -> optax.Gradien
     and in a scanned stack those are the biases. Here the matrix of each layer and each expert is orthogonalised
     separately, so scanned and looped models take the same steps.
 
-    The embedding, the head, vectors, tables and convolution filters get AdamW. An array in a part of your own gets Muon
-    if it is inside a layer and has two axes for that layer. The optimizer works on both Explicit and Auto mesh axes.
+    Muon takes the arrays to which `roles` gives the role `"matrix"`. An array of your own with more than two axes for
+    one layer must declare that role, since its last two axes are then taken for the inputs and the outputs. Otherwise
+    it gets AdamW. The optimizer works on both Explicit and Auto mesh axes.
 
     Args:
         learning_rate: A number or an Optax schedule. AdamW uses it too, unless you pass `adam_learning_rate`.
@@ -65,9 +64,7 @@ def muon(learning_rate: optax.ScalarOrSchedule, **options: Any) -> optax.Gradien
     """
 
     def matrix_axes(path: Any, x: Any, axes: Axes) -> optax.contrib.MuonDimensionNumbers | None:
-        names = path_names(path)
-        is_outside = "blocks" not in names and _OUTSIDE_LAYERS.intersection(names)
-        if is_outside or _own_axes(x, axes) != 2 or _TABLES.intersection(axes.meanings or ()):
+        if not gets_muon(path, x, axes):
             return None
         if options.get("adaptive") and jnp.ndim(x) > 2:
             raise ValueError(
@@ -114,7 +111,6 @@ def _only_decayed(params: Any, mask: Any) -> Any:
     return jax.tree.map(of_branch, mask(params) if all(map(callable, jax.tree.leaves(mask))) else mask, params)
 
 
-def _own_axes(x: Any, axes: Axes) -> int:
-    """How many axes `x` has for one layer and one expert."""
-    is_for_each_expert = axes.meanings is not None and axes.meanings[:1] == ("experts",)
-    return len(jnp.shape(x)) - axes.leading - is_for_each_expert
+def gets_muon(path: Any, x: Any, axes: Axes) -> bool:
+    count = own_axes(x, axes)
+    return role_of(path, x, axes) == "matrix" and (count == 2 or (count > 2 and axes.role is not None))
