@@ -16,13 +16,10 @@ nav:
       - Other libraries' models: other-libraries.md
       - Files and limits: files.md
       - Tracing activations: tracing.md
-  - Training:
+  - Training and measuring:
       - Training: training.md
-      - Experiments: experiments.md
-  - Hardware and speed:
-      - Performance: performance.md
-      - GPUs and TPUs: accelerators.md
-      - The fused GPU kernel: mosaic.md
+      - Comparing architectures: comparing.md
+      - Speed and hardware: speed.md
   - Reference:
       - Config: reference/config.md
       - Blocks and stacks: reference/blocks.md
@@ -33,6 +30,7 @@ nav:
       - Changing and inspecting: reference/changing.md
       - Generating: reference/generating.md
       - Training and sharding: reference/training.md
+      - Comparing architectures: reference/comparing.md
       - Fine-tuning: reference/fine-tuning.md
       - Files and published models: reference/files.md
       - Flax modules: reference/flax.md

@@ -3,11 +3,12 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from experiment import CFG, parse
+from flags import parse
 from matplotlib.figure import Figure
 
 import jaxformer as jf
 
+CFG = jf.Config(d_model=32, num_heads=4, causal=True)
 LENGTH = 12
 
 

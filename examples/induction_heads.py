@@ -7,7 +7,7 @@ Needs the `hub` and `plot` extras.
 import jax
 import jax.numpy as jnp
 import numpy as np
-from experiment import listed, parse
+from flags import parse
 from matplotlib.figure import Figure
 
 import jaxformer as jf
@@ -48,7 +48,7 @@ for seed in range(1, args.seeds + 1):  # Fresh tokens, not those that the heads 
         runs.append(np.mean([loss_on_repeat(params, repeated(seed), choice.astype(bool)) for choice in choices]))
 print("\n| ablated | loss on the repeat, by seed |\n|---|---|")
 for name, runs in losses.items():
-    print(f"| {name} | {listed(runs)} |")
+    print(f"| {name} | {', '.join(f'{loss:.2f}' for loss in runs)} |")
 
 figure = Figure(figsize=(11, 3.6), layout="constrained")
 left, right = figure.subplots(1, 2, width_ratios=[3, 2])

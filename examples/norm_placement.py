@@ -2,65 +2,46 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from experiment import CFG, CHANCE, copy_loss, final, listed, parse, train
-from matplotlib.figure import Figure
+import optax
+from flags import parse
 
 import jaxformer as jf
+from jaxformer import plot, study
 
-RATE = 5e-3
-
-
-def without_residual(params, tokens, cfg):
-    """The post-norm model with each x + sublayer(x) cut down to sublayer(x)."""
-
-    def layer(x, p):
-        h = jf.layer_norm(p.attention_norm, jf.multi_head_attention(p.attention, x, cfg))
-        return jf.layer_norm(p.ffn_norm, jf.feed_forward(p.ffn, h, cfg)), None
-
-    x, _ = jax.lax.scan(layer, jf.embed(params.embedding, tokens, cfg), params.stack.blocks)
-    return x @ params.head.kernel + params.head.bias
+args, task = parse(__doc__, seeds=3, steps=300, depths=[2, 6, 12, 24]), study.copy(symbols=16)
+BASE = jf.Config(d_model=32, num_heads=4, causal=True, vocab_size=task.vocab_size, scan_layers=True)
 
 
-def first_gradients(seed, cfg, model):
-    """The size of the gradient of each layer's last matrix, before any training."""
-    init_key, data_key = jax.random.split(jax.random.key(seed))
-    grads = jax.grad(copy_loss)(jf.init_transformer(init_key, cfg), data_key, cfg, model)
-    return jnp.linalg.norm(grads.stack.blocks.ffn.down.kernel, axis=(1, 2))
+class WithoutResidual(jf.Part):
+    """A post-norm block with each x + sublayer(x) cut down to sublayer(x)."""
+
+    block: jf.BlockParams
+
+    def __call__(self, x, *, site):
+        h = site.apply(self.block.attention_norm, site.apply(self.block.attention, x))
+        return site.apply(self.block.ffn_norm, site.apply(self.block.ffn, h))
 
 
-first_gradients = jax.jit(first_gradients, static_argnames="model")
-args = parse(__doc__, seeds=3, steps=300, depths=[2, 6, 12, 24])
-figure = Figure(figsize=(11, 4), layout="constrained")
-left, right = figure.subplots(1, 2)
-stacks = {
-    "post-norm": ("post", jf.transformer),
-    "pre-norm": ("pre", jf.transformer),
-    "no residual": ("post", without_residual),
-}
+def first_gradients(params, cfg, key):
+    """The size of the gradient of each layer's last matrix. One step of SGD at a rate of 1 moves it by just that."""
+    moved, _ = study.fit(params, cfg, task, optax.sgd(1.0), key, steps=1, batch_size=16, length=12)
+    blocks = jax.tree.map(jnp.subtract, params.stack.blocks, moved.stack.blocks)
+    return jnp.linalg.norm(getattr(blocks, "block", blocks).ffn.down.kernel, axis=(1, 2))
 
-print(
-    "| stack | depth | gradient: first, last layer | final loss, no warm-up | final loss, warm-up |\n"
-    "|---|---|---|---|---|"
-)
-for colour, (name, (placement, model)) in enumerate(stacks.items()):
-    results = []
-    for depth in args.depths:
-        cfg = CFG.replace(norm_placement=placement, num_layers=depth, scan_layers=True)
-        sizes = np.mean([first_gradients(seed, cfg, model) for seed in range(args.seeds)], axis=0)
-        left.semilogy(np.arange(1, depth + 1), sizes, ".-", color=f"C{colour}", label=None if results else name)
-        cold, warm = (
-            [final(train(seed, RATE, warm_up, cfg=cfg, steps=args.steps, model=model)) for seed in range(args.seeds)]
-            for warm_up in (0, args.steps // 2)
-        )
-        results.append((cold, warm))
-        print(f"| {name} | {depth} | {sizes[0]:.2g}, {sizes[-1]:.2g} | {listed(cold)} | {listed(warm)} |", flush=True)
-    for losses, style, label in zip(np.swapaxes(results, 0, 1), ("o-", "x--"), (name, f"{name}, warm-up"), strict=True):
-        right.plot(args.depths, losses, style[0], color=f"C{colour}", alpha=0.5)
-        right.plot(args.depths, np.median(losses, axis=1), style[1:], color=f"C{colour}", label=label)
-left.set(xlabel="layer", ylabel="gradient norm of the FFN's output matrix", title="At the start, one line per depth")
-left.legend()
-right.axhline(CHANCE, color="grey", linestyle=":", label="chance")
-right.set(xlabel="depth", xticks=args.depths, ylabel="final loss", title="Seeds, and a line through their median")
-right.legend(loc="center left", bbox_to_anchor=(1, 0.5))
-figure.savefig(args.out / "norm_placement.png")
+
+def run(key, stack, depth, warm_up):
+    for_weights, for_training = jax.random.split(key)
+    cfg = BASE.replace(num_layers=depth, norm_placement="pre" if stack == "pre-norm" else "post")
+    params = jf.init_transformer(for_weights, cfg)
+    if stack == "no residual":
+        params = jf.modify(params, "stack.blocks", WithoutResidual)
+    optimizer = optax.adam(lambda step: 5e-3 * jnp.minimum(1, (step + 1) / (warm_up * args.steps + 1)), b2=0.98)
+    _, losses = study.fit(params, cfg, task, optimizer, for_training, steps=args.steps, batch_size=16, length=12)
+    sizes = first_gradients(params, cfg, for_training)
+    return {"loss": losses[-max(1, args.steps // 10) :].mean(), "first gradient": sizes[0], "last gradient": sizes[-1]}
+
+
+stacks, folder = ["post-norm", "pre-norm", "no residual"], args.out / "norm_placement"
+results = study.sweep(run, seeds=args.seeds, folder=folder, stack=stacks, depth=args.depths, warm_up=[0.0, 0.5])
+print(results)
+plot.sweep(results, x="depth", y="loss").savefig(args.out / "norm_placement.png")

@@ -102,10 +102,16 @@ def test_two_processes_train_what_one_does_and_one_resumes_it(texts, tmp_path):
     ("name", "flags", "expected"),
     [
         ("positions", "--seeds 1 --steps 4", r"up to \S+e-0[67] without positions"),
-        ("norm_placement", "--seeds 1 --steps 4 --depths 2", r"no residual \| 2 \|"),
-        ("copy_lengths", "--seeds 1 --steps 10 --lengths 2", r"(?s)(\| 26,[56]\d\d \| 2 \| 0\.\d+ .*){3}"),
+        ("norm_placement", "--seeds 1 --steps 4 --depths 2", r"no residual +2 +0\.5 +2\.\d"),
+        ("copy_lengths", "--seeds 1 --steps 10 --symbols 2", r"(?s)( 2 +26[56]\d\d +0\.\d+.*){3}"),
+        (
+            "parity",
+            "--seeds 1 --steps 10 --rates 0.01 --lengths 8",
+            r"(?s)(: 2[45]\d{3}\b.*){4}beta up to 2 +0\.01 +0\.",
+        ),
+        ("recall", "--seeds 1 --steps 10 --sizes 2", r"window +2 +0\.01 +768 +0"),
+        ("mup", "--seeds 1 --steps 4 --widths 16 --rates 0.01", r"standard +16 +0\.01 +(\S+)\nmuP +16 +0\.01 +\1\n"),
         ("batch_norm", "--seeds 2", r"\| BatchNorm \| 0\.\d+ to"),
-        ("vmap_grid", "--seeds 2 --steps 4 --rounds 1", r"differ by at most (0|\S+e-0[5-9])"),
         pytest.param(
             "induction_heads", "--seeds 1 --length 12 --batch 2 --controls 1", r"heads: \d", marks=pytest.mark.download
         ),
@@ -242,6 +248,14 @@ def test_the_block_benchmark_finds_its_peers_equal():
     flags = ["--shapes", "toy", "--rounds", 1, "--passes", "forward+backward", "jvp", "hvp"]
     printed = python(ROOT / "benchmarks/block.py", *flags, **QUICK).stdout
     assert "| toy | forward+backward |" in printed and "| toy | hvp |" in printed
+
+
+@pytest.mark.torch
+def test_the_benchmarks_of_small_shapes_find_pytorch_equal():
+    flags = ["--shapes", "4,8,16", "--rounds", 1]
+    printed = python(ROOT / "benchmarks/sweeps.py", *flags, "--torch", "eager", "--seconds", 0.05, **QUICK).stdout
+    assert "| PyTorch, eager |" in printed and "| 4,8,16 |" in printed
+    assert "PyTorch's time ÷ ours" in python(ROOT / "benchmarks/small_blocks.py", *flags, **QUICK).stdout
 
 
 @pytest.mark.slow

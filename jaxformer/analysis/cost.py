@@ -50,7 +50,7 @@ class Cost:
     @property
     def state_bytes(self) -> int:
         if self.why_no_state is not None:
-            raise ValueError(f"this model has no state_bytes, because it cannot be decoded: {self.why_no_state}")
+            raise ValueError(f"cost cannot count this model's state_bytes: {self.why_no_state}")
         return sum(row.state_bytes or 0 for row in self.rows)
 
     def __repr__(self) -> str:
@@ -192,6 +192,8 @@ def _flops(params: Any, cfg: Config, length: int, inputs: Any, cond: Any) -> tup
 
 
 def _state_bytes(params: Any, cfg: Config, length: int, keywords: Any) -> collections.Counter[Name]:
+    if not all(layer.causal for layer in period(cfg)):
+        raise ValueError("it is not causal, so it cannot be decoded")
     dtype = _stream_dtype(params, cfg)
 
     def cache_for(hidden: Any, keywords: Any) -> Any:
@@ -211,6 +213,10 @@ def _state_bytes(params: Any, cfg: Config, length: int, keywords: Any) -> collec
             state[_name_in_layer(block, "cross_attention", prefix)] += _bytes(of_context[index])
     for name, arrays in (cache.outside or {}).items():
         state[_name_outside_layers(params, name.rpartition(" in ")[2].partition(".")[0], "")] += _bytes(arrays)
+    for block in blocks:
+        mixer = block.attention if slots.is_block(block) else block
+        if parts.is_users(mixer) and not (parts.asks_for_site(mixer) and state.total()):
+            raise ValueError(f"the {type(mixer).__name__} keeps nothing through its site, so its state is unknown")
     return state
 
 

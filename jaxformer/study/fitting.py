@@ -20,7 +20,7 @@ Score = Callable[[Array, Array], Array]  # Each token's, from the logits and the
 _PIECE_TOKENS = 512  # So many keep a small model's activations in a CPU's cache.
 _TEST_TOKENS = 2048
 _LARGE_HEAD = 8  # From so many classes for each channel on, a head costs about as much as a layer.
-_HEAD_SIZES = 6  # It takes all the tokens, or a half, a quarter and so on.
+_HEAD_SHARES = (1 / 16, 1 / 4, 1)  # Of the tokens, for which it can have room. Each share adds to the compile time.
 
 
 def fit(
@@ -39,7 +39,8 @@ def fit(
     The loss is the cross-entropy of the targets, averaged by their weights. Each step is that of `training.make_step`.
     This is a pure function, so it works under `jit` and `vmap`, and the learning rate may be traced.
 
-    A head with at least 8 classes for each channel of `d_model` is applied only where there is a target. With a smaller
+    A head with at least 8 classes for each channel of `d_model` is applied only where there is a target, in a
+    block of a sixteenth, a quarter or all of the tokens. With a smaller
     head, a CPU takes each batch in microbatches of about 512 tokens. Neither changes the gradient, except that dropout
     draws for each microbatch. A model with a part of your own always gets the whole batch.
 
@@ -182,17 +183,17 @@ def _weighted_sum(score: Score, params: Any, cfg: jf.Config, batch: Batch, key: 
         return _total(score, jf.transformer(params, tokens, cfg, key=key), targets, weights)
 
     states = jf.encode(params, tokens, cfg, key=key).reshape(targets.size, cfg.d_model)
-    targets, weights = targets.ravel(), weights.ravel()
+    places = jnp.flatnonzero(weights, size=targets.size, fill_value=targets.size)
     head_alone = params.replace(stack=jf.StackParams(blocks=(), final_norm=None))
 
     def with_room_for(size: int, head_alone: Any, states: Array) -> Array:
-        places = jnp.flatnonzero(weights, size=size, fill_value=targets.size)
-        chosen = [x.at[places].get(mode="fill", fill_value=0) for x in (states, targets, weights)]
+        arrays = states, targets.ravel(), weights.ravel()
+        chosen = [x.at[places[:size]].get(mode="fill", fill_value=0) for x in arrays]
         return _total(score, jf.unembed(head_alone, chosen[0], cfg), *chosen[1:])
 
     # Shapes are fixed when compiling, so there is a branch for each size. Without the checkpoints, each branch would
     # also fill the logits that the larger ones keep for the backward pass.
-    sizes = sorted({math.ceil(targets.size / 2**halvings) for halvings in range(_HEAD_SIZES)})
+    sizes = [math.ceil(targets.size * share) for share in _HEAD_SHARES]
     branches = [jax.checkpoint(functools.partial(with_room_for, size), prevent_cse=False) for size in sizes]
     return lax.switch((jnp.count_nonzero(weights) > jnp.array(sizes)).sum(), branches, head_alone, states)
 

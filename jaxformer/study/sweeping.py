@@ -4,6 +4,7 @@ import concurrent.futures
 import itertools
 import math
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -35,7 +36,8 @@ def sweep(
 
     `run` is compiled whole, as by `jax.jit`. So it must be pure, and cannot call `float` on a result. Floats among the
     values are traced, so runs that differ only in them and in the seed share one program. Each other value, such as a
-    name or a size, gets a program of its own. So do the floats if `run` needs to know them, as a `Config` does.
+    name or a size, gets a program of its own. So do the floats if `run` needs to know them, as a `Config` does. That
+    is slower, so the sweep then says why.
 
     Each run is a call of its own, so its result does not depend on the others. On a CPU there is one run at a time for
     each core, and otherwise one for each device. Under `jax.set_mesh`, the runs take turns on that mesh. A progress bar
@@ -161,6 +163,7 @@ class _Runner:
                 for row in rows:
                     self._fail(row, error)
                 return
+            need = summary_of(error)
         else:
             for row in rows:
                 self._start_one(program, row, fingerprint)
@@ -168,6 +171,8 @@ class _Runner:
         # Errors of many types can mean that `run` needs the floats' values. Any other error will come again.
         for _, same in itertools.groupby(rows, lambda row: [row[name] for name in floats]):
             self.start(list(same), trace_floats=False)
+        if "exception" not in rows[0]:
+            self._say(f"Each value of {', '.join(floats)} is compiled apart, since run cannot take them traced. {need}")
 
     def _start_one(self, program: _Program, row: Row, fingerprint: Any) -> None:
         floats = {name: row[name] for name in program.floats}
@@ -200,9 +205,12 @@ class _Runner:
 
     def _fail(self, row: Row, error: Exception) -> None:
         row["exception"] = error
+        self._say(f"The run with {self._name(row)} failed: {summary_of(error)}")
         with self.lock:
-            self.progress.write(f"The run with {self._name(row)} failed: {summary_of(error)}", self.progress.fp)
             self.progress.update()
+
+    def _say(self, message: str) -> None:
+        self.progress.write(message, sys.stderr)
 
     def _name(self, row: Row) -> str:
         return described(row, [*self.axes, "seed"])
