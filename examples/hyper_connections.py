@@ -34,7 +34,7 @@ class Connection(jf.Part):
     sublayer: jf.AttentionParams | jf.FeedForwardParams
     pre_norm: jf.Norm
     norm: jf.Norm
-    static: Array  # [n, n + 2]
+    static: Array = jf.field(role="vector")  # [n, n + 2]
     dynamic: jf.Linear  # From d_model to n + 2.
     gains: Array  # s_α and s_β.
 

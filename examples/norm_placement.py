@@ -8,7 +8,7 @@ from flags import parse
 import jaxformer as jf
 from jaxformer import plot, study
 
-args, task = parse(__doc__, seeds=3, steps=300, depths=[2, 6, 12, 24]), study.copy(symbols=16)
+args, task = parse(__doc__, seeds=3, steps=300, depths=[2, 6, 24]), study.copy(symbols=16)
 BASE = jf.Config(d_model=32, num_heads=4, causal=True, vocab_size=task.vocab_size, scan_layers=True)
 
 

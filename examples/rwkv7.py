@@ -33,8 +33,8 @@ def two_writes(first, second):
 class RWKV7(jf.Part):
     shift: Array  # μ, [d_model].
     inputs: jf.Linear  # For r, k, v, w and a, side by side.
-    removal: Array  # ξ, [heads, head_dim].
-    replacement: Array  # α, [heads, head_dim].
+    removal: Array = jf.field(role="vector")  # ξ, [heads, head_dim].
+    replacement: Array = jf.field(role="vector")  # α, [heads, head_dim].
     norm: jf.Norm  # Over each head's output.
     out: jf.Linear
 

@@ -12,7 +12,7 @@ from jaxtyping import ArrayLike
 
 from jaxformer._core import checks
 from jaxformer.inputs.positions import sinusoidal_encoding
-from jaxformer.study.results import has_no_result, label
+from jaxformer.study.results import has_no_result, is_scalar_or_curve, label, labeller
 
 try:
     from matplotlib.figure import Figure
@@ -149,32 +149,35 @@ def sweep(results: Any, *, x: str, y: str, by: str | Sequence[str] | None = None
     """
     rows = list(getattr(results, "rows", results))
     names = list(dict.fromkeys(name for row in rows for name in row))
-    axes = [name for name in names[: names.index("seed") if "seed" in names else -1] if name not in (x, y)]
-    varying = [name for name in axes if len({_value(row.get(name)) for row in rows}) > 1]
+    axes = names[: names.index("seed") if "seed" in names else -1]  # A row has its values first.
+    rows = [_as_drawn(row, axes, y) for row in rows]
+    labels = {name: labeller([row.get(name) for row in rows]) for name in names}
+    varying = [name for name in axes if name not in (x, y) and len({labels[name](row.get(name)) for row in rows}) > 1]
     by = varying if by is None else [by] if isinstance(by, str) else list(by)
     if unknown := [name for name in (x, y, *by) if name not in names]:
         raise ValueError(f"the results have no {unknown[0]!r}. They have {', '.join(names) or 'no rows'}")
+    rows = [row for row in rows if x in row]
+    are_numbers = all(isinstance(row[x], int | float) and not isinstance(row[x], bool) for row in rows)
 
-    lines: dict[tuple[Any, ...], dict[Any, list[float]]] = {}
-    places: dict[Any, Any] = {}
-    for row in (row for row in rows if x in row):
-        line, at = tuple(_value(row.get(name)) for name in by), _value(row[x])
-        first = places.setdefault((line, at), row)
-        if unlike := [name for name in varying if _value(first.get(name)) != _value(row.get(name))]:
+    lines: dict[str, dict[Any, list[float]]] = {}
+    first_at: dict[Any, Any] = {}
+    for row in rows:
+        line, at = ", ".join(labels[name](row.get(name)) for name in by), row[x] if are_numbers else labels[x](row[x])
+        first = first_at.setdefault((line, at), row)
+        if unlike := [name for name in varying if labels[name](first.get(name)) != labels[name](row.get(name))]:
             raise ValueError(
                 f"runs that differ in {unlike[0]!r} would share a point. Add it to by=, or pass fewer rows"
             )
-        lines.setdefault(line, {}).setdefault(at, []).append(
-            np.nan if has_no_result(row) else _value(row.get(y, np.nan))
-        )
+        if not isinstance(value := row.get(y, np.nan), int | float):
+            raise ValueError(f"y must name a scalar or a curve, and {y!r} is neither")
+        lines.setdefault(line, {}).setdefault(at, []).append(value)
 
     figure = Figure(figsize=(7, 4), layout="constrained") if figure is None else figure
-    panel, ticks = figure.add_subplot(), list(dict.fromkeys(at for _, at in places))
-    are_numbers = all(isinstance(at, int | float) and not isinstance(at, bool) for at in ticks)
+    panel, ticks = figure.add_subplot(), list(dict.fromkeys(at for _, at in first_at))
     for number, (line, points) in enumerate(lines.items()):
         placed = sorted((at if are_numbers else ticks.index(at), values) for at, values in points.items())
         style = {"color": f"C{number % 10}", "linestyle": ["-", "--", ":", "-."][number // 10 % 4]}
-        _draw_line(panel, placed, ", ".join(map(label, line)), style if are_numbers else style | {"linestyle": ""})
+        _draw_line(panel, placed, line, style if are_numbers else style | {"linestyle": ""})
     _set_scales(
         panel, ticks, are_numbers, [value for points in lines.values() for each in points.values() for value in each]
     )
@@ -195,11 +198,11 @@ def sweep(results: Any, *, x: str, y: str, by: str | Sequence[str] | None = None
     return figure
 
 
-def _value(value: Any) -> Any:
-    """A Python number, or else text."""
-    if isinstance(value, np.ndarray | np.generic) and value.ndim <= 1 and value.size:
-        return np.ravel(value)[-1].item()
-    return value if isinstance(value, int | float) else label(value)
+def _as_drawn(row: dict[str, Any], axes: list[str], y: str) -> dict[str, Any]:
+    """With a Python number for each scalar and each curve, and NaN for `y` if the run diverged."""
+    scalars = [name for name, x in row.items() if is_scalar_or_curve(x) and (name not in axes or not x.ndim)]
+    numbers = {name: np.ravel(row[name])[-1].item() for name in scalars}
+    return row | numbers | ({y: np.nan} if y in row and has_no_result(row) else {})
 
 
 def _draw_line(panel: Any, points: list[tuple[float, list[float]]], name: str, style: dict[str, Any]) -> None:
@@ -215,10 +218,10 @@ def _set_scales(panel: Any, ticks: list[Any], are_numbers: bool, values: list[fl
     def is_wide(numbers: list[float], ratio: float) -> bool:
         return bool(numbers) and min(numbers) > 0 and max(numbers) >= ratio * min(numbers)
 
-    if is_wide([value for value in values if not np.isnan(value)], 100):
+    if is_wide([value for value in values if np.isfinite(value)], 100):
         panel.set_yscale("log")
     if are_numbers and is_wide(ticks, 8):
         panel.set_xscale("log")
     if not are_numbers or len(ticks) <= 8:
-        panel.set_xticks(ticks if are_numbers else range(len(ticks)), map(label, ticks), **_AS_TEXT)
+        panel.set_xticks(ticks if are_numbers else range(len(ticks)), [label(at, 3) for at in ticks], **_AS_TEXT)
         panel.set_xticks([], minor=True)

@@ -34,11 +34,11 @@ def snippets(page):
 
 
 def marks_for(page, extra):
+    if extra == "mosaic":
+        return [pytest.mark.slow, pytest.mark.skipif(jax.__version_info__ < OLDEST_JAX, reason="this JAX is too old")]
     if extra:
         return [getattr(pytest.mark, extra)]
-    if page.stem == "mosaic":
-        return [pytest.mark.slow, pytest.mark.skipif(jax.__version_info__ < OLDEST_JAX, reason="this JAX is too old")]
-    return [] if page.stem in ("README", "accelerators") else [pytest.mark.slow]
+    return [] if page.stem in ("README", "speed") else [pytest.mark.slow]
 
 
 def stated_output(lines, statement):

@@ -99,7 +99,8 @@ def _outside_parts(node: Any, keys: list[str], siblings: list[set[str]]) -> Iter
     if isinstance(node, Part):
         yield from _by_type(node, (), 0)
     elif _is_leaf(node):
-        yield _by_name(keys, siblings, node)
+        role = getattr(node, "role", None) if _is_nnx(node, "Variable") else None
+        yield _by_name(keys, siblings, node)._replace(role=role, is_role_its_own=True)
     else:
         has_keys = isinstance(node, Mapping) or type(node) in (tuple, list) or _is_nnx(node, "Pytree")
         names, children, _ = parts.one_level(node)

@@ -14,14 +14,16 @@ from jaxformer._core.dtypes import floats_of
 from jaxformer._core.products import Place, flops_by_place
 from jaxformer.analysis.summary import as_table
 from jaxformer.decoding.context import remembered
-from jaxformer.decoding.init_cache import smallest_cache
+from jaxformer.decoding.init_cache import groups_for
 from jaxformer.inputs import entry
 from jaxformer.inputs.config import Config, of_one_layer, period
 from jaxformer.layers.quantized import Quantized
+from jaxformer.models.block import BlockParams
 from jaxformer.models.embedding import Signal, our_embedding
 from jaxformer.models.stack import StackParams, stack
 from jaxformer.models.stacked_layers import read_layers, unstack_layers
 from jaxformer.models.transformer import TransformerParams, encode, encode_source, transformer
+from jaxformer.site import cache as caches
 from jaxformer.site import slots
 
 Name = tuple[str, str]  # Of a row: a path, and the class of the part there.
@@ -62,7 +64,7 @@ class Cost:
         return as_table(cells, "<<>>>")
 
 
-def cost(params: Any, cfg: Config, *, length: int, inputs: Any = None, cond: Any = None) -> Cost:
+def cost(params: Any, cfg: Config, *, length: int, inputs: Any = None, cond: Any = None, context: Any = None) -> Cost:
     """Count a model's weights, its FLOPs for each token, and the state that it needs to decode.
 
     The model is traced on shapes, and nothing is computed. So parts of your own are counted like the built-in ones.
@@ -83,6 +85,8 @@ def cost(params: Any, cfg: Config, *, length: int, inputs: Any = None, cond: Any
         inputs: One sequence's input, or its shape, with no batch axis. Give it if an embedding of your own takes
             something other than token ids. For an encoder-decoder it is the source, which may have another length.
         cond: The conditioning for that sequence, if a part reads `site.cond`. Give it as for a call with no batch axis.
+        context: Likewise, what cross-attention attends to in a model with no encoder. The default is
+            `[length, d_model]`.
 
     Returns:
         A report that prints as a table by part. Its `params` is the number of weights. Its `flops` are those of one
@@ -106,11 +110,13 @@ def cost(params: Any, cfg: Config, *, length: int, inputs: Any = None, cond: Any
     checks.instance("cfg", cfg, Config)
     length = checks.positive_int("length", length, checks.MOST_TOKENS)
     if not isinstance(params, TransformerParams | StackParams):
+        if slots.is_mix_up(params, BlockParams):
+            raise TypeError(f"cost takes a TransformerParams, a StackParams or one block, got {type(params).__name__}")
         params, cfg = StackParams((params,), None), of_one_layer(cfg).replace(num_layers=1, scan_layers=False)
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         params, cfg = _plain(params, cfg)
-        inputs, cond = _shapes(inputs), _shapes(cond)
-        flops, context = _flops(params, cfg, length, inputs, cond)
+        inputs, cond, context = _shapes((inputs, cond, context))
+        flops, context = _flops(params, cfg, length, inputs, cond, context)
         try:
             state, why_no_state = _state_bytes(params, cfg, length, entry.given(cond=cond, context=context)), None
         except (ValueError, TypeError) as error:
@@ -167,16 +173,25 @@ def _input_for(params: Any, cfg: Config, length: int, given: Any) -> Any:
     return jax.ShapeDtypeStruct((length,), jnp.int32)
 
 
-def _flops(params: Any, cfg: Config, length: int, inputs: Any, cond: Any) -> tuple[collections.Counter[Name], Any]:
+def _flops(
+    params: Any, cfg: Config, length: int, inputs: Any, cond: Any, context: Any
+) -> tuple[collections.Counter[Name], Any]:
     """Those of the whole sequence, and the shape of the context if there is one."""
-    flops, context, is_whole = collections.Counter[Name](), None, isinstance(params, TransformerParams)
+    flops, is_whole = collections.Counter[Name](), isinstance(params, TransformerParams)
 
-    def count(fn: Any, prefix: str, x: Any, **keywords: Any) -> Any:
+    def traced(fn: Any, x: Any, **keywords: Any) -> tuple[Any, Any]:
         def run(hidden: Any, x: Any, keywords: Any) -> Any:
             return fn(static_leaves.show(hidden), x, cfg, **keywords)
 
-        with counting.IS_ON(True):
-            program, out = jax.make_jaxpr(run, return_shape=True)(static_leaves.hide(params), x, keywords)
+        try:
+            with counting.IS_ON(True):
+                return jax.make_jaxpr(run, return_shape=True)(static_leaves.hide(params), x, keywords)
+        except Exception as error:
+            error.add_note("cost traces one sequence. If the model needs inputs=, cond= or context=, give cost those.")
+            raise
+
+    def count(fn: Any, prefix: str, x: Any, **keywords: Any) -> Any:
+        program, out = traced(fn, x, **keywords)
         for place, amount in flops_by_place(program).items():
             flops[_name_of_place(place, params.encoder if prefix else params, prefix)] += amount
         return _shapes(out)
@@ -184,8 +199,14 @@ def _flops(params: Any, cfg: Config, length: int, inputs: Any, cond: Any) -> tup
     if is_whole and params.encoder is not None and cfg.encoder is not None:
         source, inputs = _input_for(params.encoder, cfg.encoder, length, inputs), None
         context = count(encode_source, f"{_ENCODER}.", source)
-    elif any(layer.cross_attention for layer in period(cfg)):
+    elif context is None and any(layer.cross_attention for layer in period(cfg)):
         context = jax.ShapeDtypeStruct((length, cfg.d_model), _stream_dtype(params, cfg))
+    if inputs is not None:
+        tokens = traced(encode if is_whole else stack, inputs, cond=cond, context=context)[1].shape[:-1]
+        if tokens != (length,):
+            raise ValueError(
+                f"inputs must be one sequence of length={length} tokens, but gives tokens of shape {tokens}"
+            )
     fn = stack if not is_whole else encode if params.head is None else transformer
     count(fn, "", _input_for(params, cfg, length, inputs), cond=cond, context=context)
     return flops, context
@@ -194,29 +215,28 @@ def _flops(params: Any, cfg: Config, length: int, inputs: Any, cond: Any) -> tup
 def _state_bytes(params: Any, cfg: Config, length: int, keywords: Any) -> collections.Counter[Name]:
     if not all(layer.causal for layer in period(cfg)):
         raise ValueError("it is not causal, so it cannot be decoded")
+    blocks, prefix = (params.stack.blocks, "stack.") if isinstance(params, TransformerParams) else (params.blocks, "")
     dtype = _stream_dtype(params, cfg)
 
     def cache_for(hidden: Any, keywords: Any) -> Any:
         params = static_leaves.show(hidden)
-        cache = smallest_cache(params, cfg, (), length, dtype, _of_one_token(keywords, length))
+        groups, outside = groups_for(params, cfg, (), dtype, _of_one_token(keywords, length))
+        for block, (_, stores) in zip(blocks, groups, strict=True):
+            if not stores and parts.is_users(mixer := block.attention if slots.is_block(block) else block):
+                raise ValueError(f"the {type(mixer).__name__} keeps nothing through its site, so its state is unknown")
+        cache = caches.empty(cfg, (), length, dtype, groups, outside, rolling=True)
         of_context = remembered(params, cfg, keywords, cache, dtype)["layers"] if "context" in keywords else None
         return cache, of_context
 
     cache, of_context = jax.eval_shape(cache_for, static_leaves.hide(params), keywords)
-    blocks, prefix = (params.stack.blocks, "stack.") if isinstance(params, TransformerParams) else (params.blocks, "")
     state = collections.Counter[Name]()
     for index, (block, stores) in enumerate(zip(blocks, cache.layers, strict=True)):
         for name, arrays in stores.items():
-            slot = name.rpartition(" in ")[2].partition(".")[0] if " in " in name else "attention"
-            state[_name_in_layer(block, slot, prefix)] += _bytes(arrays)
+            state[_name_in_layer(block, caches.slot_that_keeps(name), prefix)] += _bytes(arrays)
         if of_context is not None:
             state[_name_in_layer(block, "cross_attention", prefix)] += _bytes(of_context[index])
     for name, arrays in (cache.outside or {}).items():
-        state[_name_outside_layers(params, name.rpartition(" in ")[2].partition(".")[0], "")] += _bytes(arrays)
-    for block in blocks:
-        mixer = block.attention if slots.is_block(block) else block
-        if parts.is_users(mixer) and not (parts.asks_for_site(mixer) and state.total()):
-            raise ValueError(f"the {type(mixer).__name__} keeps nothing through its site, so its state is unknown")
+        state[_name_outside_layers(params, caches.slot_that_keeps(name), "")] += _bytes(arrays)
     return state
 
 

@@ -72,7 +72,7 @@ def init_cache(
     dtype = checks.float_dtype("dtype", next(x for x in (dtype, cfg.dtype, cfg.param_dtype) if x is not None))
     max_len, rolling = checks.positive_int("max_len", max_len, checks.MOST_TOKENS), checks.flag("rolling", rolling)
     if params is not None:
-        groups, outside = _groups_for(params, cfg, batch, dtype, checked(cond=cond))
+        groups, outside = groups_for(params, cfg, batch, dtype, checked(cond=cond))
     elif cond is None:
         groups, outside = _groups_for_init_stack(cfg.replace(backend="auto"), batch, dtype), None
     else:
@@ -90,11 +90,11 @@ def smallest_cache(params: Any, cfg: Config, batch: tuple[int, ...], max_len: in
     max_len = checks.positive_int("max_len", max_len, checks.MOST_TOKENS)
     # A user's function as the back end would need a rolling cache's keys put in order at every step.
     rolling = not any(callable(layer.backend) for layer in period(cfg))
-    groups, outside = _groups_for(params, cfg, batch, dtype, keywords)
+    groups, outside = groups_for(params, cfg, batch, dtype, keywords)
     return caches.empty(cfg, batch, max_len, dtype, groups, outside, rolling=rolling, may_grow=True)
 
 
-def _groups_for(params: Any, cfg: Config, batch: tuple[int, ...], dtype: Any, keywords: Keywords) -> tuple[Any, Any]:
+def groups_for(params: Any, cfg: Config, batch: tuple[int, ...], dtype: Any, keywords: Keywords) -> tuple[Any, Any]:
     """What each group of layers keeps, and what the parts outside the layers keep."""
     if not isinstance(params, TransformerParams | StackParams):
         raise TypeError(f"params must be a TransformerParams or a StackParams, got {type(params).__name__}")

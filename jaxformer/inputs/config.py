@@ -150,7 +150,7 @@ class Config:
             fields that describe the whole model, such as `d_model`, `vocab_size` and `dtype`. It can set `positions`
             only to `"rope"`, `"alibi"` or `"none"`. The default is `None`. See `for_layer`.
         backend: The attention kernel: `"auto"` (the default), `"dense"`, `"tiled"`, `"cudnn"`, `"mosaic"`, `"splash"`,
-            or a function of your own as described in `attention`. See "GPUs and TPUs" in the manual.
+            or a function of your own as described in `attention`. See "Speed and hardware" in the manual.
 
     Raises:
         TypeError: If a field has the wrong type.

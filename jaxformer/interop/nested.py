@@ -110,8 +110,8 @@ def check_sizes(params: Any, cfg: Config) -> None:
     for meaning, field in (("vocab", "vocab_size"), ("positions", "max_len")):
         if rows := {getattr(side, field, None) for side in (cfg, cfg.encoder)} - {None}:
             sizes[meaning] = rows  # type: ignore[assignment]
-    for (path, x), (leading, meanings) in zip(jax.tree.leaves_with_path(params), axes_of(params), strict=True):
-        shape = jnp.shape(x)[leading:]
+    for (path, x), axes in zip(jax.tree.leaves_with_path(params), axes_of(params), strict=True):
+        shape, meanings = jnp.shape(x)[axes.leading :], axes.meanings
         if "shared" in path_names(path) or may_be_packed(x):  # A shared expert has a width of its own.
             continue
         allowed = [sizes.get(meaning, {size}) for meaning, size in zip(meanings or (), shape, strict=False)]

@@ -8,7 +8,8 @@ from flax import nnx, struct
 from jax import Array
 
 from jaxformer._core import callables, checks, parts, static_leaves
-from jaxformer._core.axes import KNOWN_ONLY_WHOLE, NNX_PREFIX, is_looped, path_names
+from jaxformer._core.axes import KNOWN_ONLY_WHOLE, NNX_PREFIX, axes_of, is_looped, path_names
+from jaxformer._core.roles import role_of
 from jaxformer.inputs.config import Config
 from jaxformer.interop.nested import from_dict, has_dropout, kind_of
 from jaxformer.layers.attention import AttentionParams
@@ -83,12 +84,16 @@ class _Own(nnx.Module):
     """A user's callable pytree, a `LoRA` or a `Quantized`. Each array is a Param, except for quantized weights."""
 
     def __init__(self, part: Any) -> None:
-        leaves, treedef = jax.tree.flatten_with_path(static_leaves.hide_all_but_numbers(part))
+        hidden = static_leaves.hide_all_but_numbers(part)
+        leaves, treedef = jax.tree.flatten_with_path(hidden)
         self.treedef: Any = treedef
         self.names = tuple("_".join([NNX_PREFIX, *path_names(path)]) for path, _ in leaves)
         fixed = [x for found in parts.instances_in(part, Quantized) for x in (found.values, found.scales)]
-        for name, (_, x) in zip(self.names, leaves, strict=True):
-            setattr(self, name, _QuantizedWeight(x) if any(x is other for other in fixed) else nnx.Param(x))
+        declared = axes_of(hidden, by_name=False)
+        for name, (path, x), axes in zip(self.names, leaves, declared, strict=True):
+            # A state has no fields to read a role from, so the Param keeps it.
+            role: dict[str, Any] = {"role": axes.role} if axes.role == role_of(path, x, axes) else {}
+            setattr(self, name, _QuantizedWeight(x) if any(x is other for other in fixed) else nnx.Param(x, **role))
 
 
 def _wrap(node: Any) -> Any:

@@ -70,8 +70,8 @@ def attention(
         key: A random key for dropout.
         backend: The implementation: `"auto"`, `"dense"`, `"tiled"`, `"cudnn"`, `"mosaic"` or `"splash"`. `"auto"`
             chooses for the device, and `which_backend` reports its choice. You may also pass a function
-            `backend(q, k, v, *, causal, window, mask, bias, scale, dropout, key)` that returns the output. See "GPUs
-            and TPUs" in the manual.
+            `backend(q, k, v, *, causal, window, mask, bias, scale, dropout, key)` that returns the output. See "Speed
+            and hardware" in the manual.
         score: A function `score(scores, at)` that returns new scores, element by element. It runs after the bias and
             before the mask. `at` has four integer arrays that broadcast against the scores. `at.batch` is the index of
             the row in the flattened batch, and `at.head` is the query head. `at.query` and `at.key` are the positions
@@ -187,7 +187,7 @@ def run_backend(
 
 def _stand_in(q: Array, k: Array, v: Array, scoring: Scoring) -> tuple[Array, Array]:
     """For `cost`. Each visible pair of each head has one product for its score, and one for its value."""
-    pairs = math.prod(q.shape[:-3]) * q.shape[-2] * scoring.count_pairs()
+    pairs = math.prod(q.shape[:-3]) * q.shape[-2] * int(scoring.count_visible().sum())
     out = counting.stand_in(pairs * (q.shape[-1] + v.shape[-1]), (q, k, v), (*q.shape[:-1], v.shape[-1]), v.dtype)
     return out, out[..., 0].astype(at_least_float32(q.dtype))
 

@@ -1,4 +1,4 @@
-"""The kernels, and the one place that chooses among them. docs/accelerators.md gives the rules in words.
+"""The kernels, and the one place that chooses among them. docs/speed.md gives the rules in words.
 
 A prompt into an empty cache runs as the plain causal attention that fused kernels are quickest at.
 The cache's first T slots then hold the prompt's real tokens in order, and causality hides the rest. `generate`

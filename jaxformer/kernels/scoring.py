@@ -122,14 +122,14 @@ class Scoring(struct.PyTreeNode):
         peak = bias.max(axis=-1, keepdims=True, initial=jnp.finfo(bias.dtype).min)
         return is_seen & (bias - peak > -_HIDING_GAP)
 
-    def count_pairs(self, every: int = 1) -> int:
-        """How many pairs causality and the window leave in a row with no padding, if one key in `every` is kept."""
+    def count_visible(self, every: int = 1) -> np.ndarray:
+        """How many keys each query sees in a row with no padding, if one key in `every` is kept."""
         if by_value := self.features() & {"packing", "bidirectional runs", "pairs", "mask rules", "cache"}:
             raise ValueError(f"cost cannot count attention with {by_value.pop()}, where values say what is visible")
         queries, keys = self.query_slot.shape[-2], self.key_slot.shape[-1]
         slots, reach = np.arange(keys - queries, keys, dtype=np.int64), self.window or queries + keys
         first, end = (slots - reach + 1).clip(0, keys), (slots + (1 if self.causal else reach)).clip(0, keys)
-        return int((end // every - first // every).sum())
+        return end // every - first // every
 
     def offsets(self, dtype: Any) -> Array | None:
         """What is added to the scores: the bias and ALiBi's -slope · distance."""

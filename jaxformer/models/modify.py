@@ -61,7 +61,7 @@ def modify(params: T, path: str, fn: Callable[[Any], Any]) -> T:
     def visit(node: Any, reached: set[int], where: list[str], is_stacked: bool = False) -> tuple[Any, bool]:
         """The node with its matches changed, and whether it had any. So many names of `pattern` can have led here."""
         reached, is_array = _past_any_names(pattern, reached), jax.tree_util.all_leaves([node])
-        if len(pattern) in reached and (is_array or pattern[-1] != "**"):
+        if len(pattern) in reached and (pattern[-1] != "**" or (is_array and not callable(node))):
             return callables.as_pytree(fn(node)), True
         if node is None or is_array:
             dead_ends.append((max(reached), f"{'.'.join(where)} has no parts"))

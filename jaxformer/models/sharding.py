@@ -9,13 +9,13 @@ from jax import Array
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxformer._core import checks, static_leaves
-from jaxformer._core.axes import Meanings, map_with_axes, may_be_packed
+from jaxformer._core.axes import Axes, Meanings, map_with_axes, may_be_packed
 from jaxformer.inputs.config import Config, axis_sizes, every_kind_of_layer
 
-Axes = str | Sequence[str] | None
+MeshAxes = str | Sequence[str] | None
 
 
-def partition_specs(params: Any, cfg: Config, mesh: Any, *, fsdp: Axes = None, tensor: Axes = None) -> Any:
+def partition_specs(params: Any, cfg: Config, mesh: Any, *, fsdp: MeshAxes = None, tensor: MeshAxes = None) -> Any:
     """Choose how each parameter is sharded over a mesh, for FSDP, tensor parallelism or both.
 
     Pass the result to `jax.device_put` under `jax.set_mesh`. With neither `fsdp` nor `tensor`, every parameter is
@@ -105,8 +105,8 @@ def partition_specs(params: Any, cfg: Config, mesh: Any, *, fsdp: Axes = None, t
         # A table or the head. Its other axis is a vocabulary or a length, which seldom divides anything.
         return [tensor_axes + fsdp_axes if axis == meanings.index("embed") else () for axis in range(len(shape))]
 
-    def spec(path: Any, leaf: Any, known: tuple[int, Meanings | None]) -> PartitionSpec:
-        leading, meanings = known
+    def spec(path: Any, leaf: Any, known: Axes) -> PartitionSpec:
+        leading, meanings = known.leading, known.meanings
         shape = jax.numpy.shape(leaf)[leading:]
         # Other sizes mean another part with the same names, such as Flax's own attention or a value head in a dict.
         odd = {name for name, size in zip(meanings or (), shape, strict=False) if size not in sizes.get(name, {size})}
@@ -133,7 +133,7 @@ def _each_mesh_axis_once(meanings: Meanings, wanted: list[tuple[str, ...]], ndim
     return axes
 
 
-def _names(argument: str, axes: Axes, mesh: Any) -> tuple[str, ...]:
+def _names(argument: str, axes: MeshAxes, mesh: Any) -> tuple[str, ...]:
     names = () if axes is None else (axes,) if isinstance(axes, str) else tuple(axes)
     if any(name not in mesh.axis_names for name in names):
         raise ValueError(f"{argument}={axes!r} must name axes of the mesh, which has {mesh.axis_names}")
@@ -141,7 +141,13 @@ def _names(argument: str, axes: Axes, mesh: Any) -> tuple[str, ...]:
 
 
 def init_sharded(
-    init: Callable[[Array, Config], Any], key: Array, cfg: Config, mesh: Mesh, *, fsdp: Axes = None, tensor: Axes = None
+    init: Callable[[Array, Config], Any],
+    key: Array,
+    cfg: Config,
+    mesh: Mesh,
+    *,
+    fsdp: MeshAxes = None,
+    tensor: MeshAxes = None,
 ) -> Any:
     """Initialise parameters directly in their shards, so that no device has to hold the whole model.
 

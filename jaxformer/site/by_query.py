@@ -3,6 +3,7 @@
 What a query sees comes from the same `Scoring` as attention's, with other keys along its last axis.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxformer._core import checks, counting, cpu_tuning, layouts
@@ -27,6 +29,7 @@ from jaxformer.site.scope import Scope
 
 METHOD = "site.map_queries"
 MOST_EVERY = 4096
+_COUNTS_TRACED = 17
 TILE = 64  # Queries of each row. A tile's scores then take as much memory as keys of this width.
 
 
@@ -50,7 +53,7 @@ def map_queries(scope: Scope, fn: Callable[[Any, Any, Array], Any], queries: Any
 
 
 def _stand_in(scope: Scope, fn: Any, queries: Any, keys: Any, scoring: Scoring, every: int) -> Any:
-    """For `cost`. One more key shows what a pair costs, and only the visible pairs count."""
+    """For `cost`. Each query costs what `fn` does on its visible keys alone, interpolated between a few counts."""
     axis, tokens = len(scope.call.shape) - 1, scope.call.shape
 
     def traced(count: int) -> Any:
@@ -59,14 +62,14 @@ def _stand_in(scope: Scope, fn: Any, queries: Any, keys: Any, scoring: Scoring, 
         with scope.closed(METHOD):
             return jax.make_jaxpr(fn, return_shape=True)(query, held, jax.ShapeDtypeStruct((count,), bool))
 
-    count = slots_for(scoring.key_slot.shape[-1], every)
-    (program, out), place = traced(count), ((scope.path, type(scope.part).__name__),)
-    of_query = flops_by_place(program, place).total()
-    of_pair = flops_by_place(traced(count + 1)[0], place).total() - of_query
-    if not 0 <= of_pair * count <= of_query:  # Its work is not pair by pair, so it all counts.
-        of_pair = 0
-    hidden_pairs = tokens[-1] * count - scoring.count_pairs(every)
-    flops = math.prod(tokens[:-1]) * (tokens[-1] * of_query - hidden_pairs * of_pair)
+    visible, place = scoring.count_visible(every), ((scope.path, type(scope.part).__name__),)
+    program, out = traced(all_keys := slots_for(scoring.key_slot.shape[-1], every))
+    by_count = {all_keys: flops_by_place(program, place).total()}
+    for count in {1, *np.linspace(0, visible.max(), _COUNTS_TRACED).astype(int).tolist()}:
+        with contextlib.suppress(Exception):  # `fn` need not take every number of keys.
+            by_count[count] = flops_by_place(traced(count)[0], place).total()
+    counts = sorted(by_count)
+    flops = math.prod(tokens[:-1]) * round(np.interp(visible, counts, [by_count[count] for count in counts]).sum())
     one = counting.stand_in(flops // 2, (queries, keys), (), jnp.float32)
     return jax.tree.map(lambda y: jnp.broadcast_to(one, (*tokens, *y.shape)).astype(y.dtype), out)
 

@@ -322,6 +322,11 @@ def is_state(name: str) -> bool:
     return name.startswith("state")
 
 
+def slot_that_keeps(name: str) -> str:
+    """That of the layer or the model. An entry's name ends with its part's path, except for attention's keys."""
+    return name.rpartition(" in ")[2].partition(".")[0].partition("#")[0] if " in " in name else "attention"
+
+
 def has_keys(stores: Stores) -> bool:
     return "k" in stores or _has_mapped_keys(stores)
 

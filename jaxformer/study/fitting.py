@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array, lax
 
@@ -47,7 +48,7 @@ def fit(
     Args:
         params: The model's starting parameters. They stay usable.
         cfg: The model's settings. Its dropout rates apply.
-        task: A function `task(key, batch_size, length)` that returns `tokens`, `targets` and `weights`, each
+        task: A pure JAX function `task(key, batch_size, length)` that returns `tokens`, `targets` and `weights`, each
             `[batch_size, length]`. `targets[:, t]` is what the output at `t` should be.
         optimizer: An Optax optimizer.
         key: The random key for the batches and for dropout.
@@ -60,8 +61,8 @@ def fit(
         The losses are NaN from that step on, and so are the parameters. A target outside the vocabulary does the same.
 
     Raises:
-        ValueError: If the task has more tokens than the model, or returns other shapes. Also if a model that is not
-            causal could read the targets of `copy`.
+        ValueError: If the task has more tokens than the model, is not pure, or returns other shapes. Also if a model
+            that is not causal could read the targets of `copy`.
 
     Examples:
         >>> import jax
@@ -77,6 +78,7 @@ def fit(
     """
     steps, batch_size, length = map(whole_number, ("steps", "batch_size", "length"), (steps, batch_size, length))
     _check_model(params, cfg, task)
+    _check_is_pure(task, key, batch_size, length)
     for_batches, for_dropout = jax.random.split(key)
 
     def loss_fn(params: Any, batch: Batch, key: Array) -> tuple[Array, Array]:
@@ -142,6 +144,17 @@ def _check_model(params: Any, cfg: jf.Config, task: Any) -> None:
         raise ValueError(f"{task} needs vocab_size={task.vocab_size}, but cfg.vocab_size is {cfg.vocab_size}")
     if getattr(task, "needs_causal", False) and not all(cfg.for_layer(i).causal for i in range(cfg.num_layers)):
         raise ValueError(f"each target of {task} is the next token, which this model could read. Set causal=True")
+
+
+def _check_is_pure(task: Any, key: Array, batch_size: int, length: int) -> None:
+    """A task is traced once. One that draws with NumPy, or reads from an iterator, would repeat its first batch."""
+    first, second = (jax.make_jaxpr(lambda key: _batch(task, key, batch_size, length))(key) for _ in range(2))
+    pairs = zip(first.consts, second.consts, strict=False)
+    are_same = all(a is b or isinstance(a, jax.core.Tracer) or np.array_equal(a, b, equal_nan=True) for a, b in pairs)
+    if not are_same or str(first) != str(second):
+        raise ValueError(
+            "the task gives another batch for the same key. Draw with jax.random, from the key that it gets"
+        )
 
 
 def _batch(task: Any, key: Array, batch_size: int, length: int) -> Batch:

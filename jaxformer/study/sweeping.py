@@ -19,7 +19,7 @@ from tqdm.auto import tqdm
 
 from jaxformer.study import storing
 from jaxformer.study.arguments import whole_number
-from jaxformer.study.results import Results, Row, described, summary_of
+from jaxformer.study.results import Results, Row, label, summary_of
 
 MOST_RUNS = 100_000
 _RESERVED = ("seed", "exception")
@@ -110,7 +110,7 @@ class _Program:
     """`run`, traced for some values. The others are floats, which it takes as arguments."""
 
     def __init__(self, run: Callable[..., Any], fixed: dict[str, Any], floats: dict[str, float]) -> None:
-        self.floats, self.returned = list(floats), list[str]()
+        self.floats, self.returned, self.constants = list(floats), list[str](), dict[str, Any]()
 
         def one_run(key: Array, floats: dict[str, Array]) -> dict[str, Any]:
             results = run(key, **fixed, **floats)
@@ -119,8 +119,17 @@ class _Program:
             if taken := results.keys() & {*fixed, *floats, *_RESERVED}:
                 raise ValueError(f"run returns {taken.pop()!r}, which the rows use already. Give it another name")
             self.returned = list(results)  # JAX sorts a dict.
-            return dict(results)
+            # Such as a count of bytes, which 32 bits might not hold.
+            self.constants = {name: x for name, x in results.items() if isinstance(x, int | float | str | np.generic)}
+            if any(
+                jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+                for x in jax.tree.leaves(results)
+                if isinstance(x, Array)
+            ):
+                raise TypeError("run cannot return a random key. Return its jax.random.key_data")
+            return {name: x for name, x in results.items() if name not in self.constants}
 
+        one_run.__name__ = "run"  # For JAX's errors.
         self._jitted, self._lock = jax.jit(one_run), threading.Lock()
         self.traced = self._jitted.trace(jax.random.key(0), floats)
         self.lowered, self._compiled = dict[Any, Any](), dict[Any, Any]()
@@ -199,6 +208,7 @@ class _Runner:
 
     def _finish(self, program: _Program, row: Row, arrays: list[np.ndarray]) -> None:
         results = program.traced.out_tree.unflatten([x[()] for x in arrays])
+        results |= {name: np.array(x)[()] for name, x in program.constants.items()}
         row.update({name: results[name] for name in program.returned})
         with self.lock:
             self.progress.update()
@@ -213,7 +223,7 @@ class _Runner:
         self.progress.write(message, sys.stderr)
 
     def _name(self, row: Row) -> str:
-        return described(row, [*self.axes, "seed"])
+        return ", ".join(f"{name}={label(row[name], 8)}" for name in [*self.axes, "seed"])
 
     def wait(self) -> None:
         for future in self.futures:

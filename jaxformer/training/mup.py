@@ -14,6 +14,7 @@ from jaxformer._core.roles import role_of
 from jaxformer.inputs.config import Config, period
 from jaxformer.layers.attention import AttentionParams
 from jaxformer.layers.latent_attention import LatentAttention
+from jaxformer.layers.linear import Linear
 from jaxformer.models.embedding import tied_deviation
 from jaxformer.models.gemma4 import SharingAttention
 from jaxformer.models.heads import HeadParams
@@ -46,11 +47,12 @@ def mup(
     | Residual branches | ÷ L |
     | Attention scores | ÷ the growth of `head_dim`, in place of its square root |
 
-    A matrix of your own must start with a variance in proportion to `1 / d_in`, as those of `init_linear` do. A layer
-    of your own must apply `cfg.residual_scale`. `study.coordinate_check` tests the result.
+    A matrix of your own must be `[d_in, d_out]`, unless it is in a layer from `equinox.nn`. It must start with a
+    variance in proportion to `1 / d_in`, as those of `init_linear` do. A layer of your own must apply
+    `cfg.residual_scale`. `study.coordinate_check` tests the result.
 
-    Weights do not show how they divide into heads. So to grow the number of heads, state `cfg.head_dim`, and keep it
-    fixed. If `head_dim` is `None`, it is taken to have grown with `d_model`, at a fixed `num_heads`.
+    Weights do not show how they divide into heads, so `cfg` must say what has grown. A stated `head_dim` means more
+    heads of that width. A `head_dim` of `None` means wider heads, and the same `num_heads`.
 
     Args:
         params: The large model's starting parameters, as from `init_transformer`.
@@ -65,7 +67,7 @@ def mup(
         optimizer, as in `optax.chain(optax.adam(rate), scale)`. It then scales AdamW's weight decay with the rate.
 
     Raises:
-        ValueError: If `base` lacks an array that `params` has, or `cfg.num_heads` cannot be that of `base`.
+        ValueError: If `base` lacks an array that `params` has, or cannot have the `head_dim` or `num_heads` of `cfg`.
 
     Examples:
         >>> import jax
@@ -85,6 +87,7 @@ def mup(
     small = {tuple(path_names(path)): x for path, x in jax.tree.leaves_with_path(base)}
     heads = parts.instances_in(params.head, HeadParams)
     has_logit_scale, is_tied = bool(heads), any(head.kernel is None for head in heads)
+    transposed = {id(x) for x in _weights_of_equinox(params)}
     by_path: dict[tuple[str, ...], _Factors] = {}
 
     def started(path: Any, x: Any, axes: Axes) -> Any:
@@ -99,7 +102,8 @@ def mup(
         elif role == "vector" or (role == "embedding" and not _is_a_linear_map(axes)) or x.ndim < 2:
             factors = _Factors()
         else:
-            factors = _of_matrix(*shapes, is_muon=optimizer == "muon" and gets_muon(path, x, axes))
+            sizes = _inputs_and_outputs(names, shapes, axes, is_transposed=id(x) in transposed)
+            factors = _of_matrix(*sizes, is_muon=optimizer == "muon" and gets_muon(path, x, axes))
         by_path[names] = factors
         return _times(x, factors.start)
 
@@ -135,9 +139,36 @@ def _is_a_linear_map(axes: Axes) -> bool:
     return axes.role is None and axes.meanings is not None and axes.meanings[-2] in ("in", "embed", "channels")
 
 
+def _weights_of_equinox(params: Any) -> list[Any]:
+    """Those of its own layers, which have their outputs first."""
+
+    def is_layer(node: Any) -> bool:
+        return type(node).__module__.startswith("equinox.nn")
+
+    return jax.tree.leaves([node for node in jax.tree.leaves(params, is_leaf=is_layer) if is_layer(node)])
+
+
+def _inputs_and_outputs(names: tuple[str, ...], shapes: Any, axes: Axes, *, is_transposed: bool) -> list[Any]:
+    """For each of the two shapes, how many inputs and outputs one of its matrices has."""
+    meanings = tuple(name for name in axes.meanings or () if name != "experts")
+    own = [shape[len(shape) - len(meanings) if meanings else axes.leading :] for shape in shapes]
+    if is_transposed:
+        return [(math.prod(shape[1:]), shape[0]) for shape in own]
+    if meanings[:1] == ("embed",):
+        return [(shape[0], math.prod(shape[1:])) for shape in own]
+    if meanings[-1:] == ("embed",):
+        return [(math.prod(shape[:-1]), shape[-1]) for shape in own]
+    if own[0][:-2] != own[1][:-2] and axes.role is None:
+        raise ValueError(
+            f"mup cannot tell which axes of {'.'.join(names)} are its inputs. Declare its 'embed' axis with field, or "
+            f"role='matrix' if its last two axes are the inputs and the outputs"
+        )
+    return [shape[-2:] for shape in own]
+
+
 def _of_matrix(shape: tuple[int, ...], small: tuple[int, ...], *, is_muon: bool) -> _Factors:
     """The matrix and its steps keep their spectral norms in proportion to √(d_out / d_in) (Yang et al., 2023)."""
-    (d_in, d_out), (small_in, small_out) = shape[-2:], small[-2:]
+    (d_in, d_out), (small_in, small_out) = shape, small
     start = math.sqrt(min(1.0, (d_out / small_out) / (d_in / small_in)))
     if is_muon:  # Optax gives a step the spectral norm max(1, √(d_out / d_in)).
         return _Factors(start, math.sqrt(min(1.0, d_out / d_in) / min(1.0, small_out / small_in)))
@@ -145,7 +176,10 @@ def _of_matrix(shape: tuple[int, ...], small: tuple[int, ...], *, is_muon: bool)
 
 
 def _times(x: Any, factor: float) -> Any:
-    return x if factor == 1 else (widened(jnp.asarray(x)) * factor).astype(x.dtype)
+    if factor == 1:
+        return x
+    x = jnp.asarray(x)
+    return (widened(x) * factor).astype(x.dtype)
 
 
 def _setting(value: float | None, default: float, factor: float) -> float | None:
@@ -169,6 +203,8 @@ def _rescaled_layers(params: Any, cfg: Config, base: Any) -> Config:
     """`cfg` with the scales of the residual branches and of the scores, also in its pattern and its encoder."""
     layers, kinds = _layers(params), period(cfg)
     depth_ratio, width_ratio = len(layers) / len(_layers(base)), cfg.d_model / _width(base)
+    for index, layer in enumerate(_layers(base)):
+        _check_head_dim(layer, cfg.for_layer(index))
     changes = [
         {
             "residual_scale": _setting(kind.residual_scale, 1.0, 1 / depth_ratio),
@@ -183,6 +219,14 @@ def _rescaled_layers(params: Any, cfg: Config, base: Any) -> Config:
     if depth_ratio == width_ratio == 1:
         return cfg
     return cfg.replace(layer_pattern=[{**old, **new} for old, new in zip(cfg.layer_pattern, changes, strict=False)])
+
+
+def _check_head_dim(small_layer: Any, cfg: Config) -> None:
+    for attention in parts.instances_in(small_layer, AttentionParams):
+        if cfg.head_dim and isinstance(attention.key, Linear) and attention.key.kernel.shape[-1] % cfg.head_dim:
+            raise ValueError(
+                f"base cannot have heads of width {cfg.head_dim}. To grow their width, set cfg.head_dim=None"
+            )
 
 
 def _attention_scale(layers: Any, cfg: Config, width_ratio: float) -> float | None:

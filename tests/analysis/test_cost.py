@@ -180,6 +180,26 @@ def test_an_example_with_no_softmax_costs_what_attention_does():
     assert (flops, report.state_bytes) == (pytest.approx(MIXERS["attention"][1]), 4 * MIXERS["attention"][2])
 
 
+def test_a_function_of_the_best_few_keys():
+    def best_eight(w, h, site):
+        return site.map_queries(lambda q, k, visible: (k[: min(8, len(k))] @ w).sum(0), h, h)
+
+    assert with_mixer(own(best_eight))[0] == pytest.approx(2 * D * D * keys_seen(window=8), rel=0.01)
+
+
+def test_one_layer_that_mixes_tokens_by_itself_has_no_known_state():
+    def change(params):
+        return jf.modify(params, "stack.blocks.1.attention", own(lambda w, h, site: h.cumsum(-2)))
+
+    with pytest.raises(ValueError, match="keeps nothing through its site"):
+        _ = jf.cost(shapes(cfg := CFG.replace(num_layers=2), change), cfg, length=T).state_bytes
+
+
+def test_inputs_must_be_one_sequence_of_that_length():
+    with pytest.raises(ValueError, match=r"one sequence of length=200 tokens.*\(8, 200\)"):
+        jf.cost(shapes(CFG), CFG, length=T, inputs=np.zeros((8, T), np.int32))
+
+
 def with_pairs(w, h, site):
     with site.apart():
         return jf.attention(*[h[:, None]] * 3, mask=jf.Mask(pairs=h[:, :1] > h[:, 0]))[:, 0]

@@ -93,6 +93,7 @@ def test_under_vmap_a_run_learns_in_bfloat16_while_another_diverges():
         (CFG, study.copy(), "needs vocab_size=17"),
         (CFG.replace(causal=False), study.copy(4), "could read"),
         (CFG, lambda *_: (np.zeros((2, 4), int), np.zeros(2, int), np.ones((2, 4))), "a task must return"),
+        (CFG, lambda *_: np.random.default_rng().integers(0, 9, (3, 2, 4)), "another batch for the same key"),
     ],
 )
 def test_a_task_that_does_not_fit(cfg, task, message):

@@ -35,7 +35,10 @@ def test_rows_and_the_table(capsys):
     assert [row["loss"] for row in results.rows[2:6]] == pytest.approx([0.01, 0.01, 0.09, 0.09])
     lines = str(results).splitlines()
     assert lines[2].split() == ["1", "0.2", "0.01,", "0.01"] and lines[4].endswith("diverged, diverged")
-    assert lines[9:] == ["The best loss lies at the edge of the grid, at rate=0.1, for size=1."]
+    assert lines[9:] == [
+        "The best loss lies at the edge of the grid, at rate=0.1, for size=1.",
+        "The rows also hold draw.",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -50,6 +53,16 @@ def test_the_edge_of_the_grid(name, values, edge):
     assert str(results).splitlines()[4:] == [f"The best {name} lies at the edge of the grid, at rate={edge}."] * bool(
         edge
     )
+
+
+def test_values_that_look_alike_and_results_that_are_no_arrays():
+    def run(key, fn, b):
+        return {"loss": fn(b), "bytes": 2**40, "steps": jnp.inf * b, "note": "text"}
+
+    results = study.sweep(run, seeds=1, fn=[lambda x: x, lambda x: 10 * x], b=[0.99999, 0.999999])
+    assert str(results).splitlines()[4].split() == ["<lambda>", "(2)", "0.999999", "10", str(2**40), "inf", "text"]
+    (panel,) = plot.sweep(results, x="b", y="loss").axes
+    np.testing.assert_allclose([line.get_ydata() for line in panel.lines], [[1, 1], [10, 10]], rtol=1e-4)
 
 
 def test_floats_that_cannot_be_traced_get_their_own_programs(capsys):

@@ -5,10 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from helpers import close, make
 
 import jaxformer as jf
 from jaxformer import training
+from jaxformer.interop.nnx import Transformer
 
 BASE = jf.Config(d_model=16, num_heads=2, head_dim=8, num_layers=2, vocab_size=11, causal=True, norm_placement="pre")
 WIDE = BASE.replace(d_model=64, num_heads=8)
@@ -71,6 +73,12 @@ def test_roles_as_labels_for_optax():
     close((steps.ffn.up, steps.ffn_norm.scale), (2 * params.ffn.up, 3 * params.ffn_norm.scale))
 
 
+def test_a_declared_role_lasts_in_an_nnx_state():
+    ffn = jf.roles(nnx.state(Transformer(BASE, params=with_own(BASE)))).stack.blocks[0].ffn
+    found = jax.tree.leaves([ffn.own_gains, ffn.own_plain, ffn.own_memory_kernel, ffn.own_memory_bias])
+    assert found == ["vector", "matrix", "embedding", "vector"]
+
+
 def test_an_unknown_role():
     with pytest.raises(ValueError, match="role must be one of"):
         jf.field(role="bias")
@@ -131,11 +139,38 @@ def test_scores_shrink_with_a_growing_head_in_each_kind_of_layer_and_in_an_encod
         (WIDE.replace(gated=True), r"base has no array like stack\.blocks\.0\.ffn\.gate"),
         (WIDE.replace(scan_layers=True), "the same scan_layers"),
         (BASE.replace(d_model=256, num_heads=32, head_dim=None), r"state cfg\.head_dim"),
+        (WIDE.replace(num_heads=2, head_dim=32), r"set cfg\.head_dim=None"),
     ],
 )
 def test_a_base_that_does_not_fit(cfg, message):
     with pytest.raises(ValueError, match=message):
         factors(cfg)
+
+
+class ByHead(jf.Part):
+    into: jax.Array = jf.field("embed", "heads", None)
+    back: jax.Array = jf.field("heads", None, "embed")
+    undeclared: jax.Array | None = None
+
+
+def rates_with(part):
+    """Of the arrays of `part(width)`, in the head's slot, at four times the width."""
+    base, params = (make(jf.init_transformer, cfg).replace(head=part(cfg.d_model)) for cfg in (BASE, WIDE))
+    ones = jax.tree.map(np.ones_like, params)
+    return [float(x.mean()) for x in jax.tree.leaves(training.mup(params, WIDE, base)[2].update(ones, None)[0].head)]
+
+
+def test_arrays_with_three_axes():
+    assert rates_with(lambda d: ByHead(np.ones((d, 2, 8)), np.ones((d // 8, 8, d)))) == [1 / 4, 1 / 4]
+    with pytest.raises(ValueError, match=r"which axes of head\.undeclared"):
+        rates_with(lambda d: ByHead(None, None, np.ones((d, 2, 8))))
+
+
+@pytest.mark.torch
+def test_equinox_has_its_outputs_first():
+    import equinox as eqx
+
+    assert rates_with(lambda d: jf.per_token(eqx.nn.Linear(d, 11, key=jax.random.key(0)))) == [1 / 4, 1]
 
 
 @pytest.mark.parametrize("scan", [False, True])
