@@ -221,7 +221,10 @@ def _set_scales(panel: Any, ticks: list[Any], are_numbers: bool, values: list[fl
     if is_wide([value for value in values if np.isfinite(value)], 100):
         panel.set_yscale("log")
     if are_numbers and is_wide(ticks, 8):
-        panel.set_xscale("log")
+        panel.set_xscale("log", base=10 if is_wide(ticks, 100) else 2)
+        panel.xaxis.set_major_formatter("{x:g}")
     if not are_numbers or len(ticks) <= 8:
-        panel.set_xticks(ticks if are_numbers else range(len(ticks)), [label(at, 3) for at in ticks], **_AS_TEXT)
+        panel.set_xticks(
+            ticks if are_numbers else range(len(ticks)), [label(at, 3) for at in ticks], fontsize=8, **_AS_TEXT
+        )
         panel.set_xticks([], minor=True)

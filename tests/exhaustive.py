@@ -30,6 +30,7 @@ REPEATS = {
     "test_examples_of_parts_pass_the_check_and_count": r"^(?!sparse_att|compressed|rg_lru|stick)",
     "test_examples_that_learn": r"^(reverse_digits|balance_experts|stochastic_depth|vision|logit_lens)",
     "test_experiments": r"^(copy_lengths|norm_placement|positions|parity|recall)",
+    "test_the_coordinate_check_tells_mup_from_the_standard_rules": r"muon|settings4",
     "test_real_sizes": r"5000.*channels",
     "test_each_learns_from_scratch_in_bfloat16": r"mamba2|latent",
     "test_logits_gradients_and_the_last_cache": r"rope|function",

@@ -77,8 +77,9 @@ def coordinate_check(
     are near 0. An activation fails if its slope is beyond ±0.3, or if it is not finite.
 
     The activations are the embedding's output, each layer's `"attn_out"`, `"mlp_out"` and `"resid_post"`, and the
-    logits. If the depth varies, only the first layer and the last are compared. An activation that never moves is left
-    out. Use a constant learning rate near the one that you train with, and at least a few hundred tokens.
+    logits. If the depth varies, only the first layer's sublayers and the last layer are compared. An activation that
+    never moves is left out. Use a constant learning rate near the one that you train with, and at least a few hundred
+    tokens.
 
     Args:
         build: A function that takes a size, and returns the `params`, the `cfg` and the Optax `optimizer` for it.
@@ -110,6 +111,7 @@ def coordinate_check(
         for name in _IN_EACH_LAYER:
             if all(name in each for each in measured):
                 changes[f"{where} {name}"] = [each[name][index] for each in measured]
+    changes.pop("first layer resid_post", None)  # It is a smaller share of a deeper model, and rightly moves less.
     changes["logits"] = [each["logits"][0] for each in measured]
     results = {name: _growth(sizes, by_size) for name, by_size in changes.items() if any(by_size)}
     if not results:

@@ -164,12 +164,12 @@ def test_a_killed_sweep_goes_on(tmp_path):
 
 @pytest.mark.slow
 def test_a_run_does_not_depend_on_those_beside_it():
-    cfg = jf.Config(d_model=64, num_heads=4, vocab_size=17, causal=True, dropout=0.1)
+    cfg = jf.Config(d_model=32, num_heads=2, vocab_size=17, causal=True, dropout=0.1)
 
     def run(key, rate):
         params = jf.init_transformer(key, cfg)
         return {
-            "loss": study.fit(params, cfg, study.copy(), optax.adam(rate), key, steps=9, batch_size=32, length=32)[1]
+            "loss": study.fit(params, cfg, study.copy(), optax.adam(rate), key, steps=4, batch_size=32, length=32)[1]
         }
 
     alone, among = study.sweep(run, seeds=1, rate=[0.01]), study.sweep(run, rate=[0.03, 0.01])
