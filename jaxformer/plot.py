@@ -218,7 +218,7 @@ def _set_scales(panel: Any, ticks: list[Any], are_numbers: bool, values: list[fl
     def is_wide(numbers: list[float], ratio: float) -> bool:
         return bool(numbers) and min(numbers) > 0 and max(numbers) >= ratio * min(numbers)
 
-    if is_wide([value for value in values if np.isfinite(value)], 100):
+    if is_wide([value for value in values if np.isfinite(value)], 30):
         panel.set_yscale("log")
     if are_numbers and is_wide(ticks, 8):
         panel.set_xscale("log", base=10 if is_wide(ticks, 100) else 2)

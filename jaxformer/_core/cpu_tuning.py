@@ -11,6 +11,8 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
+from jaxformer._core import layouts
+
 # Attention's tiles: enough scores for XLA to share between threads, and few enough to stay in cache.
 TILE_SCORES = 2**19
 TILE_SIDE = 512
@@ -57,7 +59,14 @@ def outer_product(column: Array, row: Array) -> Array:
     def broadcast(column: Array, row: Array) -> Array:
         return column * row.reshape((1,) * (column.ndim - 1) + (-1,))
 
-    return on_cpu(lambda column, row: jnp.matmul(column, row, precision="highest"), broadcast, column, row)
+    def product(column: Array, row: Array) -> Array:
+        if not layouts.mesh_of(column, row).empty:
+            return jnp.matmul(column, row, precision="highest")
+        # As one matrix, the cotangent is not copied into its transpose.
+        flat = jnp.matmul(column.reshape(column.size, 1), row, precision="highest")
+        return flat.reshape(*column.shape[:-1], row.shape[1])
+
+    return on_cpu(product, broadcast, column, row)
 
 
 def is_matvec(x: Array, kernel: Array) -> bool:

@@ -18,7 +18,7 @@ from jaxformer.study.tasks import Batch
 
 Score = Callable[[Array, Array], Array]  # Each token's, from the logits and the targets.
 
-_PIECE_TOKENS = 512  # So many keep a small model's activations in a CPU's cache.
+_PIECE_TOKENS = 256  # So many keep a small model's activations in a CPU's cache.
 _TEST_TOKENS = 2048
 _LARGE_HEAD = 8  # From so many classes for each channel on, a head costs about as much as a layer.
 _HEAD_SHARES = (1 / 16, 1 / 4, 1)  # Of the tokens, for which it can have room. Each share adds to the compile time.
@@ -42,7 +42,7 @@ def fit(
 
     A head with at least 8 classes for each channel of `d_model` is applied only where there is a target, in a
     block of a sixteenth, a quarter or all of the tokens. With a smaller
-    head, a CPU takes each batch in microbatches of about 512 tokens. Neither changes the gradient, except that dropout
+    head, a CPU takes each batch in microbatches of about 256 tokens. Neither changes the gradient, except that dropout
     draws for each microbatch. A model with a part of your own always gets the whole batch.
 
     Args:

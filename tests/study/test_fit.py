@@ -31,7 +31,7 @@ class Centred(jf.Part):
 @pytest.mark.parametrize(
     ("settings", "share", "rows", "norm"),
     [
-        ({}, 0.5, 64, None),  # In two microbatches.
+        ({}, 0.5, 64, None),  # In four microbatches.
         ({"vocab_size": 64, "tie_embeddings": True}, 0.03, 6, None),
         slow({"vocab_size": 64, "logit_scale": 2.0}, 0.2, 6, None),
         slow({"vocab_size": 64}, 1, 6, None),
