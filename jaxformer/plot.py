@@ -132,7 +132,7 @@ def sweep(results: Any, *, x: str, y: str, by: str | Sequence[str] | None = None
     """Draw one result of a sweep, with a point for each seed and a line through their median.
 
     A run that failed or diverged is a cross at the top, and leaves a gap in its line. Numbers that span a wide range
-    get a log scale.
+    get a log scale, unless they are accuracies.
 
     Args:
         results: What `study.sweep` or `study.coordinate_check` returned, or a list of some of its `rows`.
@@ -147,7 +147,30 @@ def sweep(results: Any, *, x: str, y: str, by: str | Sequence[str] | None = None
     Raises:
         ValueError: If the rows lack a name, or if runs with different values would share a point of one line.
     """
-    rows = list(getattr(results, "rows", results))
+    lines, by, are_numbers = _lines(list(getattr(results, "rows", results)), x, y, by)
+    figure = Figure(figsize=(7, 4), layout="constrained") if figure is None else figure
+    panel, ticks = figure.add_subplot(), list(dict.fromkeys(at for points in lines.values() for at in points))
+    handles = []
+    for number, points in enumerate(lines.values()):
+        placed = sorted((at if are_numbers else ticks.index(at), values) for at, values in points.items())
+        dashes = ["-", "--", ":", "-."][number // 10 % 4] if are_numbers else ""
+        handles.append(_draw_line(panel, placed, f"C{number % 10}", dashes))
+
+    values = [value for points in lines.values() for by_seed in points.values() for value in by_seed]
+    if "acc" not in y.lower() and _is_wide([value for value in values if np.isfinite(value)], 30):
+        panel.set_yscale("log")
+    _mark_values(panel, ticks, are_numbers)
+    panel.set_xlabel(x, **_AS_TEXT)
+    panel.set_ylabel(y, **_AS_TEXT)
+    if by:
+        legend = panel.legend(handles, list(lines), title=", ".join(by), loc="center left", bbox_to_anchor=(1, 0.5))
+        for text in (legend.get_title(), *legend.get_texts()):
+            text.set(**_AS_TEXT)
+    return figure
+
+
+def _lines(rows: list[dict[str, Any]], x: str, y: str, by: Any) -> tuple[dict[str, Any], list[str], bool]:
+    """Each line's seeds at each x, by its label. Also the names in those labels, and whether x is a number."""
     names = list(dict.fromkeys(name for row in rows for name in row))
     axes = names[: names.index("seed") if "seed" in names else -1]  # A row has its values first.
     rows = [_as_drawn(row, axes, y) for row in rows]
@@ -171,31 +194,7 @@ def sweep(results: Any, *, x: str, y: str, by: str | Sequence[str] | None = None
         if not isinstance(value := row.get(y, np.nan), int | float):
             raise ValueError(f"y must name a scalar or a curve, and {y!r} is neither")
         lines.setdefault(line, {}).setdefault(at, []).append(value)
-
-    figure = Figure(figsize=(7, 4), layout="constrained") if figure is None else figure
-    panel, ticks = figure.add_subplot(), list(dict.fromkeys(at for _, at in first_at))
-    for number, (line, points) in enumerate(lines.items()):
-        placed = sorted((at if are_numbers else ticks.index(at), values) for at, values in points.items())
-        style = {"color": f"C{number % 10}", "linestyle": ["-", "--", ":", "-."][number // 10 % 4]}
-        _draw_line(panel, placed, line, style if are_numbers else style | {"linestyle": ""})
-    _set_scales(
-        panel, ticks, are_numbers, [value for points in lines.values() for each in points.values() for value in each]
-    )
-    panel.set_xlabel(x, **_AS_TEXT)
-    panel.set_ylabel(y, **_AS_TEXT)
-    if by:
-        handles = [line for line in panel.lines if line.get_gid()]
-        legend = panel.legend(
-            handles,
-            [line.get_gid() for line in handles],
-            title=", ".join(by),
-            fontsize=9,
-            loc="center left",
-            bbox_to_anchor=(1, 0.5),
-        )
-        for text in (legend.get_title(), *legend.get_texts()):
-            text.set(**_AS_TEXT)
-    return figure
+    return lines, by, are_numbers
 
 
 def _as_drawn(row: dict[str, Any], axes: list[str], y: str) -> dict[str, Any]:
@@ -205,26 +204,25 @@ def _as_drawn(row: dict[str, Any], axes: list[str], y: str) -> dict[str, Any]:
     return row | numbers | ({y: np.nan} if y in row and has_no_result(row) else {})
 
 
-def _draw_line(panel: Any, points: list[tuple[float, list[float]]], name: str, style: dict[str, Any]) -> None:
+def _draw_line(panel: Any, points: list[tuple[float, list[float]]], colour: str, dashes: str) -> Any:
     medians = [np.median(values) for _, values in points]
-    panel.plot([at for at, _ in points], medians, marker="_", gid=name, **style)
+    (line,) = panel.plot([at for at, _ in points], medians, marker="_", color=colour, linestyle=dashes)
     for at, values in points:
-        panel.scatter([at] * len(values), values, s=12, color=style["color"], alpha=0.6)
+        panel.scatter([at] * len(values), values, s=12, color=colour, alpha=0.6)
         if np.isnan(values).any():
-            panel.scatter(at, 1, marker="x", color=style["color"], transform=panel.get_xaxis_transform(), clip_on=False)
+            panel.scatter(at, 1, marker="x", color=colour, transform=panel.get_xaxis_transform(), clip_on=False)
+    return line
 
 
-def _set_scales(panel: Any, ticks: list[Any], are_numbers: bool, values: list[float]) -> None:
-    def is_wide(numbers: list[float], ratio: float) -> bool:
-        return bool(numbers) and min(numbers) > 0 and max(numbers) >= ratio * min(numbers)
+def _is_wide(numbers: list[float], ratio: float) -> bool:
+    return bool(numbers) and min(numbers) > 0 and max(numbers) >= ratio * min(numbers)
 
-    if is_wide([value for value in values if np.isfinite(value)], 30):
-        panel.set_yscale("log")
-    if are_numbers and is_wide(ticks, 8):
-        panel.set_xscale("log", base=10 if is_wide(ticks, 100) else 2)
+
+def _mark_values(panel: Any, ticks: list[Any], are_numbers: bool) -> None:
+    if are_numbers and _is_wide(ticks, 8):
+        panel.set_xscale("log", base=10 if _is_wide(ticks, 100) else 2)
         panel.xaxis.set_major_formatter("{x:g}")
     if not are_numbers or len(ticks) <= 8:
-        panel.set_xticks(
-            ticks if are_numbers else range(len(ticks)), [label(at, 3) for at in ticks], fontsize=8, **_AS_TEXT
-        )
+        places = ticks if are_numbers else range(len(ticks))
+        panel.set_xticks(places, [label(at, 3) for at in ticks], fontsize=8, **_AS_TEXT)
         panel.set_xticks([], minor=True)
