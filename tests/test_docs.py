@@ -128,4 +128,7 @@ def test_imports_point_downward_and_never_to_torch():
                 for alias in node.names:
                     top, *rest = f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".")
                     assert top not in ("torch", "transformers"), path
-                    assert top != "jaxformer" or level[rest[0]] <= own, (path, rest)
+                    if top == "jaxformer" and path.parent.name == "study":  # It is written on the public API alone.
+                        assert rest in ([], ["training"]) or rest[0] == "study", (path, rest)
+                    elif top == "jaxformer":
+                        assert level[rest[0]] <= own, (path, rest)
