@@ -106,6 +106,16 @@ def _values_of(name: str, axis: Any) -> list[Any]:
     return [x.item() if isinstance(x, np.generic | Array) and not x.ndim else x for x in values]
 
 
+def _check_results(results: Any, taken: set[str]) -> None:
+    if not isinstance(results, Mapping) or not all(isinstance(name, str) for name in results):
+        raise TypeError(f"run must return a dict of arrays, by name; got {type(results).__name__}")
+    if clashes := taken.intersection(results):
+        raise ValueError(f"run returns {clashes.pop()!r}, which the rows use already. Give it another name")
+    for x in jax.tree.leaves(results):
+        if isinstance(x, Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+            raise TypeError("run cannot return a random key. Return its jax.random.key_data")
+
+
 class _Program:
     """`run`, traced for some values. The others are floats, which it takes as arguments."""
 
@@ -114,23 +124,15 @@ class _Program:
 
         def one_run(key: Array, floats: dict[str, Array]) -> dict[str, Any]:
             results = run(key, **fixed, **floats)
-            if not isinstance(results, Mapping) or not all(isinstance(name, str) for name in results):
-                raise TypeError(f"run must return a dict of arrays, by name; got {type(results).__name__}")
-            if taken := results.keys() & {*fixed, *floats, *_RESERVED}:
-                raise ValueError(f"run returns {taken.pop()!r}, which the rows use already. Give it another name")
+            _check_results(results, taken={*fixed, *floats, *_RESERVED})
             self.returned = list(results)  # JAX sorts a dict.
             # Such as a count of bytes, which 32 bits might not hold.
             self.constants = {name: x for name, x in results.items() if isinstance(x, int | float | str | np.generic)}
-            if any(
-                jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
-                for x in jax.tree.leaves(results)
-                if isinstance(x, Array)
-            ):
-                raise TypeError("run cannot return a random key. Return its jax.random.key_data")
             return {name: x for name, x in results.items() if name not in self.constants}
 
         one_run.__name__ = "run"  # For JAX's errors.
-        self._jitted, self._lock = jax.jit(one_run), threading.Lock()
+        # With unused arguments left out, the program's text would not tell which of the floats it reads.
+        self._jitted, self._lock = jax.jit(one_run, keep_unused=True), threading.Lock()
         self.traced = self._jitted.trace(jax.random.key(0), floats)
         self.lowered, self._compiled = dict[Any, Any](), dict[Any, Any]()
 
@@ -168,20 +170,21 @@ class _Runner:
             lowered = program.lower(rows[0], device := next(iter(self.pools)))
             fingerprint = self.folder and storing.fingerprint(program.traced, lowered, device or jax.devices()[0])
         except Exception as error:
-            if not floats:
-                for row in rows:
-                    self._fail(row, error)
-                return
-            need = summary_of(error)
-        else:
-            for row in rows:
-                self._start_one(program, row, fingerprint)
+            self._start_otherwise(rows, list(floats), error)
             return
-        # Errors of many types can mean that `run` needs the floats' values. Any other error will come again.
+        for row in rows:
+            self._start_one(program, row, fingerprint)
+
+    def _start_otherwise(self, rows: list[Row], floats: list[str], error: Exception) -> None:
+        """Errors of many types can mean that `run` needs the floats' values. Any other error will come again."""
+        if not floats:
+            for row in rows:
+                self._fail(row, error)
+            return
         for _, same in itertools.groupby(rows, lambda row: [row[name] for name in floats]):
             self.start(list(same), trace_floats=False)
         if "exception" not in rows[0]:
-            self._say(f"Each value of {', '.join(floats)} is compiled apart, since run cannot take them traced. {need}")
+            self._say(f"Each value of {', '.join(floats)} is compiled apart, since tracing gave {summary_of(error)}")
 
     def _start_one(self, program: _Program, row: Row, fingerprint: Any) -> None:
         floats = {name: row[name] for name in program.floats}

@@ -130,6 +130,11 @@ def test_a_stored_result_is_used_only_for_the_same_code_and_inputs(tmp_path):
     assert files_after(run)[1] == [3, 5]
 
 
+def test_reading_another_float_is_a_change_of_code(tmp_path):
+    runs = [lambda key, a, b: {"y": 2 * a}, lambda key, a, b: {"y": 2 * b}]
+    assert [study.sweep(run, folder=tmp_path, a=[1.0], b=[5.0]).rows[0]["y"] for run in runs] == [2, 10]
+
+
 def test_a_callback_cannot_be_stored(tmp_path):
     with pytest.raises(ValueError, match="calls back into Python"):
         study.sweep(lambda key: {"x": jax.pure_callback(lambda: np.float32(0), jnp.float32(0))}, folder=tmp_path)
