@@ -197,6 +197,7 @@ def reply_of_transformers(model, tokenizer, system, *turns, limit):
 
 @pytest.mark.torch
 @pytest.mark.download
+@pytest.mark.exhaustive
 def test_the_chat_with_a_kept_cache_is_that_of_transformers():
     import transformers
 
@@ -251,6 +252,7 @@ def test_the_block_benchmark_finds_its_peers_equal():
 
 
 @pytest.mark.torch
+@pytest.mark.exhaustive
 def test_the_benchmarks_of_small_shapes_find_pytorch_equal():
     flags = ["--shapes", "4,8,16", "--rounds", 1]
     printed = python(ROOT / "benchmarks/sweeps.py", *flags, "--torch", "eager", "--seconds", 0.05, **QUICK).stdout
@@ -271,6 +273,7 @@ def test_the_linear_attention_benchmark_finds_transformers_equal():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_benchmark_of_the_examples_mixers():
     flags = ["--lengths", 16, "--examples", "stick_breaking", "--rounds", 1]
     printed = python(ROOT / "benchmarks/own_mixers.py", *flags, **QUICK).stdout
