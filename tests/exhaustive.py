@@ -28,7 +28,7 @@ REPEATS = {
     "test_faults_from_a_seed": r"^(?!0$)",
     "test_examples_of_language_models": r"^(?!agent_memory)",
     "test_examples_of_parts_pass_the_check_and_count": r"^(?!sparse_att|compressed|rg_lru|stick)",
-    "test_examples_that_learn": r"^(reverse_digits|balance_experts|stochastic_depth|vision|logit_lens|perceiver|policy_gradient)",
+    "test_examples_that_learn": r"^(?!diffusion|agent_memory)",
     "test_experiments": r"^(copy_lengths|norm_placement|positions|parity|recall|mup)",
     "test_the_coordinate_check_tells_mup_from_the_standard_rules": r"muon|settings4",
     "test_real_sizes": r"5000.*channels",
