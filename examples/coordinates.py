@@ -21,9 +21,8 @@ def build(width, mixer, grows, with_mup):
 
     params, cfg, scale = jf.init_transformer(key, config(width)), config(width), optax.identity()
     if with_mup:
-        params, cfg, scale = training.mup(
-            params, cfg, jax.eval_shape(jf.init_transformer, key, config(min(args.widths)))
-        )
+        small = config(min(args.widths))
+        params, cfg, scale = training.mup(params, cfg, jax.eval_shape(jf.init_transformer, key, small), base_cfg=small)
     return params, cfg, optax.chain(optax.adam(3e-3), scale)
 
 

@@ -31,7 +31,12 @@ class _Factors(NamedTuple):
 
 
 def mup(
-    params: TransformerParams, cfg: Config, base: TransformerParams, *, optimizer: str = "adam"
+    params: TransformerParams,
+    cfg: Config,
+    base: TransformerParams,
+    *,
+    optimizer: str = "adam",
+    base_cfg: Config | None = None,
 ) -> tuple[TransformerParams, Config, optax.GradientTransformation]:
     """Rescale a freshly initialised model, so that the learning rate that is best for a small one is best for it too.
 
@@ -51,8 +56,9 @@ def mup(
     variance in proportion to `1 / d_in`, as those of `init_linear` do. A layer of your own must apply
     `cfg.residual_scale`. `study.coordinate_check` tests the result.
 
-    Weights do not show how they divide into heads, so `cfg` must say what has grown. A stated `head_dim` means more
-    heads of that width. A `head_dim` of `None` means wider heads, and the same `num_heads`.
+    Weights do not show how they divide into heads. A stated `cfg.head_dim` is taken to be that of `base` too, unless
+    you give `base_cfg`. If `head_dim` is `None`, and the model could have grown either more heads or wider heads, you
+    must give `base_cfg`.
 
     Args:
         params: The large model's starting parameters, as from `init_transformer`.
@@ -61,13 +67,14 @@ def mup(
         base: The parameters of the small model that you tuned, or their shapes. It must have the same parts as
             `params`, and be scanned if `params` is.
         optimizer: `"adam"` for Adam or AdamW, or `"muon"` for `training.muon` with its default scaling.
+        base_cfg: The small model's settings, from which only the width of its heads is read.
 
     Returns:
         The `params` and the `cfg` to train, and an Optax transformation that scales each array's step. Put it after the
         optimizer, as in `optax.chain(optax.adam(rate), scale)`. It then scales AdamW's weight decay with the rate.
 
     Raises:
-        ValueError: If `base` lacks an array that `params` has, or cannot have the `head_dim` or `num_heads` of `cfg`.
+        ValueError: If `base` lacks an array that `params` has, or the width of its heads is needed and is not known.
 
     Examples:
         >>> import jax
@@ -84,6 +91,8 @@ def mup(
     checks.instance("cfg", cfg, Config)
     checks.instance("base", base, TransformerParams)
     checks.one_of("optimizer", optimizer, ("adam", "muon"))
+    if base_cfg is not None:
+        checks.instance("base_cfg", base_cfg, Config)
     small = {tuple(path_names(path)): x for path, x in jax.tree.leaves_with_path(base)}
     heads = parts.instances_in(params.head, HeadParams)
     has_logit_scale, is_tied = bool(heads), any(head.kernel is None for head in heads)
@@ -115,7 +124,7 @@ def mup(
 
         return jax.tree.map_with_path(of_array, updates)
 
-    new_params, new_cfg = map_with_axes(started, params), _rescaled_layers(params, cfg, base)
+    new_params, new_cfg = map_with_axes(started, params), _rescaled_layers(params, cfg, base, base_cfg)
     if has_logit_scale:
         new_cfg = new_cfg.replace(logit_scale=_setting(cfg.logit_scale, 1.0, _width(base) / cfg.d_model))
     return new_params, new_cfg, optax.stateless(scaled)
@@ -199,24 +208,28 @@ def _layers(params: Any) -> Any:
     return blocks if is_looped(blocks) else unstack_layers(blocks)
 
 
-def _rescaled_layers(params: Any, cfg: Config, base: Any) -> Config:
+def _rescaled_layers(params: Any, cfg: Config, base: Any, base_cfg: Config | None) -> Config:
     """`cfg` with the scales of the residual branches and of the scores, also in its pattern and its encoder."""
     layers, kinds = _layers(params), period(cfg)
     depth_ratio, width_ratio = len(layers) / len(_layers(base)), cfg.d_model / _width(base)
-    for index, layer in enumerate(_layers(base)):
+    for index, layer in enumerate(_layers(base) if base_cfg is None else ()):
         _check_head_dim(layer, cfg.for_layer(index))
     changes = [
         {
             "residual_scale": _setting(kind.residual_scale, 1.0, 1 / depth_ratio),
-            "attention_scale": _attention_scale(layers[index :: len(kinds)], kind, width_ratio),
+            "attention_scale": _attention_scale(
+                layers[index :: len(kinds)], kind, width_ratio, base_cfg and base_cfg.for_layer(index)
+            ),
         }
         for index, kind in enumerate(kinds)
     ]
     if params.encoder is not None and cfg.encoder is not None:
-        cfg = cfg.replace(encoder=_rescaled_layers(params.encoder, cfg.encoder, base.encoder))
+        cfg = cfg.replace(
+            encoder=_rescaled_layers(params.encoder, cfg.encoder, base.encoder, base_cfg and base_cfg.encoder)
+        )
     if cfg.layer_pattern is None:
         return cfg.replace(**changes[0])
-    if depth_ratio == width_ratio == 1:
+    if all(getattr(kind, name) == new[name] for kind, new in zip(kinds, changes, strict=True) for name in new):
         return cfg
     return cfg.replace(layer_pattern=[{**old, **new} for old, new in zip(cfg.layer_pattern, changes, strict=False)])
 
@@ -225,18 +238,31 @@ def _check_head_dim(small_layer: Any, cfg: Config) -> None:
     for attention in parts.instances_in(small_layer, AttentionParams):
         if cfg.head_dim and isinstance(attention.key, Linear) and attention.key.kernel.shape[-1] % cfg.head_dim:
             raise ValueError(
-                f"base cannot have heads of width {cfg.head_dim}. To grow their width, set cfg.head_dim=None"
+                f"base cannot have heads of width {cfg.head_dim}. Give base_cfg=, or set cfg.head_dim=None"
             )
 
 
-def _attention_scale(layers: Any, cfg: Config, width_ratio: float) -> float | None:
+def _growth_of_heads(cfg: Config, width_ratio: float) -> float:
+    """That of their width, where the base's config is not at hand."""
+    if cfg.head_dim is not None or width_ratio == 1:
+        return 1.0
+    small_width = round(cfg.d_model / width_ratio)
+    if small_width % cfg.num_heads or not small_width % cfg.head_size:
+        raise ValueError(
+            f"mup cannot tell from base whether there are now more heads or wider heads. Give base_cfg=, the small "
+            f"model's Config. Or, if the heads of both have one width, state cfg.head_dim={cfg.head_size}"
+        )
+    return width_ratio
+
+
+def _attention_scale(layers: Any, cfg: Config, width_ratio: float, base_cfg: Config | None) -> float | None:
     latent = parts.instances_in(layers, LatentAttention)
-    attends = latent or parts.instances_in(layers, AttentionParams | SharingAttention) or parts.users_parts(layers)
-    if cfg.head_dim is not None or width_ratio == 1 or not attends:
+    if not (latent or parts.instances_in(layers, AttentionParams | SharingAttention) or parts.users_parts(layers)):
         return cfg.attention_scale
-    if not math.isclose(cfg.head_size / width_ratio, round(cfg.head_size / width_ratio)):
-        raise ValueError(f"base cannot have {cfg.num_heads} heads. To grow the number of heads, state cfg.head_dim")
+    growth = _growth_of_heads(cfg, width_ratio) if base_cfg is None else cfg.head_size / base_cfg.head_size
+    if growth == 1:
+        return cfg.attention_scale
     width = cfg.head_size
     if latent:
         width = sum(x.kernel.shape[-1] for x in (latent[0].query, latent[0].rotary_query)) // cfg.num_heads
-    return _setting(cfg.attention_scale, (width / width_ratio) ** -0.5, 1 / width_ratio)
+    return _setting(cfg.attention_scale, (width / growth) ** -0.5, 1 / growth)

@@ -133,6 +133,15 @@ def test_scores_shrink_with_a_growing_head_in_each_kind_of_layer_and_in_an_encod
     assert [new.for_layer(index).residual_scale for index in range(3)] == [1 / 8, 1 / 4, 1 / 4]
 
 
+@pytest.mark.parametrize(("heads", "scale"), [(4, None), (2, 8**0.5 / 16)])
+def test_where_heads_may_be_more_or_wider_the_bases_config_decides(heads, scale):
+    cfg = BASE.replace(d_model=32, num_heads=heads, head_dim=None)
+    with pytest.raises(ValueError, match="Give base_cfg="):
+        factors(cfg)
+    for each in (cfg, cfg.replace(head_dim=cfg.head_size)):
+        assert factors(each, base_cfg=BASE)[0].attention_scale == pytest.approx(scale)
+
+
 @pytest.mark.parametrize(
     ("cfg", "message"),
     [
